@@ -1,0 +1,154 @@
+"""The `hf-mhc` command."""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+
+from hf_mhc import options
+from hf_mhc.integrations import hub
+from hf_mhc.models import MHCForCausalLM, loading
+from hf_mhc.training import data, evaluation, output, run
+from hf_mhc.training.recipe import load_recipe
+
+Result = str | dict[str, Any]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    # argparse stops collecting overrides at the first flag.
+    if rest and ("overrides" not in args or any(item.startswith("-") for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.overrides += rest
+    try:
+        # Standard output carries the result alone.
+        with contextlib.redirect_stdout(sys.stderr):
+            result = args.command(args)
+    except KeyboardInterrupt:
+        print("hf-mhc: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if args.traceback:
+            raise
+        kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
+        print(f"hf-mhc: error: {kind}{error}", file=sys.stderr)
+        return 1
+    if isinstance(result, str):
+        print(result)
+    elif args.json:
+        print(json.dumps(result))
+    else:
+        for name, value in result.items():
+            print(f"{name}: {value:.5g}" if isinstance(value, float) else f"{name}: {value}")
+    return 0
+
+
+def _retrofit(args: argparse.Namespace) -> Result:
+    chosen = options.validate({name: value for name, value in vars(args).items() if name in options.DEFAULTS})
+    output.refuse_occupied(args.out, args.overwrite)
+    if loading.is_mhc_checkpoint(args.base):
+        raise ValueError(f"{args.base!r} already has mHC. Use it as it is, or retrofit its plain base model.")
+    model = MHCForCausalLM.from_pretrained(args.base, dtype=args.dtype, **chosen)
+    tokenizer = AutoTokenizer.from_pretrained(args.base)
+    with output.staged(args.out) as scratch:
+        model.save_pretrained(scratch)
+        tokenizer.save_pretrained(scratch)
+    return f"Saved the mHC model in {args.out}"
+
+
+def _train(args: argparse.Namespace) -> Result:
+    return run.train(load_recipe(args.recipe, args.overrides), args.overwrite)
+
+
+def _evaluate(args: argparse.Namespace) -> Result:
+    texts = data.first_rows(data.load_texts(args.data, args.template, args.split, args.subset), args.max_rows)
+    model, tokenizer = _load(args)
+    loss = evaluation.mean_loss(model, data.tokenize(texts, tokenizer, args.max_length, args.pack), args.batch_size)
+    return {"eval_loss": loss, "perplexity": math.exp(loss), "rows": len(texts)}
+
+
+def _generate(args: argparse.Namespace) -> Result:
+    if not args.prompt:
+        raise ValueError("The prompt is empty. Give some text to continue.")
+    model, tokenizer = _load(args)
+    set_seed(args.seed)
+    inputs = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False).to(model.device)
+    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    tokens = model.generate(**inputs, max_new_tokens=args.max_new_tokens, **sampling)
+    return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
+
+
+def _push(args: argparse.Namespace) -> Result:
+    return f"Pushed to {hub.push_folder(args.dir, args.repo, args.private or None)}"
+
+
+def _load(args: argparse.Namespace) -> tuple[Any, Any]:
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype, trust_remote_code=False)
+    return model.to(PartialState().device), AutoTokenizer.from_pretrained(args.model)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hf-mhc", description="Hyper-connections for pretrained language models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    shared: dict[str, dict[str, Any]] = {
+        "model": {"help": "a Hub name or a folder; plain or mHC"},
+        "--dtype": {"default": "auto", "choices": ["auto", "float32", "bfloat16", "float16"]},
+        "--json": {"action": "store_true", "help": "print the figures as JSON"},
+        "--overwrite": {"action": "store_true", "help": "replace an earlier result"},
+        "--traceback": {"action": "store_true", "help": "show where an error arose"},
+    }
+
+    def command(function: Any, summary: str, *arguments: str) -> Any:
+        sub = commands.add_parser(function.__name__.lstrip("_"), help=summary, description=summary)
+        sub.set_defaults(command=function)
+        for name in (*arguments, "--traceback"):
+            sub.add_argument(name, **shared[name])
+        return sub.add_argument
+
+    add = command(_retrofit, "Give a pretrained model mHC, and save it.", "--dtype", "--overwrite")
+    add("base", help="a Hub name or a folder")
+    add("out", type=Path, help="the folder for the result")
+    for name, default in options.DEFAULTS.items():
+        kind: Any = {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else {"type": type(default)}
+        add(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=f"default: {default}", **kind)
+
+    add = command(_train, "Train from a recipe.", "--json", "--overwrite")
+    add("recipe", type=Path, help="a YAML file")
+    add("overrides", nargs="*", default=[], metavar="key=value", help="such as training.max_steps=100")
+
+    add = command(_evaluate, "Measure the loss per token on some text.", "model", "--dtype", "--json")
+    add("--data", required=True, help="a file, or a Hub data set")
+    add("--template", default="{text}", help="how a row's columns make a text; default: {text}")
+    add("--split", default="test", help="of a Hub data set; default: test")
+    add("--subset", help="of a Hub data set")
+    add("--max-length", type=_positive, default=512, help="in tokens; default: 512")
+    add("--max-rows", type=_positive, help="use only the first rows")
+    add("--pack", action="store_true", help="join the texts into blocks of --max-length")
+    add("--batch-size", type=_positive, default=1)
+
+    add = command(_generate, "Continue a prompt.", "model", "--dtype")
+    add("prompt")
+    add("--max-new-tokens", type=_positive, default=64)
+    add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    add("--seed", type=int, default=0)
+
+    add = command(_push, "Upload a saved mHC model to the Hub, with a model card.")
+    add("dir", type=Path)
+    add("repo", help="such as your-name/your-model")
+    add("--private", action="store_true")
+    return parser

@@ -1,0 +1,148 @@
+"""`MHCConfig`: the mHC options around a base model's config, and their stored form."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, LlamaConfig, PreTrainedConfig
+
+from hf_mhc import options
+
+FORMAT_VERSION = 1
+
+_SHIM_MODULE = "modeling_mhc"
+_AUTO_CLASSES = {"AutoConfig": "MHCConfig", "AutoModel": "MHCModel", "AutoModelForCausalLM": "MHCForCausalLM"}
+# A family's own class would find `text_config` and load the base without its connections. It stops at a
+# weights file that it cannot read, and prints that file's name.
+_PLAIN_LOAD_GUARD = {"transformers_weights": "(this is an mHC checkpoint: load it with hf_mhc.MHCForCausalLM)"}
+_OWN = frozenset(
+    {*options.DEFAULTS, "text_config", "base_model_name", "architectures", "transformers_version", "_name_or_path"}
+)
+# Transformers passes these to any config, although a config need not have them as attributes.
+_COMMON_ARGUMENTS = frozenset({"name_or_path", "attn_implementation", "experts_implementation", "quantization_config"})
+
+
+class MHCConfig(PreTrainedConfig):
+    """The config of an mHC model.
+
+    Any attribute that is not an mHC option is read from, and written to, `text_config`.
+
+    Args:
+        text_config: The base model's config, or its dictionary with a `model_type`.
+        base_model_name: The pretrained model that was retrofitted, for the model card.
+        expansion_rate: The number of residual streams.
+        sinkhorn_iters: The rounds of Sinkhorn normalisation.
+        gating_init: The initial gain of the input-dependent part of each connection.
+        checkpoint: Whether to recompute each layer's activations in the backward pass.
+    """
+
+    model_type = "mhc"
+    keys_to_ignore_at_inference = ("cache", "past_key_values")
+
+    def __init__(
+        self,
+        text_config: PreTrainedConfig | dict[str, Any] | None = None,
+        base_model_name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        _check_format(kwargs.pop("format_version", FORMAT_VERSION))
+        chosen = options.pop_options(kwargs)
+        super().__init__()
+        vars(self).update(options.DEFAULTS | chosen, base_model_name=base_model_name)
+        self.text_config = _as_config(text_config)
+        for name, value in kwargs.items():
+            if name in ("model_type", "auto_map"):
+                continue
+            if not hasattr(self, name) and name not in _COMMON_ARGUMENTS:
+                raise options.unknown("mHC option", name, options.DEFAULTS)
+            setattr(self, f"_{name}" if name.endswith("_implementation") else name, value)
+
+    @property
+    def mhc_options(self) -> dict[str, Any]:
+        """Every mHC option, by name."""
+        return {name: getattr(self, name) for name in options.DEFAULTS}
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.text_config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in options.NAMES:
+            vars(self).update(options.validate({name: value}))
+        elif name == "text_config":
+            options.validate({"use_mixture_of_depths": getattr(value, "use_mixture_of_depths", False)})
+            vars(self)[name] = value
+            self._mirror()
+        elif name in _OWN or "text_config" not in vars(self) or isinstance(getattr(type(self), name, None), property):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.text_config, name, value)
+            self._mirror()
+
+    def _mirror(self) -> None:
+        # The settings that every config has are class attributes too, out of reach of `__getattr__`.
+        own, base = vars(self), vars(self.text_config)
+        own.update({name: base[name] for name in (own.keys() - _OWN) & base.keys()})
+
+    def __delattr__(self, name: str) -> None:
+        vars(self).pop(name, None)
+        if name not in _OWN:
+            delattr(self.text_config, name)
+
+    def to_dict(self) -> dict[str, Any]:
+        stored: dict[str, Any] = super().to_dict()
+        stored["text_config"].pop("_name_or_path", None)
+        stored["text_config"].pop("auto_map", None)
+        stored["text_config"].update(_PLAIN_LOAD_GUARD)
+        stored["format_version"] = FORMAT_VERSION
+        stored["auto_map"] = {auto: f"{_SHIM_MODULE}.{name}" for auto, name in _AUTO_CLASSES.items()}
+        return stored
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Read a stored mHC config, or put mHC options around a plain one."""
+        if config_dict.get("model_type", cls.model_type) != cls.model_type:
+            config_dict = {"text_config": config_dict}
+        chosen = options.pop_options(kwargs)
+        return super().from_dict(config_dict | chosen, **kwargs)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
+        """Write `config.json`, and the one-line module that `trust_remote_code=True` imports."""
+        super().save_pretrained(save_directory, push_to_hub, **kwargs)
+        shim = f"from hf_mhc import {', '.join(sorted(_AUTO_CLASSES.values()))}\n"
+        Path(save_directory, f"{_SHIM_MODULE}.py").write_text(shim, encoding="utf-8")
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Do nothing: registration would make every later save copy this package's source."""
+
+
+def _check_format(version: Any) -> None:
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise ValueError(
+            f"This checkpoint has mHC format version {version!r}, and this hf-mhc reads up to version "
+            f"{FORMAT_VERSION}. Upgrade hf-mhc."
+        )
+
+
+def _as_config(text_config: PreTrainedConfig | dict[str, Any] | None) -> PreTrainedConfig:
+    if text_config is None:
+        return LlamaConfig()
+    if isinstance(text_config, dict):
+        model_type = text_config.get("model_type")
+        if model_type not in CONFIG_MAPPING:
+            raise ValueError(
+                f"The base model's type is {model_type!r}, which this version of transformers does not know. "
+                "Give a model_type such as 'llama', or upgrade transformers."
+            )
+        fields = {name: value for name, value in text_config.items() if (name, value) not in _PLAIN_LOAD_GUARD.items()}
+        text_config = CONFIG_MAPPING[model_type](**fields)
+    if isinstance(text_config, MHCConfig):
+        raise ValueError("This config already has mHC. Use it as it is, or pass its `text_config`.")
+    if not isinstance(text_config, PreTrainedConfig):
+        raise ValueError(
+            f"text_config must be a config such as LlamaConfig(...), not {text_config!r}. "
+            "To start from a checkpoint, use MHCForCausalLM.from_pretrained."
+        )
+    return text_config

@@ -1,0 +1,104 @@
+"""Model cards, and pushing a saved model to the Hub."""
+
+import os
+import re
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
+from huggingface_hub.errors import EntryNotFoundError
+
+from hf_mhc.config import MHCConfig
+
+TAGS = ("mhc", "hf-mhc")
+
+_CARD_FILE = "README.md"
+_BEGIN, _END = "<!-- hf-mhc: begin -->", "<!-- hf-mhc: end -->"
+_SECTION = re.compile(f"^{_BEGIN}$.*?^{_END}$", re.DOTALL | re.MULTILINE)
+_PLACEHOLDER_TITLE = "# Model Card for Model ID"
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def describe(card: ModelCard, config: MHCConfig, repo_id: str) -> ModelCard:
+    """Put the mHC section into `card`, keeping what its author wrote."""
+    section = _section(config, repo_id)
+    if _SECTION.search(card.text):
+        card.text = _SECTION.sub(lambda _: section, card.text, count=1)
+    elif not card.text.strip() or card.text.lstrip().startswith(_PLACEHOLDER_TITLE):
+        card.text = f"\n# {_as_code(repo_id)}\n\n{section}\n"
+    else:
+        card.text = f"{card.text.rstrip()}\n\n{section}\n"
+    card.data["library_name"] = card.data.get("library_name") or "transformers"
+    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or []), *TAGS]))
+    if _HUB_NAME.fullmatch(config.base_model_name or ""):
+        card.data["base_model"] = card.data.get("base_model") or config.base_model_name
+    return card
+
+
+def update_card_file(folder: str | os.PathLike[str], config: MHCConfig, repo_id: str) -> None:
+    """Put the mHC section into the card that is in `folder`."""
+    path = Path(folder, _CARD_FILE)
+    describe(ModelCard.load(path), config, repo_id).save(path)
+
+
+def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: str | None = None) -> str:
+    """Upload the files of a saved mHC model, with its card, in one commit. Returns the repository's address."""
+    stored = MHCConfig.get_config_dict(folder)[0] if folder.is_dir() else {}
+    files = {path.name: path for path in folder.glob("[!.]*") if path.is_file()}
+    if stored.get("model_type") != MHCConfig.model_type or not any(map(_WEIGHTS_FILE.fullmatch, files)):
+        raise ValueError(
+            f"{str(folder)!r} holds no saved mHC model. Give a folder written by hf-mhc train or hf-mhc retrofit."
+        )
+    config = MHCConfig.from_dict(stored)
+    api = HfApi(token=token)
+    url = api.create_repo(repo_id, private=private, exist_ok=True)
+    try:
+        card = ModelCard.load(files.pop(_CARD_FILE, url.repo_id), token=token)
+    except EntryNotFoundError:
+        card = ModelCard("---\n{}\n---\n")
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
+        CommitOperationAdd(_CARD_FILE, str(describe(card, config, url.repo_id)).encode()),
+        *(CommitOperationAdd(name, path) for name, path in sorted(files.items())),
+        # Loaders prefer an earlier single file to new shards.
+        *(
+            CommitOperationDelete(name)
+            for name in api.list_repo_files(url.repo_id)
+            if _WEIGHTS_FILE.fullmatch(name) and name not in files
+        ),
+    ]
+    api.create_commit(url.repo_id, operations, commit_message="Upload mHC model")
+    return str(url)
+
+
+def _section(config: MHCConfig, repo_id: str) -> str:
+    family = config.text_config.model_type
+    origin = f"retrofitted from {_as_code(config.base_model_name)}" if config.base_model_name else "built from a config"
+    rows = "\n".join(f"| `{name}` | {value} |" for name, value in config.mhc_options.items())
+    auto_class = "AutoModel" if config.architectures == ["MHCModel"] else "AutoModelForCausalLM"
+    return f"""{_BEGIN}
+## Hyper-connections
+
+A {family} model with manifold-constrained hyper-connections ([mHC](https://arxiv.org/abs/2512.24880)), {origin}.
+
+| option | value |
+|---|---|
+{rows}
+
+It needs the hf-mhc package. Install that from a clone of its repository, with `pip install ./hf-mhc`. Then:
+
+```python
+import hf_mhc  # registers the model type
+from transformers import {auto_class}
+
+model = {auto_class}.from_pretrained({repo_id!r})
+```
+
+`trust_remote_code=True` does the import for you.
+{_END}"""
+
+
+def _as_code(text: str) -> str:
+    """`text` as a Markdown code span, in which nothing is markup."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " if len(fence) > 1 else ""
+    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"

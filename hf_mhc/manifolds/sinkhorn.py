@@ -1,0 +1,61 @@
+"""Approximately doubly stochastic matrices, by Sinkhorn-Knopp iteration."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mhc import options
+
+_ROW, _COLUMN = -1, -2
+
+
+def sinkhorn(logits: Tensor, iters: int = 20) -> Tensor:
+    """Normalise `exp(logits)`, of shape `[..., n, n]`, by `iters` rounds of rows and then columns.
+
+    Columns sum to 1, and row sums approach 1 with the rounds. The result is fp32 or wider. The backward pass
+    keeps only `logits`, and gives the exact gradient of the truncated iteration.
+    """
+    options.validate({"sinkhorn_iters": iters})
+    if logits.ndim < 2 or logits.shape[-1] != logits.shape[-2]:
+        raise ValueError(f"sinkhorn needs square matrices [..., n, n], not the shape {list(logits.shape)}.")
+    return _Sinkhorn.apply(logits.to(torch.promote_types(logits.dtype, torch.float32)), iters)
+
+
+def start_logits(n: int) -> Tensor:
+    """Near the identity, and far from saturation, where the matrix would never learn."""
+    return 2.0 * torch.eye(n, dtype=torch.float32)
+
+
+def _first_round(logits: Tensor) -> tuple[Tensor, Tensor]:
+    # In the log domain no column can underflow. Afterwards every sum is at least 1 / n^2, so division is safe.
+    log_rows = logits.log_softmax(_ROW)
+    return log_rows, log_rows.softmax(_COLUMN)
+
+
+def _later_rounds(matrix: Tensor, rounds: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    for axis in (_ROW, _COLUMN) * rounds:
+        sums = matrix.sum(axis, keepdim=True)
+        matrix = matrix / sums
+        yield axis, sums, matrix
+
+
+class _Sinkhorn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, iters: int) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.iters = iters
+        _, matrix = _first_round(logits)
+        for _axis, _sums, normalised in _later_rounds(matrix, iters - 1):
+            matrix = normalised
+        return matrix
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (logits,) = ctx.saved_tensors
+        log_rows, first = _first_round(logits)
+        for axis, sums, matrix in reversed(list(_later_rounds(first, ctx.iters - 1))):
+            grad = (grad - (grad * matrix).sum(axis, keepdim=True)) / sums
+        grad = first * (grad - (grad * first).sum(_COLUMN, keepdim=True))
+        return grad - log_rows.exp() * grad.sum(_ROW, keepdim=True), None

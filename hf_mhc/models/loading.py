@@ -1,0 +1,118 @@
+"""Read a checkpoint with its family's own class, so that the family's key conversions and initialisers apply."""
+
+import copy
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from hf_mhc import options
+from hf_mhc.config import MHCConfig
+from hf_mhc.connections import CONNECTION_NAMES, is_connection_key
+from hf_mhc.models.families import layout_of
+from hf_mhc.models.layer import add_connections
+
+Source = str | os.PathLike[str] | None
+
+HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_LOADER_SETTINGS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "fusion_config")
+
+
+def public_name(name_or_path: Source) -> str | None:
+    """A Hub name as it is; of a folder only its name, since the result is published."""
+    if not name_or_path:
+        return None
+    path = Path(name_or_path)
+    return path.resolve().name if path.is_dir() else str(name_or_path)
+
+
+def is_mhc_checkpoint(source: Source) -> bool:
+    return bool(PreTrainedConfig.get_config_dict(source)[0].get("model_type") == MHCConfig.model_type)
+
+
+def resolve_config(source: Source, kwargs: dict[str, Any]) -> tuple[MHCConfig, bool]:
+    """The config to load with, and whether the checkpoint has connections. Takes what it uses out of `kwargs`."""
+    chosen = options.pop_options(kwargs)
+    given = kwargs.pop("config", None)
+    hub = {name: kwargs[name] for name in (*HUB_ARGUMENTS, "gguf_file") if name in kwargs}
+    stored = PreTrainedConfig.get_config_dict(source, **hub)[0] if source is not None else {}
+    has_connections = stored.get("model_type") == MHCConfig.model_type
+
+    if isinstance(given, MHCConfig):
+        config = copy.deepcopy(given)
+    elif isinstance(given, PreTrainedConfig):
+        config = MHCConfig.from_dict(stored) if has_connections else MHCConfig()
+        config.text_config = copy.deepcopy(given)
+    elif given is not None:
+        config = MHCConfig.from_pretrained(given, **hub)
+    elif has_connections:
+        config = MHCConfig.from_dict(stored)
+    elif "model_type" in stored:
+        layout_of(stored["model_type"])
+        config = MHCConfig(AutoConfig.from_pretrained(source, trust_remote_code=False, **hub))
+    else:
+        raise ValueError(f"{str(source)!r} has no config.json with a model_type. Give a model's Hub name or folder.")
+
+    wanted = config.mhc_options | chosen
+    if has_connections:
+        _refuse_contradiction(source, MHCConfig.from_dict(stored).mhc_options, wanted)
+    else:
+        config.base_model_name = config.base_model_name or public_name(source)
+    # As in Transformers, an argument that names a setting of the config overrides it.
+    settings = [name for name in kwargs if hasattr(config, name) and name not in _LOADER_SETTINGS]
+    config.update(wanted | {name: kwargs.pop(name) for name in settings})
+    return config, has_connections or any(map(is_connection_key, kwargs.get("state_dict") or ()))
+
+
+def load_family_model(
+    family: type[PreTrainedModel], source: Source, config: MHCConfig, has_connections: bool, **kwargs: Any
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """An instance of `family` with the checkpoint's tensors, connections included, and the loading report."""
+
+    def build(self: PreTrainedModel, text_config: PreTrainedConfig, **unused: Any) -> None:
+        for name in unused:
+            raise options.unknown("argument or mHC option", name, options.DEFAULTS)
+        family.__init__(self, text_config)
+        # The loader works on a copy of the config, and the layers hold that copy.
+        config.text_config = text_config
+        if has_connections:
+            add_connections(self.base_model, config)
+            self._keep_in_fp32_modules_strict.update(CONNECTION_NAMES)
+
+    # Transformers finds a family's conversions by the name and the module of its class.
+    loader: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
+    model, report = loader.from_pretrained(source, config=config.text_config, output_loading_info=True, **kwargs)
+    model.__class__ = family
+    _refuse_incomplete(source, report, has_connections)
+    return model, report
+
+
+def _refuse_contradiction(source: Source, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+    for name, value in wanted.items():
+        if name not in options.RUN_TIME and value != saved[name]:
+            raise ValueError(
+                f"{str(source)!r} was saved with {name}={saved[name]!r}, and its connections do not fit "
+                f"{name}={value!r}. Leave the option out, or retrofit the plain base model with it."
+            )
+
+
+def _refuse_incomplete(source: Source, report: dict[str, Any], has_connections: bool) -> None:
+    misshapen = [key for key, *_ in report["mismatched_keys"] if is_connection_key(key)]
+    if missing := [*report["missing_keys"], *misshapen]:
+        raise ValueError(
+            f"{str(source)!r} lacks {_some(missing)}, which would silently get fresh values. "
+            "Copy or download the whole checkpoint again."
+        )
+    stray = [key for key in report["unexpected_keys"] if is_connection_key(key)]
+    if stray and not has_connections:
+        raise ValueError(
+            f"{str(source)!r} holds connections ({_some(stray)}), but its config.json is a plain model's. "
+            "Restore the config.json that was saved with these weights."
+        )
+
+
+def _some(keys: Iterable[str], shown: int = 4) -> str:
+    names = sorted(keys)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -1,0 +1,1 @@
+"""Fine-tuning: learning rates, recipes, data and the training run."""

@@ -1,0 +1,111 @@
+"""Learning rates for the connections, which hardly move at the rates that suit the base model."""
+
+import functools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from hf_mhc import options
+from hf_mhc.config import MHCConfig
+from hf_mhc.connections import is_connection_key
+from hf_mhc.integrations import hub
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+RATES_ALONE = {"phi": 3e-3, "bias": 3e-2, "alpha": 1e-2}
+RATES_BESIDE_OTHER_WEIGHTS = {"phi": 1e-3, "bias": 3e-3, "alpha": 1e-3}
+
+
+def param_groups(
+    model: nn.Module, weight_decay: float = 0.0, connection_lr: Mapping[str, float] | None = None
+) -> list[dict[str, Any]]:
+    """The trainable parameters of `model`, grouped for an Adam-like optimizer.
+
+    Connections get rates of their own, and the rest the optimizer's `lr`. Only matrices get `weight_decay`.
+    `connection_lr` overrides the rate of any of "phi", "bias" and "alpha".
+    """
+    others = [p for name, p in model.named_parameters() if p.requires_grad and not is_connection_key(name)]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in others if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
+        *_connection_groups(model, weight_decay, connection_lr),
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def prepare_trainer(trainer: "Trainer", connection_lr: Mapping[str, float] | None = None) -> "Trainer":
+    """Give the connections their own rates in `trainer`, and add the mHC section to its model card.
+
+    Call it before `train`. Everything else follows the trainer's arguments. Returns `trainer`.
+    """
+    if not isinstance(getattr(trainer.model, "config", None), MHCConfig):
+        raise ValueError(
+            "This trainer's model has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it."
+        )
+    if trainer.optimizer is not None:
+        raise ValueError(
+            "This trainer already has an optimizer. Call prepare_trainer before training and pass no optimizer, "
+            "or build yours from hf_mhc.param_groups(model)."
+        )
+    check_rates(connection_lr or {})
+    create_optimizer, create_model_card = trainer.create_optimizer, trainer.create_model_card
+
+    @functools.wraps(create_optimizer)
+    def create_with_rates(*args: Any, **kwargs: Any) -> Any:
+        is_new = trainer.optimizer is None
+        optimizer = create_optimizer(*args, **kwargs)
+        if is_new:
+            _regroup(optimizer, _connection_groups(trainer.model, trainer.args.weight_decay, connection_lr))
+        return optimizer
+
+    @functools.wraps(create_model_card)
+    def create_with_section(*args: Any, **kwargs: Any) -> None:
+        create_model_card(*args, **kwargs)
+        if trainer.is_world_process_zero():
+            folder = trainer.args.output_dir
+            hub.update_card_file(folder, trainer.model.config, trainer.hub_model_id or Path(folder).name)
+
+    trainer.create_optimizer, trainer.create_model_card = create_with_rates, create_with_section
+    return trainer
+
+
+def check_rates(connection_lr: Mapping[str, float]) -> None:
+    """Refuse rates for unknown kinds of parameter, and rates out of range."""
+    if not isinstance(connection_lr, Mapping):
+        raise ValueError(f"connection_lr gives a rate to each kind, as in {RATES_ALONE}; it is not {connection_lr!r}.")
+    for kind, rate in connection_lr.items():
+        if kind not in RATES_ALONE:
+            raise options.unknown("key of connection_lr", kind, RATES_ALONE)
+        if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+            raise ValueError(f"The connection_lr of {kind} must be a finite number, 0 or more, not {rate!r}.")
+
+
+def _connection_groups(
+    model: nn.Module, weight_decay: float, connection_lr: Mapping[str, float] | None
+) -> list[dict[str, Any]]:
+    check_rates(connection_lr or {})
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    defaults = RATES_ALONE if all(map(is_connection_key, trainable)) else RATES_BESIDE_OTHER_WEIGHTS
+    return [
+        {
+            "params": [p for name, p in trainable.items() if is_connection_key(name) and kind in name.split(".")[-1]],
+            "lr": rate,
+            # Decay would pull the biases, and so the mixing matrix, away from the identity.
+            "weight_decay": weight_decay if kind == "phi" else 0.0,
+        }
+        for kind, rate in {**defaults, **(connection_lr or {})}.items()
+    ]
+
+
+def _regroup(optimizer: Any, groups: list[dict[str, Any]]) -> None:
+    """Move the parameters in `groups` out of the groups that hold them now."""
+    moved = {id(p) for group in groups for p in group["params"]}
+    for group in optimizer.param_groups:
+        group["params"] = [p for p in group["params"] if id(p) not in moved]
+    for group in groups:
+        optimizer.add_param_group(group)
+    optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]

@@ -1,0 +1,202 @@
+"""Recipes: a YAML file and `key=value` overrides, parsed into typed objects."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+from peft import LoraConfig
+from ruamel.yaml import YAML, YAMLError
+from transformers import TrainingArguments
+
+from hf_mhc import options
+from hf_mhc.training.optim import check_rates
+
+_FLAT_PREFIX = "mhc_"
+# On the command line these are text as typed, although `Q: {question}` would also parse as YAML.
+_TEXT_KEYS = {
+    "data.template",
+    "data.train",
+    "data.eval",
+    "data.subset",
+    "model.name_or_path",
+    "model.tokenizer",
+    "training.output_dir",
+}
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = cls._normalise(values)
+        _refuse_unknown(values, cls.model_fields)
+        return values
+
+    @classmethod
+    def _normalise(cls, values: dict[str, Any]) -> dict[str, Any]:
+        # A key with nothing after it is YAML for null: it means the default.
+        return {key: value for key, value in values.items() if value is not None}
+
+
+class ModelSection(_Section):
+    """A pretrained model by `name_or_path`, or a new one by `config`."""
+
+    name_or_path: str | None = None
+    config: dict[str, Any] | None = None
+    tokenizer: str | None = None
+    dtype: Literal["float32", "bfloat16", "auto"] = "float32"
+    mhc: dict[str, Any] = {}
+
+    @property
+    def mhc_enabled(self) -> bool:
+        return bool(self.mhc["enabled"])
+
+    @property
+    def mhc_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.mhc.items() if name != "enabled"}
+
+    @classmethod
+    def _normalise(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Move the flat spellings under `mhc`."""
+        values = super()._normalise(values)
+        nested = values.get("mhc", {})
+        if not isinstance(nested, dict):
+            raise ValueError(f"mhc holds options, as in `mhc: {{enabled: true}}`; it cannot be {nested!r}.")
+        nested = dict(nested)
+        flat = {"use_mhc": "enabled", "use_mixture_of_depths": "use_mixture_of_depths"}
+        flat |= {_FLAT_PREFIX + name: name for name in options.NAMES}
+        _refuse_unknown(values, [*cls.model_fields, *flat])
+        for key in sorted(flat.keys() & values.keys()):
+            value = values.pop(key)
+            if nested.setdefault(flat[key], value) != value:
+                raise ValueError(f"{key} is {value!r}, but mhc.{flat[key]} is {nested[flat[key]]!r}. Keep one of them.")
+        return values | {"mhc": nested}
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.name_or_path is None) == (self.config is None):
+            raise ValueError("Give either name_or_path, for a pretrained model, or config, to train from scratch.")
+        if self.config is not None and self.tokenizer is None:
+            raise ValueError("Training from scratch needs a tokenizer. Give its Hub name or folder as model.tokenizer.")
+        _refuse_unknown(self.mhc, ["enabled", *options.NAMES])
+        chosen = options.validate(self.mhc_options)
+        enabled = self.mhc.get("enabled")
+        if enabled is None and chosen:
+            raise ValueError(
+                f"{', '.join(chosen)} would be ignored, because mHC is off by default. Set mhc.enabled (or use_mhc) "
+                "to true, or to false for the plain baseline."
+            )
+        if not isinstance(enabled, bool | None):
+            raise ValueError(f"mhc.enabled must be true or false, not {enabled!r}.")
+        self.mhc = {"enabled": bool(enabled)} | chosen
+        return self
+
+
+class DataSection(_Section):
+    """`train` and `eval` are files or Hub data sets."""
+
+    train: str
+    eval: str | None = None
+    subset: str | None = None
+    train_split: str = "train"
+    eval_split: str = "test"
+    template: str = "{text}"
+    max_length: int = pydantic.Field(512, ge=2)
+    pack: bool = False
+    max_eval_rows: pydantic.PositiveInt | None = None
+
+
+class Recipe(_Section):
+    """Everything that a training run needs."""
+
+    model: ModelSection
+    data: DataSection
+    tune: Literal["connections", "lora", "full"] = "full"
+    lora: dict[str, Any] = {}
+    connection_lr: dict[str, float] = {}
+    training: dict[str, Any] = {}
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        _refuse_unknown(self.lora, [field.name for field in dataclasses.fields(LoraConfig)], "key of lora")
+        _refuse_unknown(self.training, [f.name for f in dataclasses.fields(TrainingArguments)], "key of training")
+        check_rates(self.connection_lr)
+        if not isinstance(self.training.get("output_dir"), str):
+            raise ValueError("Set training.output_dir to the folder for the result.")
+        rate = self.training.get("learning_rate", 0)
+        if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+            raise ValueError(f"training.learning_rate must be a number such as 1e-4, not {rate!r}.")
+        if self.training.get("push_to_hub") and not self.model.mhc_enabled:
+            raise ValueError("Only mHC models are pushed. Remove training.push_to_hub, and upload with `hf upload`.")
+        if self.tune == "connections" and not self.model.mhc_enabled:
+            raise ValueError("With tune: connections and mHC off, nothing would train. Set model.mhc.enabled to true.")
+        if self.tune != "full" and self.model.config is not None:
+            raise ValueError(f"With tune: {self.tune}, a model from scratch would stay random. Use tune: full.")
+        return self
+
+    def save(self, path: Path) -> None:
+        """Write the recipe as YAML, without any access token."""
+        values = self.model_dump(exclude_none=True, exclude={"training": {"hub_token"}})
+        writer = _yaml()
+        writer.default_flow_style = False
+        writer.dump(values, path)
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read and check a recipe. Each override is `dotted.key=value`."""
+    if not path.is_file():
+        raise ValueError(f"There is no recipe at {str(path)!r}. Give the path of a YAML file.")
+    values = _parse(path, str(path))
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} is not a recipe: it must hold the keys model, data and training.")
+    for override in overrides:
+        _apply_override(values, override)
+    try:
+        return Recipe.model_validate(values)
+    except pydantic.ValidationError as error:
+        problems = (
+            ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")]))
+            for e in error.errors()
+        )
+        raise ValueError(f"{path}: {'; '.join(problems)}") from None
+
+
+def _apply_override(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise ValueError(f"Cannot read the override {override!r}. Write key=value, as in training.max_steps=100.")
+    *parents, name = key.split(".")
+    for parent in parents:
+        # A copy, since YAML aliases can share one mapping between sections.
+        section = values.get(parent) or {}
+        if not isinstance(section, dict):
+            raise ValueError(f"Cannot set {key}: {parent} is a single value. Set {parent} itself.")
+        values[parent] = values = dict(section)
+    is_text = key in _TEXT_KEYS and text != "null" and not text.startswith('"')
+    values[name] = text if is_text else _parse(text, f"The value of {key}")
+
+
+def _parse(source: Path | str, what: str) -> Any:
+    try:
+        return _yaml().load(source)
+    except YAMLError as error:
+        raise ValueError(f"{what} is not valid YAML: {error}") from None
+
+
+def _yaml() -> YAML:
+    # YAML 1.2, in which 2e-3 is a number.
+    return YAML(typ="safe", pure=True)
+
+
+def _refuse_unknown(keys: Iterable[str], known: Iterable[str], kind: str = "key") -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            raise options.unknown(kind, key, known)

@@ -1,0 +1,138 @@
+"""Carry out a recipe."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
+
+from hf_mhc import options
+from hf_mhc.config import MHCConfig
+from hf_mhc.connections import is_connection_key
+from hf_mhc.integrations import hub
+from hf_mhc.integrations.peft import add_lora
+from hf_mhc.models import MHCForCausalLM, loading
+from hf_mhc.training import data, optim, output
+from hf_mhc.training.evaluation import mean_loss
+from hf_mhc.training.recipe import ModelSection, Recipe
+
+_LEARNING_RATES = {"connections": optim.RATES_ALONE["phi"], "lora": 1e-3, "full": 1e-4}
+_RATE_FROM_SCRATCH = 1e-3
+_LORA_DEFAULTS = {"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+_TRAINING_DEFAULTS = {"report_to": "none", "logging_steps": 10, "save_strategy": "steps", "save_total_limit": 2}
+
+
+def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
+    """Train, and leave the model, `recipe.yaml` and `metrics.json` in the output folder. Returns the metrics."""
+    recipe = _with_defaults(recipe)
+    folder = Path(recipe.training["output_dir"])
+    output.refuse_occupied(folder, overwrite or bool(recipe.training.get("resume_from_checkpoint")))
+    # The push comes at the end, and is of the exported model.
+    args = TrainingArguments(**recipe.training | {"push_to_hub": False})
+    lora = LoraConfig(**recipe.lora) if recipe.tune == "lora" else None
+
+    with args.main_process_first():
+        texts = data.load_splits(recipe.data)
+        tokenizer = AutoTokenizer.from_pretrained(recipe.model.tokenizer or recipe.model.name_or_path)
+        train_set, held_out = (data.tokenize(t, tokenizer, recipe.data.max_length, recipe.data.pack) for t in texts)
+
+    set_seed(args.seed)
+    model = _load_model(recipe.model, tokenizer)
+    if recipe.model.mhc_enabled:
+        recipe.model.mhc |= model.config.mhc_options
+    if recipe.tune == "connections":
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(is_connection_key(name))
+    trainer = Trainer(
+        model=add_lora(model, lora) if lora else model,
+        args=args,
+        train_dataset=train_set,
+        eval_dataset=held_out,
+        data_collator=data.collate,
+        processing_class=tokenizer,
+    )
+    if recipe.model.mhc_enabled:
+        optim.prepare_trainer(trainer, recipe.connection_lr)
+
+    metrics: dict[str, Any] = {"trained_parameters": trainer.get_num_trainable_parameters()}
+    metrics["eval_loss_before"] = mean_loss(model, held_out, args.per_device_eval_batch_size)
+    metrics |= trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
+    if lora:
+        model = trainer.model.merge_and_unload()
+    metrics["eval_loss"] = mean_loss(model, held_out, args.per_device_eval_batch_size)
+    if not math.isfinite(metrics["eval_loss"]):
+        raise ValueError("Training diverged: the held-out loss is not finite, so nothing was saved. Lower the rates.")
+
+    if trainer.is_world_process_zero():
+        # Trainer turns the cache off in the config, where it would be saved.
+        model.config.use_cache = True
+        with output.staged(folder) as scratch:
+            model.save_pretrained(scratch)
+            tokenizer.save_pretrained(scratch)
+            recipe.save(scratch / "recipe.yaml")
+            (scratch / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+        if recipe.training.get("push_to_hub"):
+            hub.push_folder(folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.hub_token)
+    return metrics
+
+
+def _with_defaults(recipe: Recipe) -> Recipe:
+    """The recipe with every rate written out, so that its saved copy repeats the run."""
+    recipe = recipe.model_copy(deep=True)
+    rate = _RATE_FROM_SCRATCH if recipe.model.config is not None else _LEARNING_RATES[recipe.tune]
+    recipe.training = _TRAINING_DEFAULTS | {"learning_rate": rate} | recipe.training
+    if recipe.tune == "lora":
+        recipe.lora = _LORA_DEFAULTS | recipe.lora
+    if recipe.tune == "connections":
+        # With nothing else to train, learning_rate is that of phi, and the other rates keep their proportion.
+        scale = recipe.training["learning_rate"] / rate
+        recipe.connection_lr = {kind: scale * lr for kind, lr in optim.RATES_ALONE.items()} | recipe.connection_lr
+    elif recipe.model.mhc_enabled:
+        recipe.connection_lr = optim.RATES_BESIDE_OTHER_WEIGHTS | recipe.connection_lr
+    return recipe
+
+
+def _load_model(section: ModelSection, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    if section.config is not None:
+        return _new_model(section, section.config, tokenizer)
+    if section.mhc_enabled:
+        return MHCForCausalLM.from_pretrained(section.name_or_path, dtype=section.dtype, **section.mhc_options)
+    if loading.is_mhc_checkpoint(section.name_or_path):
+        raise ValueError(
+            f"{section.name_or_path!r} has mHC, but the recipe has it off. Set model.mhc.enabled to true, "
+            "or name the plain base model."
+        )
+    return _checkpointed(AutoModelForCausalLM.from_pretrained(section.name_or_path, dtype=section.dtype), section)
+
+
+def _new_model(section: ModelSection, fields: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    if "model_type" not in fields:
+        raise ValueError("model.config needs a model_type, such as llama.")
+    defaults = AutoConfig.for_model(fields["model_type"])
+    for name in fields:
+        if not hasattr(defaults, name) and name not in ("rope_theta", "use_mixture_of_depths"):
+            raise options.unknown("key of model.config", name, defaults.to_dict())
+    special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer)} | special | fields)
+    dtype = None if section.dtype == "auto" else section.dtype
+    if section.mhc_enabled:
+        return AutoModelForCausalLM.from_config(MHCConfig(config, **section.mhc_options), dtype=dtype)
+    return _checkpointed(AutoModelForCausalLM.from_config(config, dtype=dtype), section)
+
+
+def _checkpointed(plain: PreTrainedModel, section: ModelSection) -> PreTrainedModel:
+    """A baseline is checkpointed if its mHC counterpart would be."""
+    if section.mhc_options.get("checkpoint"):
+        plain.activation_checkpointing_enable()
+    return plain

@@ -1,0 +1,17 @@
+# LoRA and the connections train. The result has the LoRA weights merged in.
+model:
+  name_or_path: HuggingFaceTB/SmolLM2-135M
+  mhc:
+    enabled: true
+    expansion_rate: 4
+data:
+  train: recipes/data/harbour-log-train.txt
+  eval: recipes/data/harbour-log-test.txt
+  max_length: 256
+tune: lora
+lora:
+  r: 8
+training:
+  output_dir: out/lora
+  max_steps: 36
+  per_device_train_batch_size: 4
