@@ -11,7 +11,7 @@ quickstart: .venv/installed
 	$(BIN)/hf-mhc generate out/quickstart "Harbour log. Wind from the north,"
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -37,7 +37,6 @@ class MHCConfig(PreTrainedConfig):
     """
 
     model_type = "mhc"
-    keys_to_ignore_at_inference = ("cache", "past_key_values")
 
     def __init__(
         self,
@@ -48,7 +47,7 @@ class MHCConfig(PreTrainedConfig):
         _check_format(kwargs.pop("format_version", FORMAT_VERSION))
         chosen = options.pop_options(kwargs)
         super().__init__()
-        vars(self).update(options.DEFAULTS | chosen, base_model_name=base_model_name)
+        self.__dict__.update(options.DEFAULTS | chosen, base_model_name=base_model_name)
         self.text_config = _as_config(text_config)
         for name, value in kwargs.items():
             if name in ("model_type", "auto_map"):
@@ -69,10 +68,10 @@ class MHCConfig(PreTrainedConfig):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in options.NAMES:
-            vars(self).update(options.validate({name: value}))
+            self.__dict__.update(options.validate({name: value}))
         elif name == "text_config":
             options.validate({"use_mixture_of_depths": getattr(value, "use_mixture_of_depths", False)})
-            vars(self)[name] = value
+            self.__dict__[name] = value
             self._mirror()
         elif name in _OWN or "text_config" not in vars(self) or isinstance(getattr(type(self), name, None), property):
             super().__setattr__(name, value)
@@ -82,11 +81,11 @@ class MHCConfig(PreTrainedConfig):
 
     def _mirror(self) -> None:
         # The settings that every config has are class attributes too, out of reach of `__getattr__`.
-        own, base = vars(self), vars(self.text_config)
+        own, base = self.__dict__, vars(self.text_config)
         own.update({name: base[name] for name in (own.keys() - _OWN) & base.keys()})
 
     def __delattr__(self, name: str) -> None:
-        vars(self).pop(name, None)
+        self.__dict__.pop(name, None)
         if name not in _OWN:
             delattr(self.text_config, name)
 

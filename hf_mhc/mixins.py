@@ -4,10 +4,13 @@ import functools
 from types import MethodType
 from typing import Any
 
+_classes: dict[tuple[type, type, str], type] = {}
 
-@functools.cache
+
 def combine(mixin: type, host: type, name: str) -> type:
     """The class called `name` that puts `mixin` in front of `host`. Its instances pickle."""
+    if (mixin, host, name) in _classes:
+        return _classes[mixin, host, name]
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (mixin, host, name), self.__getstate__()
@@ -26,7 +29,7 @@ def combine(mixin: type, host: type, name: str) -> type:
             return vars(mixin)["forward"](self, *args, **kwargs)
 
         namespace["forward"] = forward
-    return type(name, (mixin, host), namespace)
+    return _classes.setdefault((mixin, host, name), type(name, (mixin, host), namespace))
 
 
 def mix_into(instance: Any, mixin: type, name: str | None = None) -> None:

@@ -48,7 +48,7 @@ class MHCPreTrainedModel(PreTrainedModel):
 
     def __init__(self, config: MHCConfig) -> None:
         # Built as its family, the base gets the weights that a plain model would from the same seed.
-        vars(self).update(vars(self.host_class(config.text_config)))
+        self.__dict__.update(vars(self.host_class(config.text_config)))
         add_connections(self.base_model, config)
         self._finish(config)
 
@@ -88,7 +88,7 @@ class MHCPreTrainedModel(PreTrainedModel):
         # Transformers registers a class's output recorders in this constructor, which also clears the modules.
         state = dict(vars(self))
         PreTrainedModel.__init__(self, config)
-        vars(self).update(state, config=config)
+        self.__dict__.update(state, config=config)
         self.add_model_tags(list(hub.TAGS))
         if self.base_model is not self:
             MHCModel._take_over(self.base_model, config)
@@ -149,7 +149,7 @@ def retrofit(model: PreTrainedModel, **options: Any) -> MHCPreTrainedModel:
         raise ValueError("This model already has mHC. Use it as it is, or load the plain base again to retrofit that.")
     if not isinstance(model, PreTrainedModel):
         raise ValueError(
-            f"retrofit takes a Transformers model, not a {type(model).__name__}. Retrofit first, and wrap it afterwards."
+            f"retrofit takes a Transformers model, not a {type(model).__name__}. Retrofit first, then wrap it."
         )
     config = MHCConfig(model.config, loading.public_name(model.name_or_path), **validate(options))
     for public in (MHCForCausalLM, MHCModel):

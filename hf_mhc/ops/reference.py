@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hf_mhc.manifolds import sinkhorn
+from hf_mhc.manifolds.sinkhorn import sinkhorn
 from hf_mhc.ops.types import Route, Weights
 
 

@@ -30,7 +30,14 @@ from hf_mhc.training.recipe import ModelSection, Recipe
 _LEARNING_RATES = {"connections": optim.RATES_ALONE["phi"], "lora": 1e-3, "full": 1e-4}
 _RATE_FROM_SCRATCH = 1e-3
 _LORA_DEFAULTS = {"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-_TRAINING_DEFAULTS = {"report_to": "none", "logging_steps": 10, "save_strategy": "steps", "save_total_limit": 2}
+_TRAINING_DEFAULTS: dict[str, Any] = {
+    "report_to": "none",
+    "logging_steps": 10,
+    "save_strategy": "steps",
+    "save_total_limit": 2,
+    # Batches of token ids are too small to gain from it, and without a GPU it warns.
+    "dataloader_pin_memory": False,
+}
 
 
 def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
@@ -49,6 +56,7 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
 
     set_seed(args.seed)
     model = _load_model(recipe.model, tokenizer)
+    use_cache = model.config.use_cache
     if recipe.model.mhc_enabled:
         recipe.model.mhc |= model.config.mhc_options
     if recipe.tune == "connections":
@@ -76,7 +84,7 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
 
     if trainer.is_world_process_zero():
         # Trainer turns the cache off in the config, where it would be saved.
-        model.config.use_cache = True
+        model.config.use_cache = use_cache
         with output.staged(folder) as scratch:
             model.save_pretrained(scratch)
             tokenizer.save_pretrained(scratch)

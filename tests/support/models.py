@@ -1,0 +1,118 @@
+"""Tiny models with every weight random: at their initial values, most faults change nothing."""
+
+import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from hf_mhc import retrofit
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
+VOCABULARY = 258
+IDS = torch.randint(2, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+def config(family="llama", **fields):
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 1,
+    }
+    return AutoConfig.for_model(family, **sizes | fields)
+
+
+def plain(family="llama", **fields):
+    return randomise_base(AutoModelForCausalLM.from_config(config(family, **fields))).eval()
+
+
+def moved(family="llama", **options):
+    """An mHC model whose connections are far from their start."""
+    return move_connections(retrofit(plain(family), **options))
+
+
+@torch.no_grad()
+def randomise_base(model):
+    generator = torch.Generator().manual_seed(1)
+    for parameter in model.parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.copy_(0.15 * noise if parameter.ndim > 1 else parameter + 0.2 * noise)
+    return model
+
+
+@torch.no_grad()
+def move_connections(model, seed=2):
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in connections(model).items():
+        noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
+        if "phi" in name:
+            parameter.copy_(noise * parameter.shape[-1] ** -0.5)
+        else:
+            parameter.add_(0.5 + 0.1 * noise if "alpha" in name else 0.5 * noise)
+    return model
+
+
+def connections(model):
+    return {name: parameter for name, parameter in model.named_parameters() if "_hc." in name}
+
+
+def freeze_base(model):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("_hc." in name)
+    return model
+
+
+@torch.no_grad()
+def logits(model, ids=IDS):
+    return model(input_ids=ids).logits
+
+
+def gradients(model, ids=IDS):
+    model.zero_grad()
+    model(input_ids=ids, labels=ids).loss.backward()
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def tokenizer():
+    """One token for each byte."""
+    symbols = ["<pad>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    bytewise = Tokenizer(BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = decoders.ByteLevel()
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, pad_token="<pad>", eos_token="<end>", chat_template=template
+    )
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def assert_same(actual, expected):
+    """Equal to the bit, in the same dtype. Takes tensors, or containers of them."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_near(actual, expected, relative=1e-4):
+    """The largest error, against the largest expected value. Takes tensors, or dictionaries of them."""
+    if isinstance(expected, torch.Tensor):
+        actual, expected = {"tensor": actual}, {"tensor": expected}
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        assert actual[name].shape == value.shape, name
+        if value.numel():
+            error, scale = (actual[name].double() - value.double()).abs().max(), value.abs().max()
+            assert error <= relative * scale, f"{name}: off by {error:.3g} in {scale:.3g}"

@@ -1,0 +1,32 @@
+"""Run code as a user would, in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def environment(**variables):
+    quiet = {"PYTHONPATH": str(ROOT), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    return os.environ | quiet | {name: str(value) for name, value in variables.items()}
+
+
+def run(*command, cwd=None, **variables):
+    done = subprocess.run(
+        list(map(str, command)),
+        env=environment(**variables),
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def python(code, *arguments, **settings):
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **settings)

@@ -1,0 +1,114 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hf_mhc import MHCForCausalLM
+from hf_mhc.cli import main
+from tests.support import models, processes
+from tests.support.processes import ROOT
+
+HELD_OUT = "recipes/data/harbour-log-test.txt"
+
+
+@pytest.fixture(autouse=True)
+def in_the_checkout(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status, capsys.readouterr().err
+        output = capsys.readouterr()
+        return output.err if status else output.out
+
+    return call
+
+
+@pytest.fixture
+def train(cli, plain_folder, tmp_path):
+    def call(recipe, *overrides, status=0):
+        source = "tokenizer" if "scratch" in recipe else "name_or_path"
+        small = ["training.max_steps=12", "data.max_length=48", "training.use_cpu=true"]
+        places = [f"model.{source}={plain_folder}", f"training.output_dir={tmp_path / 'out'}"]
+        output = cli("train", f"recipes/{recipe}.yaml", *small, *places, "--json", *overrides, status=status)
+        return output if status else json.loads(output)
+
+    return call
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "enabled"),
+    [
+        ("smollm2-135m/connections", True),
+        ("smollm2-135m/lora", True),
+        ("smollm2-135m/lora", False),
+        ("smollm2-135m/full", True),
+        ("smollm2-135m/full", False),
+        ("tiny-llama/from-scratch", True),
+        ("tiny-llama/from-scratch", False),
+    ],
+)
+def test_recipes_learn_and_leave_a_loadable_result(train, cli, tmp_path, recipe, enabled):
+    metrics, out = train(recipe, f"model.mhc.enabled={enabled}"), tmp_path / "out"
+    assert metrics["eval_loss"] < metrics["eval_loss_before"] - 0.02
+    assert json.loads((out / "metrics.json").read_text()) == metrics
+    reloaded = json.loads(cli("evaluate", out, "--data", HELD_OUT, "--max-length", 48, "--json"))
+    assert reloaded["eval_loss"] == pytest.approx(metrics["eval_loss"], rel=1e-5)
+    model = AutoModelForCausalLM.from_pretrained(out)
+    assert isinstance(model, MHCForCausalLM) == enabled and model.config.use_cache
+    assert not enabled or model.model.layers[1].ffn_hc.phi.abs().max() > 1e-3
+
+
+def test_the_saved_recipe_repeats_the_run(train, cli, tmp_path):
+    first = train("smollm2-135m/lora")
+    again = cli("train", tmp_path / "out/recipe.yaml", f"training.output_dir={tmp_path / 'again'}", "--json")
+    assert json.loads(again)["eval_loss"] == first["eval_loss"]
+
+
+@pytest.mark.parametrize("tune", ["connections", "lora", "full"])
+def test_resuming_ends_where_an_unbroken_run_does(train, tmp_path, tune):
+    unbroken = train(f"smollm2-135m/{tune}", "training.save_steps=6")
+    shutil.rmtree(tmp_path / "out/checkpoint-12")
+    resumed = train(f"smollm2-135m/{tune}", "training.save_steps=6", "training.resume_from_checkpoint=true")
+    assert resumed["eval_loss"] == unbroken["eval_loss"]
+
+
+def test_retrofit_then_generate(cli, plain_folder, tmp_path):
+    cli("retrofit", plain_folder, tmp_path, "--expansion-rate", 2)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.expansion_rate == 2
+    tokens = models.plain().generate(torch.tensor([models.tokenizer().encode("Tide")]), max_new_tokens=5)
+    expected = models.tokenizer().decode(tokens[0], skip_special_tokens=True)
+    assert cli("generate", tmp_path, "Tide", "--max-new-tokens", 5) == expected + "\n"
+
+
+def test_errors_leave_earlier_output_as_it_was(train, cli, plain_folder, moved_folder, tmp_path):
+    out = shutil.copytree(moved_folder, tmp_path / "out")
+    mamba = models.save(models.plain("mamba"), tmp_path / "mamba")
+    before, recipe = contents(out), "smollm2-135m/connections"
+    assert "--overwrite" in cli("retrofit", plain_folder, out, status=1)
+    assert "--overwrite" in train(recipe, status=1)
+    assert "from 1 to" in cli("retrofit", plain_folder, out, "--overwrite", "--expansion-rate", 0, status=1)
+    assert "already has mHC" in cli("retrofit", moved_folder, out, "--overwrite", status=1)
+    assert "'mamba'" in cli("retrofit", mamba, out, "--overwrite", status=1)
+    assert "no file" in train(recipe, "--overwrite", "data.train=absent.txt", status=1)
+    contradiction = [f"model.name_or_path={moved_folder}", "model.mhc.expansion_rate=2"]
+    assert "saved with expansion_rate=4" in train(recipe, "--overwrite", *contradiction, status=1)
+    assert "no saved mHC model" in cli("push", plain_folder, "tester/model", status=1)
+    assert contents(out) == before
+
+
+def test_the_installed_command_prints_one_line_for_an_error():
+    with pytest.raises(AssertionError) as failure:
+        processes.run(Path(sys.executable).with_name("hf-mhc"), "train", "absent.yaml")
+    assert str(failure.value).startswith("hf-mhc: error: There is no recipe")
+    assert "Traceback" not in str(failure.value)

@@ -1,0 +1,67 @@
+import pytest
+
+from hf_mhc.training.recipe import load_recipe
+from tests.support.processes import ROOT
+
+RECIPE = "model: {name_or_path: base}\ndata: {train: a.txt}\ntraining: {output_dir: out}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(RECIPE)
+    return lambda *overrides: load_recipe(tmp_path / "recipe.yaml", overrides)
+
+
+def test_flat_and_nested_spellings_agree(load):
+    nested = load(
+        "model.mhc={enabled: true, expansion_rate: 2, sinkhorn_iters: 5, gating_init: 2e-3, checkpoint: true}"
+    )
+    flat = load(
+        "model.use_mhc=true",
+        "model.mhc_expansion_rate=2",
+        "model.mhc_sinkhorn_iters=5",
+        "model.mhc_gating_init=0.002",
+        "model.mhc_checkpoint=true",
+    )
+    assert nested == flat
+    assert flat.model.mhc_options["gating_init"] == 0.002
+
+
+def test_mhc_is_off_by_default(load):
+    assert not load().model.mhc_enabled
+
+
+def test_a_template_on_the_command_line_stays_text(load):
+    assert load("data.template=Q: {question}").data.template == "Q: {question}"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model.mhc.expansion_rate=2"], "would be ignored"),
+        (["model.use_mhc=true", "model.mhc.enabled=false"], "Keep one of them"),
+        (["model.use_mhc=true", "model.use_mixture_of_depths=true"], "Mixture-of-depths"),
+        (["model.mhc_expansion_rat=2"], "Did you mean 'mhc_expansion_rate'"),
+        (["training.max_step=2"], "Did you mean 'max_steps'"),
+        (["training.learning_rate=fast"], "must be a number"),
+        (["lora.rank=2"], "Unknown key of lora"),
+        (["tune=connections"], "nothing would train"),
+        (["tune=everything"], "'connections', 'lora' or 'full'"),
+        (["model.config={model_type: llama}"], "either name_or_path"),
+        (["tune"], "key=value"),
+    ],
+)
+def test_mistakes_are_named(load, overrides, message):
+    with pytest.raises(ValueError, match=message):
+        load(*overrides)
+
+
+def test_a_saved_recipe_reads_back_without_its_token(load, tmp_path):
+    load("model.use_mhc=true", "training.hub_token=hf_secret").save(tmp_path / "saved.yaml")
+    assert load_recipe(tmp_path / "saved.yaml") == load("model.use_mhc=true")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/*.yaml")), ids=lambda path: path.stem)
+def test_shipped_recipes_are_valid(path):
+    source = load_recipe(path).data.train
+    assert (ROOT / source).is_file() == source.startswith("recipes/")
