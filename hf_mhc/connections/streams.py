@@ -9,7 +9,7 @@ from transformers import initialization
 
 from hf_mhc import ops
 from hf_mhc.config import MHCConfig
-from hf_mhc.manifolds.sinkhorn import start_logits
+from hf_mhc.manifolds.sinkhorn import Sinkhorn
 
 CONNECTION_NAMES = ("attn_hc", "ffn_hc")
 _FAVOURED_SHARE = 0.7
@@ -29,7 +29,7 @@ class StreamConnection(nn.Module):
     def __init__(self, config: MHCConfig, index: int, eps: float, device: torch.device | None = None) -> None:
         super().__init__()
         self.n = n = config.expansion_rate
-        self.iters = config.sinkhorn_iters
+        self.manifold = Sinkhorn(config.sinkhorn_iters)
         self.gating_init = config.gating_init
         self.index = index
         self.eps = eps
@@ -59,7 +59,7 @@ class StreamConnection(nn.Module):
             bias[self.index % n] = _FAVOURED_SHARE
             bias[:n].logit_()
         initialization.copy_(self.bias, bias)
-        initialization.copy_(self.bias_res, start_logits(n).flatten())
+        initialization.copy_(self.bias_res, self.manifold.start(n))
         for phi, alpha in ((self.phi, self.rmsnorm_alpha), (self.phi_res, self.rmsnorm_alpha_res)):
             initialization.zeros_(phi)
             initialization.constant_(alpha, self.gating_init)
@@ -70,12 +70,12 @@ class StreamConnection(nn.Module):
             self.phi, self.rmsnorm_alpha, self.bias, self.phi_res, self.rmsnorm_alpha_res, self.bias_res
         )
         if isinstance(source, Tensor):
-            return ops.read(source, weights, self.eps, self.iters)
+            return ops.read(source, weights, self.eps, self.manifold)
         assert update is not None
-        return ops.step(source, update, weights, self.eps, self.iters)
+        return ops.step(source, update, weights, self.eps, self.manifold)
 
     def extra_repr(self) -> str:
-        return f"streams={self.n}, sinkhorn_iters={self.iters}"
+        return f"streams={self.n}, manifold={self.manifold}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow moves between devices, but stay in fp32 when the model is cast."""

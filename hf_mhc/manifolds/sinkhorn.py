@@ -1,12 +1,13 @@
 """Approximately doubly stochastic matrices, by Sinkhorn-Knopp iteration."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from hf_mhc import options
+from hf_mhc.manifolds.base import Manifold
 
 _ROW, _COLUMN = -1, -2
 
@@ -20,12 +21,29 @@ def sinkhorn(logits: Tensor, iters: int = 20) -> Tensor:
     options.validate({"sinkhorn_iters": iters})
     if logits.ndim < 2 or logits.shape[-1] != logits.shape[-2]:
         raise ValueError(f"sinkhorn needs square matrices [..., n, n], not the shape {list(logits.shape)}.")
-    return _Sinkhorn.apply(logits.to(torch.promote_types(logits.dtype, torch.float32)), iters)
+    return Sinkhorn(iters)(logits.flatten(-2), logits.shape[-1])
 
 
-def start_logits(n: int) -> Tensor:
-    """Near the identity, and far from saturation, where the matrix would never learn."""
-    return 2.0 * torch.eye(n, dtype=torch.float32)
+@dataclass(frozen=True)
+class Sinkhorn(Manifold):
+    iters: int
+
+    def start(self, n: int) -> Tensor:
+        # Far from saturation, where the matrix would never learn.
+        return 2.0 * torch.eye(n).flatten()
+
+    def forward(self, logits: Tensor, n: int) -> Tensor:
+        _, matrix = _first_round(logits.unflatten(-1, (n, n)))
+        for _axis, _sums, normalised in _later_rounds(matrix, self.iters - 1):
+            matrix = normalised
+        return matrix
+
+    def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
+        log_rows, first = _first_round(logits.reshape_as(grad))
+        for axis, sums, matrix in reversed(list(_later_rounds(first, self.iters - 1))):
+            grad = (grad - (grad * matrix).sum(axis, keepdim=True)) / sums
+        grad = first * (grad - (grad * first).sum(_COLUMN, keepdim=True))
+        return (grad - log_rows.exp() * grad.sum(_ROW, keepdim=True)).flatten(-2)
 
 
 def _first_round(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,23 +57,3 @@ def _later_rounds(matrix: Tensor, rounds: int) -> Iterator[tuple[int, Tensor, Te
         sums = matrix.sum(axis, keepdim=True)
         matrix = matrix / sums
         yield axis, sums, matrix
-
-
-class _Sinkhorn(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, iters: int) -> Tensor:
-        ctx.save_for_backward(logits)
-        ctx.iters = iters
-        _, matrix = _first_round(logits)
-        for _axis, _sums, normalised in _later_rounds(matrix, iters - 1):
-            matrix = normalised
-        return matrix
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (logits,) = ctx.saved_tensors
-        log_rows, first = _first_round(logits)
-        for axis, sums, matrix in reversed(list(_later_rounds(first, ctx.iters - 1))):
-            grad = (grad - (grad * matrix).sum(axis, keepdim=True)) / sums
-        grad = first * (grad - (grad * first).sum(_COLUMN, keepdim=True))
-        return grad - log_rows.exp() * grad.sum(_ROW, keepdim=True), None

@@ -3,44 +3,43 @@
 import torch
 from torch import Tensor
 
-from hf_mhc.manifolds.sinkhorn import sinkhorn
+from hf_mhc.manifolds.base import Manifold
 from hf_mhc.ops.types import Route, Weights
 
 
-def read(streams: Tensor, weights: Weights, eps: float, iters: int) -> tuple[Tensor, Route]:
+def read(streams: Tensor, weights: Weights, eps: float, manifold: Manifold) -> tuple[Tensor, Route]:
     """The sublayer's input `pre @ X`, and the route by which its output returns to the streams."""
     n = streams.shape[-2]
     with torch.autocast(streams.device.type, enabled=False):
         x = _widen(streams)
-        phi, alpha, bias, phi_res, alpha_res, bias_res = (weight.to(x.dtype) for weight in weights)
         flat = x.flatten(-2)
         inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + eps)
-        z = alpha.repeat_interleave(n) * (flat @ phi.T) * inverse_rms + bias
-        z_res = alpha_res * (flat @ phi_res.T) * inverse_rms + bias_res
 
+        def logits(phi: Tensor | None, alpha: Tensor | None, bias: Tensor) -> Tensor:
+            if phi is None or alpha is None:
+                return bias.to(x.dtype).expand(*flat.shape[:-1], -1)
+            return alpha.repeat_interleave(len(bias) // len(alpha)) * (flat @ phi.to(x.dtype).T) * inverse_rms + bias
+
+        z = logits(weights.phi, weights.alpha, weights.bias)
         # A sigmoid cannot reach 1, so a single stream is read whole.
         pre = torch.sigmoid(z[..., :n]) if n > 1 else torch.ones_like(z[..., :n])
-        post = 2 * torch.sigmoid(z[..., n:])
-        mix = sinkhorn(z_res.unflatten(-1, (n, n)), iters)
+        gates = [pre, 2 * torch.sigmoid(z[..., n:])]
+        if weights.bias_res is not None:
+            gates.append(manifold(logits(weights.phi_res, weights.alpha_res, weights.bias_res), n).flatten(-2))
         sublayer_input = (pre.unsqueeze(-2) @ x).squeeze(-2)
-    return sublayer_input.to(streams.dtype), Route(streams, post, mix)
+        return sublayer_input.to(streams.dtype), Route(streams, torch.cat(gates, -1), manifold.unit_sums, "reference")
 
 
 def write(route: Route, update: Tensor) -> Tensor:
     """The new streams, `H_res @ X + outer(post, update)`."""
-    streams, post, mix = route.streams, route.post, route.mix
-    with torch.autocast(streams.device.type, enabled=False):
-        x = _widen(streams)
-        identity = torch.eye(mix.shape[-1], dtype=mix.dtype, device=mix.device)
-        # As rows of H_res sum to 1, this is H_res @ X. Mixing differences leaves equal streams equal to the bit.
-        mixed = x + (mix.mT - identity) @ (x - x[..., :1, :])
-        written = mixed + post.unsqueeze(-1) * update.unsqueeze(-2)
-    return written.to(torch.promote_types(streams.dtype, update.dtype))
-
-
-def step(route: Route, update: Tensor, weights: Weights, eps: float, iters: int) -> tuple[Tensor, Route]:
-    """One sublayer's write, then the next one's read."""
-    return read(write(route, update), weights, eps, iters)
+    with torch.autocast(update.device.type, enabled=False):
+        x, mix = _widen(route.streams), route.mix
+        if mix is not None:
+            # Where the rows of H_res sum to 1, any origin cancels. Taking a stream leaves equal streams equal to the bit.
+            origin = x[..., :1, :] if route.unit_sums else 0
+            x = origin + mix.mT @ (x - origin)
+        written = x + route.post.unsqueeze(-1) * update.unsqueeze(-2)
+    return written.to(route.streams.dtype)
 
 
 def _widen(tensor: Tensor) -> Tensor:

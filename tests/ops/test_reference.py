@@ -3,6 +3,7 @@ import torch
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
+from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from hf_mhc.ops import Weights, reference
 from tests.support.models import assert_near
 
@@ -35,5 +36,5 @@ def test_a_sublayer_agrees_with_deepseek_v4(n, iters):
         oracle.scale[2:],
         oracle.base[gates:],
     )
-    hidden, route = reference.read(streams, weights, 1e-6, iters)
+    hidden, route = reference.read(streams, weights, 1e-6, Sinkhorn(iters))
     assert_near(results(reference.write(route, sublayer(hidden))), results(expected))

@@ -1,0 +1,42 @@
+"""What every manifold provides."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+
+class Manifold(ABC):
+    """A map from a connection's logits `[..., size]` to its mixing matrix `[..., n, n]`, the transpose of H_res."""
+
+    # Whether the weights that make up each new stream sum to 1.
+    unit_sums: ClassVar[bool] = True
+
+    @abstractmethod
+    def start(self, n: int) -> Tensor:
+        """Logits near the identity, where the gradient is not zero. Their length is the manifold's size."""
+
+    @abstractmethod
+    def forward(self, logits: Tensor, n: int) -> Tensor:
+        """The matrix."""
+
+    @abstractmethod
+    def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
+        """The gradient of the logits, from that of the matrix."""
+
+    def __call__(self, logits: Tensor, n: int) -> Tensor:
+        """The matrix, in fp32 or wider. Autograd keeps only the logits."""
+        return _OnManifold.apply(logits.to(torch.promote_types(logits.dtype, torch.float32)), n, self)
+
+
+class _OnManifold(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, n: int, manifold: Manifold) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.manifold = manifold
+        return manifold.forward(logits, n)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.manifold.backward(*ctx.saved_tensors, grad), None, None

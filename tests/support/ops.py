@@ -1,0 +1,61 @@
+"""A layer's worth of ops on random inputs, under a chosen backend."""
+
+import os
+from unittest import mock
+
+import torch
+
+from hf_mhc import ops
+from hf_mhc.manifolds.sinkhorn import Sinkhorn
+from tests.support.models import assert_near
+
+SINKHORN = Sinkhorn(20)
+
+
+def backend(name):
+    return mock.patch.dict(os.environ, HF_MHC_BACKEND=name)
+
+
+def inputs(tokens=(2, 19), n=4, width=80, dtype=torch.float32, scale=1.0, manifold=SINKHORN, dynamic=True, device="cpu"):
+    """Leaves, by name: the streams, and for each of two sublayers its connection and a gain."""
+    logits, found = len(manifold.start(n)), {"streams": (scale * torch.randn(*tokens, n, width)).to(dtype)}
+    for index in range(2):
+        found[f"gain{index}"] = torch.randn(width)
+        for suffix, rows, gains in (("", 2 * n, 2), ("_res", logits, 1)):
+            if rows:
+                found[f"bias{suffix}{index}"] = torch.randn(rows)
+            if rows and dynamic:
+                found[f"phi{suffix}{index}"] = torch.randn(rows, n * width) * (n * width) ** -0.5
+                found[f"alpha{suffix}{index}"] = 0.5 + torch.rand(gains)
+    return {name: tensor.to(device).requires_grad_() for name, tensor in found.items()}
+
+
+def weights(leaves, index):
+    return ops.Weights(*(leaves.get(f"{name}{index}") for name in ops.Weights._fields))
+
+
+def layer(leaves, manifold=SINKHORN):
+    hidden, route = ops.read(leaves["streams"], weights(leaves, 0), 1e-5, manifold)
+    hidden, route = ops.step(route, (hidden * leaves["gain0"]).to(hidden.dtype), weights(leaves, 1), 1e-5, manifold)
+    return ops.write(route, (hidden * leaves["gain1"]).to(hidden.dtype))
+
+
+def results(name, leaves, manifold=SINKHORN, function=layer):
+    """The layer's output with and without autograd, and every gradient that is asked for."""
+    with backend(name):
+        output = function(leaves, manifold)
+        with torch.no_grad():
+            inference = function(leaves, manifold)
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(output)
+    wanted = {key: leaf for key, leaf in leaves.items() if leaf.requires_grad}
+    grads = torch.autograd.grad(output, list(wanted.values()), direction, materialize_grads=True)
+    return {"output": output.detach(), "inference": inference, **dict(zip(wanted, grads, strict=True))}
+
+
+def assert_matches_reference(name, leaves, manifold=SINKHORN):
+    # A 16-bit result passes through up to four roundings, each of half its epsilon.
+    dtype = leaves["streams"].dtype
+    tolerance = 1e-4 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
+    actual, expected = results(name, leaves, manifold), results("reference", leaves, manifold)
+    assert actual["output"].dtype == dtype
+    assert_near(actual, expected, tolerance)
