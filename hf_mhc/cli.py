@@ -9,16 +9,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas
+import torch
 from accelerate import PartialState
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
-from hf_mhc import options
+from hf_mhc import bench, options
 from hf_mhc.integrations import hub
 from hf_mhc.models import MHCForCausalLM, loading
 from hf_mhc.training import data, evaluation, output, run
 from hf_mhc.training.recipe import load_recipe
 
-Result = str | dict[str, Any]
+Result = str | dict[str, Any] | list[dict[str, Any]]
+
+_BENCHMARK_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(result)
     elif args.json:
         print(json.dumps(result))
+    elif isinstance(result, list):
+        print(pandas.DataFrame(result).to_string(index=False, float_format="{:.3f}".format))
     else:
         for name, value in result.items():
             print(f"{name}: {value:.5g}" if isinstance(value, float) else f"{name}: {value}")
@@ -53,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _retrofit(args: argparse.Namespace) -> Result:
-    chosen = options.validate({name: value for name, value in vars(args).items() if name in options.DEFAULTS})
+    chosen = _options(args)
     output.refuse_occupied(args.out, args.overwrite)
     if loading.is_mhc_checkpoint(args.base):
         raise ValueError(f"{args.base!r} already has mHC. Use it as it is, or retrofit its plain base model.")
@@ -91,6 +97,29 @@ def _push(args: argparse.Namespace) -> Result:
     return f"Pushed to {hub.push_folder(args.dir, args.repo, args.private or None)}"
 
 
+def _bench(args: argparse.Namespace) -> Result:
+    if args.rounds < 2:
+        raise ValueError("A spread needs 2 rounds or more. Raise --rounds.")
+    torch.set_num_threads(args.threads)
+    settings = bench.Settings(
+        args.model,
+        PartialState().device,
+        getattr(torch, args.dtype),
+        tokens=args.tokens,
+        batch_size=args.batch_size,
+        memory_tokens=args.memory_tokens,
+        rounds=args.rounds,
+        lora=args.lora,
+        with_reference=args.reference,
+        options=_options(args),
+    )
+    return [figure._asdict() for name in args.only for figure in bench.BENCHMARKS[name](settings)]
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    return options.validate({name: value for name, value in vars(args).items() if name in options.DEFAULTS})
+
+
 def _load(args: argparse.Namespace) -> tuple[Any, Any]:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype, trust_remote_code=False)
     return model.to(PartialState().device), AutoTokenizer.from_pretrained(args.model)
@@ -123,9 +152,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_retrofit, "Give a pretrained model mHC, and save it.", "--dtype", "--overwrite")
     add("base", help="a Hub name or a folder")
     add("out", type=Path, help="the folder for the result")
-    for name, default in options.DEFAULTS.items():
-        kind: Any = {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else {"type": type(default)}
-        add(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=f"default: {default}", **kind)
+    _add_options(add)
 
     add = command(_train, "Train from a recipe.", "--json", "--overwrite")
     add("recipe", type=Path, help="a YAML file")
@@ -151,4 +178,22 @@ def _parser() -> argparse.ArgumentParser:
     add("dir", type=Path)
     add("repo", help="such as your-name/your-model")
     add("--private", action="store_true")
+
+    add = command(_bench, "Measure what mHC costs on this machine, against the plain model.", "--json")
+    add("model", nargs="?", default=_BENCHMARK_MODEL, help="a plain model, or a config's JSON file for random weights")
+    add("--only", nargs="+", choices=list(bench.BENCHMARKS), default=list(bench.BENCHMARKS))
+    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    add("--threads", type=_positive, default=torch.get_num_threads())
+    for name in ("tokens", "batch_size", "memory_tokens", "rounds"):
+        default = getattr(bench.Settings, name)
+        add(f"--{name.replace('_', '-')}", type=_positive, default=default, help=f"default: {default}")
+    add("--lora", action="store_true", help="give both models LoRA of rank 8, and freeze the base")
+    add("--reference", action="store_true", help="also run the reference backend; compiling it needs a C++ compiler")
+    _add_options(add)
     return parser
+
+
+def _add_options(add: Any) -> None:
+    for name, default in options.DEFAULTS.items():
+        kind: Any = {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else {"type": type(default)}
+        add(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=f"default: {default}", **kind)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from hf_mhc.ops.cpu.algebra import Matrix, add_multiple, combine, dot, dots
-from hf_mhc.ops.cpu.jobs import Record, claim, helper
-from hf_mhc.ops.cpu.tiles import TILE, fetch, fetch_source, matrix, put, reshaped, scratch, subtract_first
+from hf_mhc.ops.cpu.jobs import Record, claim, helper, matrix
+from hf_mhc.ops.cpu.tiles import TILE, fetch, fetch_source, put, reshaped, scratch, subtract_first
 
 
 def write_backward(job: Record) -> None:

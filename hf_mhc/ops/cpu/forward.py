@@ -3,9 +3,10 @@
 import numpy as np
 
 from hf_mhc.ops.cpu.algebra import Matrix, combine, dot, dots
-from hf_mhc.ops.cpu.jobs import Record, claim, helper
+from hf_mhc.ops.cpu.jobs import Record, claim, helper, matrix
 from hf_mhc.ops.cpu.sinkhorn import normalise_gates
-from hf_mhc.ops.cpu.tiles import TILE, apply_write, fetch_source, matrix, put, reshaped, scratch
+from hf_mhc.ops.cpu.tiles import TILE, apply_write, fetch_source, put, reshaped, scratch
+from hf_mhc.ops.cpu.vectors import SPAN
 
 
 def write(job: Record) -> None:
@@ -38,7 +39,7 @@ def read(job: Record) -> None:
                 combine(work[:1], gates[first + t :], np.intp(0), reshaped(tile, t, n, width), np.bool_(False))
                 put(job, job.hidden, first + t, work[:1])
         if job.iters and job.logits:
-            normalise_gates(job, start, stop)
+            normalise_gates(job, start, stop, scratch(n * n, SPAN), scratch(n, SPAN))
 
 
 @helper

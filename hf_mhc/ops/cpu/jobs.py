@@ -39,9 +39,13 @@ class Job(ctypes.Structure):
 
 _JOB = numba.from_dtype(np.dtype(Job))
 
-helper = numba.njit(**_OPTIONS)
+allocating_helper = numba.njit(**_OPTIONS)
+# Without Numba's runtime, a slice costs no reference count.
+helper = numba.njit(_nrt=False, **_OPTIONS)
+# Such a function cannot return an array, unless it is inlined.
+view_helper = numba.njit(inline="always", **_OPTIONS)
 # For sums that may be taken in any order, and so in vectors.
-summing_helper = numba.njit(fastmath={"reassoc", "contract"}, **_OPTIONS)
+summing_helper = numba.njit(_nrt=False, fastmath={"reassoc", "contract"}, **_OPTIONS)
 
 _in_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 if _in_parallel is not None:
@@ -94,9 +98,22 @@ def claim(job: Record) -> tuple[int, int, int]:
     return part, job.tokens * part // job.parts, min(job.tokens * (part + 1) // job.parts, job.tokens)
 
 
-@intrinsic
-def pointer(typing: Any, address: Any) -> Typed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
+def _viewer(dtype: Any) -> Any:
+    """Numba's own `carray` needs its runtime."""
+    kind = types.Array(dtype, 2, "C")
 
-    return types.voidptr(types.int64), emit
+    def view(typing: Any, address: Any, rows: Any, columns: Any) -> Typed:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            array, size = context.make_array(kind)(context, builder), args[2].type(dtype.bitwidth // 8)
+            data = builder.inttoptr(args[0], array.data.type)
+            strides = [builder.mul(args[2], size), size]
+            context.populate_array(array, data=data, shape=args[1:], strides=strides, itemsize=size, meminfo=None)
+            return array._getvalue()
+
+        return kind(types.int64, types.intp, types.intp), emit
+
+    return intrinsic(view)
+
+
+# Both take (address, rows, columns).
+matrix, bf16_matrix = _viewer(types.float32), _viewer(types.uint16)

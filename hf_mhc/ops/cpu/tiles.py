@@ -1,28 +1,21 @@
 """Move a few tokens between their tensors and fp32 scratch space that stays in the cache."""
 
 import numpy as np
-from numba import carray
 
 from hf_mhc.ops.cpu.algebra import Matrix, add_multiple, combine
-from hf_mhc.ops.cpu.jobs import Record, helper, pointer
+from hf_mhc.ops.cpu.jobs import Record, allocating_helper, bf16_matrix, helper, matrix, view_helper
 from hf_mhc.ops.cpu.vectors import from_bf16, to_bf16
 
 TILE = 16  # tokens
 
 
-@helper
-def matrix(address: int, rows: int, columns: int) -> Matrix:
-    """A view of fp32 memory."""
-    return carray(pointer(address), (rows, columns), np.float32)
-
-
-@helper
+@view_helper
 def reshaped(array: Matrix, first: int, rows: int, columns: int) -> Matrix:
     """The memory of `array` from row `first`, in another shape."""
     return matrix(np.int64(array.ctypes.data) + 4 * first * array.shape[1], rows, columns)
 
 
-@helper
+@allocating_helper
 def scratch(rows: int, columns: int) -> Matrix:
     """Aligned to a cache line, since a vector that straddles two is slow."""
     memory = np.empty(rows * columns + 16, np.float32)
@@ -35,11 +28,11 @@ def fetch(job: Record, out: Matrix, tensor: int, token: int) -> None:
     """Fill `out` with one token of a tensor that has the streams' dtype."""
     size, values = out.size, reshaped(out, 0, 1, out.size)[0]
     if job.is_bf16:
-        bits = carray(pointer(tensor + 2 * token * size), size, np.uint16)
+        bits = bf16_matrix(tensor + 2 * token * size, 1, size)[0]
         for index in range(size):
             values[index] = from_bf16(bits[index])
     else:
-        stored = carray(pointer(tensor + 4 * token * size), size, np.float32)
+        stored = matrix(tensor + 4 * token * size, 1, size)[0]
         for index in range(size):
             values[index] = stored[index]
 
@@ -49,11 +42,11 @@ def put(job: Record, tensor: int, token: int, source: Matrix) -> None:
     """The reverse of `fetch`."""
     size, values = source.size, reshaped(source, 0, 1, source.size)[0]
     if job.is_bf16:
-        bits = carray(pointer(tensor + 2 * token * size), size, np.uint16)
+        bits = bf16_matrix(tensor + 2 * token * size, 1, size)[0]
         for index in range(size):
             bits[index] = to_bf16(values[index])
     else:
-        stored = carray(pointer(tensor + 4 * token * size), size, np.float32)
+        stored = matrix(tensor + 4 * token * size, 1, size)[0]
         for index in range(size):
             stored[index] = values[index]
 

@@ -3,13 +3,14 @@
 A `Pack` is GROUP registers of LANES floats. Its sizes let four packs of sums, and their operands, fit the registers.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES, GROUP = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
@@ -103,6 +104,21 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Typed:
         return _pack(builder, (builder.call(function, each) for each in operands))
 
     return _PACK(_PACK, _PACK, _PACK), emit
+
+
+def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(typing: Any, a: Any, b: Any) -> Typed:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return _pack(builder, map(getattr(builder, instruction), *(_registers(builder, pack) for pack in args)))
+
+        return _PACK(_PACK, _PACK), emit
+
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _PACK else None)
+
+
+for _symbol, _instruction in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul"), (operator.truediv, "fdiv")):
+    _define_operator(_symbol, _instruction)
 
 
 @intrinsic

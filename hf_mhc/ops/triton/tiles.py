@@ -9,6 +9,8 @@ import triton.language as tl
 
 Block = tl.tensor
 
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def token_block(index: Block, TOKENS: tl.constexpr) -> Block:
@@ -50,6 +52,10 @@ def store_tile(tensor: Block, t: Block, tokens: Block, c: Block, width: Block, v
 @triton.jit
 def rounded(values: Block, like: Block) -> Block:
     """To the dtype that `like` points to, with ties to even."""
+    if _IS_INTERPRETED and like.dtype.element_ty == tl.bfloat16:
+        # The interpreter's cast truncates, where a GPU's rounds.
+        bits = values.to(tl.uint32, bitcast=True)
+        values = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
     return values.to(like.dtype.element_ty)
 
 

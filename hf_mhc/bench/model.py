@@ -1,0 +1,113 @@
+"""A whole model with mHC, against the plain model."""
+
+import copy
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hf_mhc.bench.contenders import Settings, move, on_reference
+from hf_mhc.bench.measure import Figure, Work, memory_figures, peak_bytes, race
+from hf_mhc.connections import CONNECTION_NAMES
+from hf_mhc.integrations.peft import add_lora
+from hf_mhc.models import retrofit
+
+_PROMPT_TOKENS, _NEW_TOKENS = 32, 16
+
+
+def training_step(settings: Settings) -> list[Figure]:
+    """Forward, backward and AdamW."""
+    return _race("training step", settings, lambda model: _trainer(model, _ids(settings, model, settings.tokens)))
+
+
+def prefill(settings: Settings) -> list[Figure]:
+    """Fill the cache from a prompt, and score the next token."""
+
+    def prepare(model: nn.Module) -> Work:
+        ids = _ids(settings, model, settings.tokens)
+        return torch.no_grad()(functools.partial(model.eval(), input_ids=ids, use_cache=True, logits_to_keep=1))
+
+    return _race("prefill", settings, prepare)
+
+
+def decoding(settings: Settings) -> list[Figure]:
+    """One token at a time after a short prompt, where attention is cheapest and the connections show most."""
+
+    @torch.no_grad()
+    def prepare(model: nn.Module) -> Work:
+        ids = _ids(settings, model, _PROMPT_TOKENS + _NEW_TOKENS)
+        cache = model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], use_cache=True).past_key_values
+
+        @torch.no_grad()
+        def decode() -> None:
+            for token in ids[:, _PROMPT_TOKENS:].split(1, dim=1):
+                model(input_ids=token, past_key_values=cache, use_cache=True)
+            cache.crop(-_NEW_TOKENS)
+
+        return decode
+
+    return _race(f"decoding {_NEW_TOKENS} tokens", settings, prepare)
+
+
+def memory(settings: Settings) -> list[Figure]:
+    """The weights, and the peak of all other tensors over two training steps."""
+
+    def peak(model: nn.Module) -> int:
+        def two_steps() -> None:
+            step = _trainer(model, _ids(settings, model, settings.memory_tokens))
+            step()
+            step()
+
+        return sum(p.nbytes for p in model.parameters()) + peak_bytes(two_steps, settings.device)
+
+    models = _models(settings)
+    figures = memory_figures("training memory", {name: peak(model) for name, model in models.items()})
+    for model in models.values():
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    return figures + memory_figures("checkpointed memory", {name: peak(model) for name, model in models.items()})
+
+
+def _race(measure: str, settings: Settings, prepare: Callable[[nn.Module], Work]) -> list[Figure]:
+    contenders = {name: prepare(model) for name, model in _models(settings).items()}
+    if settings.with_reference:
+        contenders["mHC, reference"] = on_reference(contenders["mHC"])
+    return race(measure, contenders, settings.rounds, settings.device)
+
+
+def _models(settings: Settings) -> dict[str, nn.Module]:
+    torch.manual_seed(0)
+    if Path(settings.model).is_file():
+        with settings.device:
+            plain = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.model), dtype=settings.dtype)
+    else:
+        plain = AutoModelForCausalLM.from_pretrained(settings.model, dtype=settings.dtype).to(settings.device)
+    # Both use the same base weights, so neither gains from where they lie in memory.
+    mhc = retrofit(copy.deepcopy(plain, {id(p): p for p in plain.parameters()}), **settings.options)
+    for name, module in mhc.named_modules():
+        if name.endswith(CONNECTION_NAMES):
+            move(module)
+    models = {"plain": plain, "mHC": mhc}
+    if settings.lora:
+        return {name: add_lora(model, LoraConfig(r=8, target_modules="all-linear")) for name, model in models.items()}
+    return models
+
+
+def _trainer(model: nn.Module, ids: Tensor) -> Work:
+    # At a rate of 0 the work is the same, and every round sees the same weights.
+    optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], lr=0.0, fused=True)
+
+    def step() -> None:
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _ids(settings: Settings, model: nn.Module, tokens: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(model.config.vocab_size, (settings.batch_size, tokens), generator=generator).to(settings.device)
