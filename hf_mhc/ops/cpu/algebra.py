@@ -10,6 +10,8 @@ from hf_mhc.ops.cpu.vectors import GROUP, LANES, SPAN, Pack, fma, load, load_dow
 
 Matrix = np.ndarray
 
+_STRETCH = 1152  # Four rows of this many values stay in the first-level cache.
+
 
 @helper
 def combine(out: Matrix, a: Matrix, first: int, b: Matrix, add: bool) -> None:
@@ -50,25 +52,28 @@ def dots(out: Matrix, first: int, a: Matrix, b: Matrix) -> None:
     """`out[:, first : first + len(b)] = a @ b.T`."""
     rows, width = a.shape
     whole_rows, whole_width, zero = rows - rows % 4, width - width % LANES, splat(0)
-    for k in range(0, len(b), GROUP):
-        count = min(GROUP, len(b) - k)
+    out[:rows, first : first + len(b)] = 0
+    for start in range(0, whole_width, _STRETCH):
+        stop = min(start + _STRETCH, whole_width)
         for i in range(0, whole_rows, 4):
-            s0 = s1 = s2 = s3 = zero
-            for c in range(0, whole_width, LANES):
-                block = load_down(b, k, c)
-                s0 = fma(load_repeated(a, i, c), block, s0)
-                s1 = fma(load_repeated(a, i + 1, c), block, s1)
-                s2 = fma(load_repeated(a, i + 2, c), block, s2)
-                s3 = fma(load_repeated(a, i + 3, c), block, s3)
-            _put_totals(out, i, first + k, count, s0)
-            _put_totals(out, i + 1, first + k, count, s1)
-            _put_totals(out, i + 2, first + k, count, s2)
-            _put_totals(out, i + 3, first + k, count, s3)
-        for i in range(whole_rows, rows):
+            for k in range(0, len(b), GROUP):
+                s0 = s1 = s2 = s3 = zero
+                for c in range(start, stop, LANES):
+                    block = load_down(b, k, c)
+                    s0 = fma(load_repeated(a, i, c), block, s0)
+                    s1 = fma(load_repeated(a, i + 1, c), block, s1)
+                    s2 = fma(load_repeated(a, i + 2, c), block, s2)
+                    s3 = fma(load_repeated(a, i + 3, c), block, s3)
+                _add_totals(out, i, first + k, len(b) - k, s0)
+                _add_totals(out, i + 1, first + k, len(b) - k, s1)
+                _add_totals(out, i + 2, first + k, len(b) - k, s2)
+                _add_totals(out, i + 3, first + k, len(b) - k, s3)
+    for i in range(whole_rows, rows):
+        for k in range(0, len(b), GROUP):
             s0 = zero
             for c in range(0, whole_width, LANES):
                 s0 = fma(load_repeated(a, i, c), load_down(b, k, c), s0)
-            _put_totals(out, i, first + k, count, s0)
+            _add_totals(out, i, first + k, len(b) - k, s0)
     if whole_width < width:
         for i in range(rows):
             for k in range(len(b)):
@@ -76,11 +81,11 @@ def dots(out: Matrix, first: int, a: Matrix, b: Matrix) -> None:
 
 
 @helper
-def _put_totals(out: Matrix, row: int, first: int, count: int, sums: Pack) -> None:
+def _add_totals(out: Matrix, row: int, first: int, count: int, sums: Pack) -> None:
     totals = total(sums)
     for index in range(GROUP):
         if index < count:
-            out[row, first + index] = totals[index]
+            out[row, first + index] += totals[index]
 
 
 @summing_helper

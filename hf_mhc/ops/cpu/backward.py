@@ -4,7 +4,7 @@ import numpy as np
 
 from hf_mhc.ops.cpu.algebra import Matrix, add_multiple, combine, dot, dots
 from hf_mhc.ops.cpu.jobs import Record, claim, helper, matrix
-from hf_mhc.ops.cpu.tiles import TILE, fetch, fetch_source, put, reshaped, scratch, subtract_first
+from hf_mhc.ops.cpu.tiles import TILE, fetch, fetch_source, mix, mixing_weights, put, reshaped, scratch
 
 
 def write_backward(job: Record) -> None:
@@ -18,19 +18,19 @@ def write_backward(job: Record) -> None:
 
 def gate_gradients(job: Record) -> None:
     n, width, out = job.n, job.width, matrix(job.grad_gates, job.tokens, job.gate_count)
-    x, work, weights = scratch(n, width), scratch(n + 1, width), scratch(n, n + 1)
+    x, work, weights = scratch(n, width), scratch(n, width), mixing_weights(n)
     for _ in range(job.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            fetch_source(job, x, token, work, weights)
+            fetch_source(job, x, token, weights)
             fetch(job, work[:1], job.grad_hidden, token)
             dots(out[token:], np.intp(0), work[:1], x)
             if job.gate_count > 2 * n:
-                fetch(job, work[:n], job.grad, token)
+                fetch(job, work, job.grad, token)
                 by_mix = matrix(job.grad_gates + 4 * (token * job.gate_count + 2 * n), n, n)
-                if job.unit_sums:
-                    subtract_first(x)
-                dots(by_mix, np.intp(0), x, work[:n])
+                for j in range(1, n if job.unit_sums else 0):
+                    add_multiple(x[j], np.float32(-1), x[0])
+                dots(by_mix, np.intp(0), x, work)
                 if job.unit_sums:
                     by_mix[0] = 0
 
@@ -39,16 +39,16 @@ def read_backward(job: Record) -> None:
     n, width, size = job.n, job.width, 2 * job.n + job.logits
     by_projection = matrix(job.grad_projection, job.tokens, size + 1)
     tile, by_tile, transposed = scratch(TILE, n * width), scratch(TILE, n * width), scratch(size, TILE)
-    work, weights = scratch(n + 1, width), scratch(n, n + 1)
+    row, weights = scratch(1, width), mixing_weights(n)
     for _ in range(job.parts):
         part, start, stop = claim(job)
         for first in range(start, stop, TILE):
             count = min(TILE, stop - first)
             for t in range(count):
                 if job.phi:
-                    fetch_source(job, reshaped(tile, t, n, width), first + t, work, weights)
+                    fetch_source(job, reshaped(tile, t, n, width), first + t, weights)
                 if job.grad_streams:
-                    _through_gates(job, first + t, reshaped(by_tile, t, n, width), work, weights)
+                    _through_gates(job, first + t, reshaped(by_tile, t, n, width), weights)
                     if job.phi:
                         add_multiple(by_tile[t], by_projection[first + t, size], tile[t])
             if job.grad_phi:
@@ -67,25 +67,19 @@ def read_backward(job: Record) -> None:
             for t in range(count):
                 put(job, job.grad_streams, first + t, by_tile[t : t + 1])
                 if job.update:
-                    _to_update(job, first + t, reshaped(by_tile, t, n, width), work[:1])
+                    _to_update(job, first + t, reshaped(by_tile, t, n, width), row)
 
 
 @helper
-def _through_gates(job: Record, token: int, out: Matrix, work: Matrix, weights: Matrix) -> None:
+def _through_gates(job: Record, token: int, out: Matrix, weights: Matrix) -> None:
     """`M @ grad + outer(pre, grad_hidden)`."""
     n, gates = job.n, matrix(job.gates, job.tokens, job.gate_count)[token]
-    fetch(job, work[n:], job.grad_hidden, token)
-    if job.gate_count == 2 * n:
-        fetch(job, out, job.grad, token)
-        for j in range(n):
-            add_multiple(out[j], gates[j], work[n])
-        return
-    fetch(job, work[:n], job.grad, token)
     for j in range(n):
-        for i in range(n):
-            weights[j, i] = gates[2 * n + j * n + i]
         weights[j, n] = gates[j]
-    combine(out, weights, np.intp(0), work, np.bool_(False))
+        for i in range(job.gate_count // n - 2):
+            weights[j, i] = gates[2 * n + j * n + i]
+    no = np.int64(0)
+    mix(job, out, no, job.grad, job.grad_hidden, token, weights, no, no)
 
 
 @helper

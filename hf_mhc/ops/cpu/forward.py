@@ -5,39 +5,35 @@ import numpy as np
 from hf_mhc.ops.cpu.algebra import Matrix, combine, dot, dots
 from hf_mhc.ops.cpu.jobs import Record, claim, helper, matrix
 from hf_mhc.ops.cpu.sinkhorn import normalise_gates
-from hf_mhc.ops.cpu.tiles import TILE, apply_write, fetch_source, put, reshaped, scratch
+from hf_mhc.ops.cpu.tiles import TILE, fetch_source, mixing_weights, put, reshaped, scratch
 from hf_mhc.ops.cpu.vectors import SPAN
 
 
 def write(job: Record) -> None:
-    n, width = job.n, job.width
-    out, work, weights = scratch(n, width), scratch(n + 1, width), scratch(n, n + 1)
+    nowhere, weights = matrix(0, 0, 0), mixing_weights(job.n)
     for _ in range(job.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            apply_write(job, out, token, work, weights)
-            put(job, job.written, token, out)
+            fetch_source(job, nowhere, token, weights)
 
 
 def read(job: Record) -> None:
     n, width, gates = job.n, job.width, matrix(job.gates, job.tokens, job.gate_count)
     tile, raw = scratch(min(TILE, job.tokens), n * width), scratch(min(TILE, job.tokens), 2 * n + job.logits)
-    work, weights = scratch(n + 1, width), scratch(n, n + 1)
+    row, weights = scratch(1, width), mixing_weights(n)
     for _ in range(job.parts):
         _, start, stop = claim(job)
         for first in range(start, stop, TILE):
             count = min(TILE, stop - first)
             for t in range(count):
-                fetch_source(job, reshaped(tile, t, n, width), first + t, work, weights)
-                if job.written:
-                    put(job, job.written, first + t, tile[t : t + 1])
+                fetch_source(job, reshaped(tile, t, n, width), first + t, weights)
             if job.phi:
                 dots(raw, np.intp(0), tile[:count], matrix(job.phi, 2 * n, n * width))
                 dots(raw, 2 * n, tile[:count], matrix(job.phi_res, job.logits, n * width))
             for t in range(count):
                 _set_gates(job, first + t, tile[t], raw[t])
-                combine(work[:1], gates[first + t :], np.intp(0), reshaped(tile, t, n, width), np.bool_(False))
-                put(job, job.hidden, first + t, work[:1])
+                combine(row, gates[first + t :], np.intp(0), reshaped(tile, t, n, width), np.bool_(False))
+                put(job, job.hidden, first + t, row)
         if job.iters and job.logits:
             normalise_gates(job, start, stop, scratch(n * n, SPAN), scratch(n, SPAN))
 

@@ -42,8 +42,8 @@ _JOB = numba.from_dtype(np.dtype(Job))
 allocating_helper = numba.njit(**_OPTIONS)
 # Without Numba's runtime, a slice costs no reference count.
 helper = numba.njit(_nrt=False, **_OPTIONS)
-# Such a function cannot return an array, unless it is inlined.
-view_helper = numba.njit(inline="always", **_OPTIONS)
+# For what is small, or returns a view, which a function without the runtime cannot.
+inlined = numba.njit(inline="always", **_OPTIONS)
 # For sums that may be taken in any order, and so in vectors.
 summing_helper = numba.njit(_nrt=False, fastmath={"reassoc", "contract"}, **_OPTIONS)
 
@@ -98,22 +98,15 @@ def claim(job: Record) -> tuple[int, int, int]:
     return part, job.tokens * part // job.parts, min(job.tokens * (part + 1) // job.parts, job.tokens)
 
 
-def _viewer(dtype: Any) -> Any:
-    """Numba's own `carray` needs its runtime."""
-    kind = types.Array(dtype, 2, "C")
+@intrinsic
+def matrix(typing: Any, address: Any, rows: Any, columns: Any) -> Typed:
+    """A view of fp32 memory. Numba's own `carray` needs its runtime."""
+    kind = types.Array(types.float32, 2, "C")
 
-    def view(typing: Any, address: Any, rows: Any, columns: Any) -> Typed:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            array, size = context.make_array(kind)(context, builder), args[2].type(dtype.bitwidth // 8)
-            data = builder.inttoptr(args[0], array.data.type)
-            strides = [builder.mul(args[2], size), size]
-            context.populate_array(array, data=data, shape=args[1:], strides=strides, itemsize=size, meminfo=None)
-            return array._getvalue()
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, size = context.make_array(kind)(context, builder), args[2].type(4)
+        data, strides = builder.inttoptr(args[0], array.data.type), [builder.mul(args[2], size), size]
+        context.populate_array(array, data=data, shape=args[1:], strides=strides, itemsize=size, meminfo=None)
+        return array._getvalue()
 
-        return kind(types.int64, types.intp, types.intp), emit
-
-    return intrinsic(view)
-
-
-# Both take (address, rows, columns).
-matrix, bf16_matrix = _viewer(types.float32), _viewer(types.uint16)
+    return kind(types.int64, types.intp, types.intp), emit

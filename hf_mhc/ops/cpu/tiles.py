@@ -2,92 +2,112 @@
 
 import numpy as np
 
-from hf_mhc.ops.cpu.algebra import Matrix, add_multiple, combine
-from hf_mhc.ops.cpu.jobs import Record, allocating_helper, bf16_matrix, helper, matrix, view_helper
-from hf_mhc.ops.cpu.vectors import from_bf16, to_bf16
+from hf_mhc.ops.cpu.algebra import Matrix
+from hf_mhc.ops.cpu.jobs import Record, allocating_helper, helper, inlined, matrix
+from hf_mhc.ops.cpu.storage import load_stored, round_to_bf16, store_stored
+from hf_mhc.ops.cpu.vectors import SPAN, Pack, fma, splat
 
 TILE = 16  # tokens
 
 
-@view_helper
+@inlined
+def address(array: Matrix) -> int:
+    return np.int64(array.ctypes.data)
+
+
+@inlined
 def reshaped(array: Matrix, first: int, rows: int, columns: int) -> Matrix:
     """The memory of `array` from row `first`, in another shape."""
-    return matrix(np.int64(array.ctypes.data) + 4 * first * array.shape[1], rows, columns)
+    return matrix(address(array) + 4 * first * array.shape[1], rows, columns)
 
 
 @allocating_helper
 def scratch(rows: int, columns: int) -> Matrix:
     """Aligned to a cache line, since a vector that straddles two is slow."""
     memory = np.empty(rows * columns + 16, np.float32)
-    skip = -np.int64(memory.ctypes.data) % 64 // 4
+    skip = -address(memory) % 64 // 4
     return memory[skip : skip + rows * columns].reshape(rows, columns)
 
 
 @helper
 def fetch(job: Record, out: Matrix, tensor: int, token: int) -> None:
     """Fill `out` with one token of a tensor that has the streams' dtype."""
-    size, values = out.size, reshaped(out, 0, 1, out.size)[0]
-    if job.is_bf16:
-        bits = bf16_matrix(tensor + 2 * token * size, 1, size)[0]
-        for index in range(size):
-            values[index] = from_bf16(bits[index])
-    else:
-        stored = matrix(tensor + 4 * token * size, 1, size)[0]
-        for index in range(size):
-            values[index] = stored[index]
+    size, is_bf16 = out.size, job.is_bf16
+    for c in range(0, size, SPAN):
+        store_stored(address(out), 0, c, size - c, load_stored(tensor, is_bf16, token * size + c, size - c))
 
 
 @helper
 def put(job: Record, tensor: int, token: int, source: Matrix) -> None:
     """The reverse of `fetch`."""
-    size, values = source.size, reshaped(source, 0, 1, source.size)[0]
-    if job.is_bf16:
-        bits = bf16_matrix(tensor + 2 * token * size, 1, size)[0]
-        for index in range(size):
-            bits[index] = to_bf16(values[index])
-    else:
-        stored = matrix(tensor + 4 * token * size, 1, size)[0]
-        for index in range(size):
-            stored[index] = values[index]
+    size, is_bf16 = source.size, job.is_bf16
+    for c in range(0, size, SPAN):
+        values = load_stored(address(source), 0, c, size - c)
+        store_stored(tensor, is_bf16, token * size + c, size - c, round_to_bf16(values) if is_bf16 else values)
 
 
 @helper
-def fetch_source(job: Record, out: Matrix, token: int, work: Matrix, weights: Matrix) -> None:
-    """One token's streams, with any update written. `work` is `[n + 1, C]` and `weights` is `[n, n + 1]`."""
+def fetch_source(job: Record, out: Matrix, token: int, weights: Matrix) -> None:
+    """One token's streams, with any update written. They also go to `job.written`, if there is one."""
     if not job.update:
         fetch(job, out, job.streams, token)
         return
-    apply_write(job, out, token, work, weights)
-    if job.is_bf16:
-        values = reshaped(out, 0, 1, out.size)[0]
-        for index in range(out.size):
-            values[index] = from_bf16(to_bf16(values[index]))
-
-
-@helper
-def apply_write(job: Record, out: Matrix, token: int, work: Matrix, weights: Matrix) -> None:
-    """`H_res @ X + outer(post, update)`, unrounded. The update stays in `work[n]`."""
     n, gates = job.n, matrix(job.earlier, job.tokens, job.gate_count)[token]
-    fetch(job, work[n:], job.update, token)
-    if job.gate_count == 2 * n:
-        fetch(job, out, job.streams, token)
-        for i in range(n):
-            add_multiple(out[i], gates[n + i], work[n])
-        return
-    fetch(job, work[:n], job.streams, token)
     for i in range(n):
-        for j in range(n):
-            weights[i, j] = gates[2 * n + j * n + i]
         weights[i, n] = gates[n + i]
-        if job.unit_sums:
-            weights[i, 0] = 1
-    if job.unit_sums:
-        subtract_first(work[:n])
-    combine(out, weights, np.intp(0), work, np.bool_(False))
+        for j in range(job.gate_count // n - 2):
+            weights[i, j] = gates[2 * n + j * n + i]
+    mix(job, out, job.written, job.streams, job.update, token, weights, job.unit_sums, job.is_bf16)
+
+
+@allocating_helper
+def mixing_weights(n: int) -> Matrix:
+    """Space for the weights of `mix`, which takes four rows at a time."""
+    return np.zeros((n + 3, n + 1), np.float32)
 
 
 @helper
-def subtract_first(streams: Matrix) -> None:
-    """Make the other streams relative to the first."""
-    for j in range(1, len(streams)):
-        add_multiple(streams[j], np.float32(-1), streams[0])
+def mix(
+    job: Record, out: Matrix, copy: int, streams: int, extra: int, token: int, weights: Matrix,
+    unit_sums: int, rounded: int,
+) -> None:  # fmt: skip
+    """`weights @ [streams; extra]` for one token, into `out` if it has rows, and into the tensor `copy` if given.
+
+    Without a mixing matrix in the gates, the streams' weights are the identity.
+    """
+    n, width, is_bf16, mixes = job.n, job.width, job.is_bf16, job.gate_count > 2 * job.n
+    first, kept = token * n * width, address(out) if len(out) else 0
+    for c in range(0, width, SPAN):
+        left = width - c
+        # Where the weights sum to 1, any origin cancels. Taking a stream leaves equal streams equal to the bit.
+        origin = load_stored(streams, is_bf16, first + c, left) if unit_sums else splat(0)
+        for i in range(0, n, 4):
+            s0 = s1 = s2 = s3 = origin
+            if mixes:
+                for j in range(unit_sums, n):
+                    row, at = load_stored(streams, is_bf16, first + j * width + c, left) - origin, np.uintp(j)
+                    s0, s1, s2, s3 = _add_row(weights, i, at, row, s0, s1, s2, s3)
+            else:
+                s0 = load_stored(streams, is_bf16, first + i * width + c, left)
+                s1 = load_stored(streams, is_bf16, first + min(i + 1, n - 1) * width + c, left)
+                s2 = load_stored(streams, is_bf16, first + min(i + 2, n - 1) * width + c, left)
+                s3 = load_stored(streams, is_bf16, first + min(i + 3, n - 1) * width + c, left)
+            row = load_stored(extra, is_bf16, token * width + c, left)
+            s0, s1, s2, s3 = _add_row(weights, i, np.uintp(n), row, s0, s1, s2, s3)
+            for at_row in range(i, min(i + 4, n)):
+                values = round_to_bf16(s0) if rounded else s0
+                if kept:
+                    store_stored(kept, 0, at_row * width + c, left, values)
+                if copy:
+                    store_stored(copy, is_bf16, first + at_row * width + c, left, values)
+                s0, s1, s2 = s1, s2, s3
+
+
+@inlined
+def _add_row(weights: Matrix, i: int, j: int, row: Pack, s0: Pack, s1: Pack, s2: Pack, s3: Pack) -> tuple[Pack, ...]:
+    return (
+        fma(splat(weights[i, j]), row, s0),
+        fma(splat(weights[i + 1, j]), row, s1),
+        fma(splat(weights[i + 2, j]), row, s2),
+        fma(splat(weights[i + 3, j]), row, s3),
+    )
