@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from hf_mhc.bench.contenders import Settings, move, on_reference
 from hf_mhc.bench.measure import Figure, Work, memory_figures, peak_bytes, race
@@ -17,6 +17,7 @@ from hf_mhc.integrations.peft import add_lora
 from hf_mhc.models import retrofit
 
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 16
+_CACHE_ARGUMENT = "cache"
 
 
 def training_step(settings: Settings) -> list[Figure]:
@@ -40,12 +41,14 @@ def decoding(settings: Settings) -> list[Figure]:
     @torch.no_grad()
     def prepare(model: nn.Module) -> Work:
         ids = _ids(settings, model, _PROMPT_TOKENS + _NEW_TOKENS)
-        cache = model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], use_cache=True).past_key_values
+        cache = DynamicCache(config=model.config)
+        arguments = {"use_cache": True, _CACHE_ARGUMENT: cache}
+        model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], **arguments)
 
         @torch.no_grad()
         def decode() -> None:
             for token in ids[:, _PROMPT_TOKENS:].split(1, dim=1):
-                model(input_ids=token, past_key_values=cache, use_cache=True)
+                model(input_ids=token, **arguments)
             cache.crop(-_NEW_TOKENS)
 
         return decode

@@ -45,7 +45,8 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if any(id(parameter) in connections for parameter in group["params"])
     ]
     fastest = max((float(rate) for rate in rates if rate is not None), default=_SLOWEST_USEFUL_RATE)
-    if fastest < _SLOWEST_USEFUL_RATE:
+    # A rate of 0 is deliberate.
+    if 0 < fastest < _SLOWEST_USEFUL_RATE:
         warnings.warn(
             f"The mHC connections have a learning rate of {fastest:g}, at which they hardly move. Give them rates of "
             "their own: call hf_mhc.prepare_trainer(trainer) before training, or build your optimizer from "

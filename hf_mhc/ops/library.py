@@ -19,11 +19,23 @@ Maybe = Tensor | None
 
 _SOURCE = "Tensor streams, Tensor? earlier, Tensor? update, bool unit_sums"
 _LIBRARY = torch.library.Library("hf_mhc", "DEF")
+_SCALARS = frozenset({type(None), bool, int, float})
+_ORDINARY = _SCALARS | {Tensor, torch.nn.Parameter}
 
 
 @functools.cache
 def _kernel(backend: str, name: str) -> Callable[..., None]:
     return getattr(importlib.import_module(f"hf_mhc.ops.{backend}"), name)
+
+
+def _is_watched(inputs: tuple[Any, ...]) -> bool:
+    """Whether a compiler, a tracer, a dispatch mode or a tensor subclass needs to see the op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or not _ORDINARY.issuperset(map(type, inputs))
+    )
 
 
 def _op(arguments: str, results: str) -> Callable[[Callable[..., Any]], Any]:
@@ -35,14 +47,16 @@ def _op(arguments: str, results: str) -> Callable[[Callable[..., Any]], Any]:
         def run(backend: str, *inputs: Any) -> Any:
             outputs = allocate(*inputs)
             if inputs[0].numel():
-                dense = [value.contiguous() if isinstance(value, Tensor) else value for value in inputs]
-                _kernel(backend, name)(*dense, *(outputs if isinstance(outputs, tuple) else (outputs,)))
+                dense = [value if type(value) in _SCALARS else value.contiguous() for value in inputs]
+                _kernel(backend, name)(*dense, *(outputs if type(outputs) is tuple else (outputs,)))
             return outputs
 
         _LIBRARY.define(f"{name}(str backend, {arguments}) -> {results}", tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"hf_mhc::{name}", lambda backend, *inputs: allocate(*inputs), lib=_LIBRARY)
-        return getattr(torch.ops.hf_mhc, name).default
+        op = getattr(torch.ops.hf_mhc, name).default
+        # For a single token, the dispatcher would cost more than the kernel.
+        return lambda backend, *inputs: (op if _is_watched(inputs) else run)(backend, *inputs)
 
     return register
 
@@ -57,10 +71,12 @@ def read(streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: bool, *rest:
 
     With `iters` above 0, the gates' mixing matrix is Sinkhorn's. Otherwise it is left for the caller to fill.
     """
-    phi, _, bias, _, _, bias_res, _, _, keep_projection = rest
+    *weights, _, iters, keep_projection = rest
     *tokens, n, width = streams.shape
-    _check(streams, update, phi, bias)
-    logits = 0 if bias_res is None else bias_res.shape[0]
+    bias, bias_res = weights[2], weights[5]
+    logits = 0 if bias_res is None else n * n if iters else bias_res.shape[0]
+    shapes = ((*tokens, width), (2 * n, n * width), (2,), (2 * n,), (logits, n * width), (1,), (logits,))
+    _check(streams, (update, *weights), shapes)
     return (
         None if update is None else streams.new_empty((*tokens, n, width)),
         streams.new_empty((*tokens, width)),
@@ -72,7 +88,7 @@ def read(streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: bool, *rest:
 @_op(_SOURCE, "Tensor")
 def write(streams: Tensor, earlier: Tensor, update: Tensor, unit_sums: bool) -> Tensor:
     """The written streams."""
-    _check(streams, update, None, None)
+    _check(streams, (update,), (streams.shape[:-2] + streams.shape[-1:],))
     return streams.new_empty(streams.shape)
 
 
@@ -114,11 +130,11 @@ def read_backward(streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: boo
     )
 
 
-def _check(streams: Tensor, update: Maybe, phi: Maybe, bias: Maybe) -> None:
+def _check(streams: Tensor, tensors: tuple[Maybe, ...], shapes: tuple[tuple[int, ...], ...]) -> None:
     """Kernels work on raw memory, so what does not fit must stop here."""
-    *tokens, n, width = streams.shape
-    for tensor, shape in ((update, (*tokens, width)), (phi, (2 * n, n * width)), (bias, (2 * n,))):
-        if tensor is not None and (tensor.shape != shape or tensor.device != streams.device):
+    device = streams.device
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        if tensor is not None and (tensor.shape != shape or tensor.device != device):
             raise ValueError(
                 f"Streams of shape {list(streams.shape)} on {streams.device} need a tensor of shape {list(shape)} "
                 f"there, not {list(tensor.shape)} on {tensor.device}. Keep each layer whole, on one device."

@@ -58,4 +58,16 @@ def assert_matches_reference(name, leaves, manifold=SINKHORN):
     tolerance = 1e-4 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
     actual, expected = results(name, leaves, manifold), results("reference", leaves, manifold)
     assert actual["output"].dtype == dtype
-    assert_near(actual, expected, tolerance)
+    assert_near(by_connection(actual), by_connection(expected), tolerance)
+
+
+def by_connection(found):
+    """Join each connection's three gains, which are one vector in the formulas.
+
+    Alone, a gain's gradient is a single sum over all tokens. Where its terms cancel, it gives no scale for an error.
+    """
+    joined = {}
+    for name, value in found.items():
+        key = name.replace("alpha_res", "alpha")
+        joined[key] = torch.cat([joined[key], value]) if key in joined else value
+    return joined

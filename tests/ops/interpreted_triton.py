@@ -1,0 +1,10 @@
+"""Run by test_triton.py, because the interpreter must be chosen before Triton is imported."""
+
+import torch
+
+from tests.support.kernel_checks import KernelChecks
+
+
+class TestKernels(KernelChecks):
+    backend = "triton"
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)

@@ -1,0 +1,95 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import ops, processes
+from tests.support.kernel_checks import KernelChecks
+from tests.support.models import assert_near, assert_same
+
+WRITE = """
+    import torch
+    from hf_mhc import ops
+    route = ops.Route(torch.ones(1, 2, 3), torch.ones(1, 4), True, "cpu")
+    assert ops.write(route, torch.ones(1, 3)).unique().tolist() == [2]
+"""
+
+
+class TestKernels(KernelChecks):
+    backend = "cpu"
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 150))
+def test_random_shapes(tokens, n, width):
+    torch.manual_seed(0)
+    ops.assert_matches_reference("cpu", ops.inputs((1, tokens), n, width))
+
+
+def test_threads_repeat_to_the_bit_and_match_one_thread(threads):
+    leaves = ops.inputs(tokens=(1, 301), width=400)
+    threads(1)
+    alone = ops.results("cpu", leaves)
+    threads(3)
+    shared = ops.results("cpu", leaves)
+    assert_same(ops.results("cpu", leaves), shared)
+    assert_near(shared, alone)
+
+
+def test_the_thread_count_is_pytorchs():
+    code = """
+        import os, torch
+        from tests.support import ops
+        torch.set_num_threads(1)
+        leaves = ops.inputs(tokens=(1, 500), width=400)
+        counts = []
+        for threads in (1, 1, 3):
+            torch.set_num_threads(threads)
+            with torch.no_grad():
+                ops.ops.read(leaves["streams"], ops.weights(leaves, 0), 1e-5, ops.SINKHORN)
+            counts.append(len(os.listdir("/proc/self/task")))
+        print([count - counts[0] for count in counts])
+    """
+    _, with_one, with_three = json.loads(processes.python(code).stdout)
+    assert with_one == 0
+    assert with_three >= 2
+
+
+def test_forked_workers_run_the_kernels(threads):
+    threads(2)
+    leaves = ops.inputs(tokens=(1, 301), width=400)
+    expected = ops.results("cpu", leaves)["output"]
+    loader = torch.utils.data.DataLoader(
+        range(2), num_workers=2, multiprocessing_context="fork", timeout=120, collate_fn=lambda _: ops.layer(leaves).detach()
+    )
+    assert_near(dict(enumerate(loader)), {0: expected, 1: expected})
+
+
+def test_import_loads_no_compiler():
+    processes.python("import sys, hf_mhc; assert not {'numba', 'llvmlite', 'hf_mhc.ops.triton'} & set(sys.modules)")
+
+
+def test_compiled_code_is_cached_on_disk_and_needs_no_compiler(tmp_path):
+    settings = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_DEBUG_CACHE": 1, "PATH": ""}
+    assert "data saved" in processes.python(WRITE, **settings).stdout
+    second = processes.python(WRITE, **settings).stdout
+    assert "data loaded" in second
+    assert "data saved" not in second
+
+
+def test_runs_where_no_cache_can_be_written(tmp_path):
+    package = shutil.copytree(processes.ROOT / "hf_mhc", tmp_path / "hf_mhc", ignore=shutil.ignore_patterns("__pycache__"))
+    # A file in place of each folder stops even root.
+    (package / "ops/cpu/__pycache__").touch()
+    done = processes.python(WRITE, cwd=tmp_path, HOME=os.devnull, XDG_CACHE_HOME=os.devnull, NUMBA_DEBUG_CACHE=1)
+    assert "data" not in done.stdout

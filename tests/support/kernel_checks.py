@@ -1,0 +1,130 @@
+"""What every fused backend must pass. A test class inherits it, and names its backend, device and dtypes."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_mhc import retrofit
+from hf_mhc.manifolds.sinkhorn import Sinkhorn
+from tests.support import models, ops
+from tests.support.models import assert_near, assert_same
+
+
+class Calls(TorchDispatchMode):
+    """Records the calls of this package's ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op.namespace == "hf_mhc":
+            self.seen.append((op, args, result))
+        return result
+
+    def results_of(self, name):
+        return [result for op, _, result in self.seen if op is getattr(torch.ops.hf_mhc, name).default]
+
+
+class KernelChecks:
+    backend: str
+    device = "cpu"
+    dtypes = (torch.float32, torch.bfloat16)
+
+    @pytest.fixture(autouse=True)
+    def poisoned_outputs(self):
+        """In this mode PyTorch fills new tensors with NaN, so a value that a kernel skips shows."""
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        yield
+        torch.use_deterministic_algorithms(False)
+
+    def inputs(self, **settings):
+        return ops.inputs(device=self.device, **settings)
+
+    @pytest.mark.parametrize(("n", "width"), [(1, 7), (2, 1), (3, 131), (4, 64), (4, 577), (5, 33), (6, 16), (7, 9), (8, 70)])
+    def test_any_stream_count_and_width(self, n, width):
+        for dtype in self.dtypes:
+            ops.assert_matches_reference(self.backend, self.inputs(n=n, width=width, dtype=dtype))
+
+    @pytest.mark.parametrize("tokens", [(1, 1), (0, 3), (2, 0), (3, 45)])
+    def test_any_token_count(self, tokens):
+        ops.assert_matches_reference(self.backend, self.inputs(tokens=tokens))
+
+    @pytest.mark.parametrize("scale", [1e4, 1e-4])
+    def test_extreme_activations(self, scale):
+        ops.assert_matches_reference(self.backend, self.inputs(scale=scale))
+
+    @pytest.mark.parametrize("iters", [1, 2, 33])
+    def test_any_round_count(self, iters):
+        ops.assert_matches_reference(self.backend, self.inputs(), Sinkhorn(iters))
+
+    def test_strided_inputs(self):
+        leaves = self.inputs()
+        for name, leaf in leaves.items():
+            leaves[name] = torch.stack([leaf, leaf + 1], -1).detach()[..., 0].requires_grad_()
+        assert not leaves["streams"].is_contiguous()
+        ops.assert_matches_reference(self.backend, leaves)
+
+    def test_saturated_logits_stay_finite(self):
+        leaves = self.inputs()
+        for name in ("bias0", "bias_res0", "bias_res1"):
+            leaves[name] = (100 * leaves[name].detach().sign()).requires_grad_()
+        found = ops.results(self.backend, leaves)
+        assert all(value.isfinite().all() for value in found.values())
+        assert_near(found["output"], ops.results("reference", leaves)["output"])
+
+    def test_a_nan_stays_in_its_token(self):
+        for dtype in self.dtypes:
+            leaves = self.inputs(tokens=(1, 5), dtype=dtype)
+            leaves["streams"].data[0, 2, 1, 3] = torch.nan
+            output = ops.results(self.backend, leaves)["output"]
+            assert output.isnan().flatten(2).any(-1).tolist() == [[False, False, True, False, False]]
+
+    @pytest.mark.parametrize("wanted", ["streams", "phi0", "phi_res1", "alpha1", "bias0", "bias_res1", "gain1"])
+    def test_one_gradient_alone(self, wanted):
+        leaves = {name: leaf.requires_grad_(name == wanted) for name, leaf in self.inputs().items()}
+        ops.assert_matches_reference(self.backend, leaves)
+
+    def test_gradients_that_nobody_needs_are_skipped(self):
+        def computed(wanted):
+            leaves = {name: leaf.requires_grad_(name == wanted) for name, leaf in self.inputs().items()}
+            with Calls() as calls:
+                ops.results(self.backend, leaves)
+            return [(out[0] is not None, out[3] is not None) for out in calls.results_of("read_backward")]
+
+        # For each read, last first: the streams' gradient, and phi's.
+        assert computed("streams") == [(True, False), (True, False)]
+        assert computed("phi0") == [(True, False), (False, True)]
+        assert computed("bias1") == []
+
+    def test_two_runs_give_the_same_bits(self):
+        leaves = self.inputs(tokens=(3, 45), width=200)
+        assert_same(ops.results(self.backend, leaves), ops.results(self.backend, leaves))
+
+    def test_ops_pass_opcheck(self):
+        with Calls() as calls:
+            ops.results(self.backend, self.inputs(tokens=(1, 3), width=8))
+        assert len({op for op, *_ in calls.seen}) == 6
+        for op, args, _ in calls.seen:
+            torch.library.opcheck(op, tuple(a.detach() if torch.is_tensor(a) else a for a in args))
+
+    def test_compiles_without_a_graph_break(self):
+        leaves, compiled = self.inputs(), torch.compile(ops.layer, fullgraph=True, backend="aot_eager")
+        assert_near(ops.results(self.backend, leaves, function=compiled), ops.results("reference", leaves))
+
+    def test_a_whole_model_matches_the_reference(self):
+        model, ids = models.moved().to(self.device), models.IDS.to(self.device)
+        with ops.backend("reference"):
+            expected = models.gradients(model, ids) | {"logits": models.logits(model, ids)}
+        with ops.backend(self.backend), Calls() as calls:
+            actual = models.gradients(model, ids) | {"logits": models.logits(model, ids)}
+        assert {args[0] for _, args, _ in calls.seen} == {self.backend}
+        assert_near(ops.by_connection(actual), ops.by_connection(expected))
+
+    @pytest.mark.parametrize("n", [2, 4])
+    def test_the_start_is_exact_in_bf16(self, n):
+        model, ids = models.plain().to(self.device, torch.bfloat16), models.IDS.to(self.device)
+        expected = models.logits(model, ids)
+        with ops.backend(self.backend):
+            assert_same(models.logits(retrofit(model, expansion_rate=n), ids), expected)
