@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: quickstart test lint
+.PHONY: quickstart test lint figures gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/hf-mhc train recipes/smollm2-135m/connections.yaml training.output_dir=out/quickstart --overwrite
@@ -19,6 +19,16 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+figures: .venv/installed-bench
+	$(BIN)/python -m benchmarks.cpu_figures docs/figures
+
+# Offline, in the active environment, which needs a CUDA build of PyTorch and the extras dev and bench.
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a GPU, and PyTorch finds none.')"
+	$(PYTHON) -m pytest -n 8 tests/gpu
+	$(PYTHON) -m benchmarks.gpu_figures out/gpu-check.csv
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -28,4 +38,8 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install "$(TORCH)" -e ".[dev]"
+	touch $@ .venv/installed
+
+.venv/installed-bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install "$(TORCH)" -e ".[bench]"
 	touch $@ .venv/installed

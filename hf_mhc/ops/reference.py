@@ -10,7 +10,7 @@ from hf_mhc.ops.types import Route, Weights
 def read(streams: Tensor, weights: Weights, eps: float, manifold: Manifold) -> tuple[Tensor, Route]:
     """The sublayer's input `pre @ X`, and the route by which its output returns to the streams."""
     n = streams.shape[-2]
-    with torch.autocast(streams.device.type, enabled=False):
+    with _without_autocast(streams):
         x = _widen(streams)
         flat = x.flatten(-2)
         inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + eps)
@@ -32,14 +32,18 @@ def read(streams: Tensor, weights: Weights, eps: float, manifold: Manifold) -> t
 
 def write(route: Route, update: Tensor) -> Tensor:
     """The new streams, `H_res @ X + outer(post, update)`."""
-    with torch.autocast(update.device.type, enabled=False):
+    with _without_autocast(update):
         x, mix = _widen(route.streams), route.mix
         if mix is not None:
-            # Where the rows of H_res sum to 1, any origin cancels. Taking a stream leaves equal streams equal to the bit.
+            # Where H_res has unit row sums, any origin cancels. Taking a stream keeps equal streams equal to the bit.
             origin = x[..., :1, :] if route.unit_sums else 0
             x = origin + mix.mT @ (x - origin)
         written = x + route.post.unsqueeze(-1) * update.unsqueeze(-2)
     return written.to(route.streams.dtype)
+
+
+def _without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 
 
 def _widen(tensor: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ def test_a_misshapen_weight_never_reaches_a_kernel(name):
 
 
 def test_a_whole_model_compiles_to_one_graph():
-    model = models.moved()
+    model = models.moved(sinkhorn_iters=2)
     expected = models.gradients(model)
     model.compile(fullgraph=True, backend="aot_eager")
     models.assert_near(ops.by_connection(models.gradients(model)), ops.by_connection(expected))

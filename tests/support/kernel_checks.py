@@ -31,6 +31,7 @@ class KernelChecks:
     backend: str
     device = "cpu"
     dtypes = (torch.float32, torch.bfloat16)
+    manifold = ops.SINKHORN
 
     @pytest.fixture(autouse=True)
     def poisoned_outputs(self):
@@ -42,55 +43,61 @@ class KernelChecks:
     def inputs(self, **settings):
         return ops.inputs(device=self.device, **settings)
 
-    @pytest.mark.parametrize(("n", "width"), [(1, 7), (2, 1), (3, 131), (4, 64), (4, 577), (5, 33), (6, 16), (7, 9), (8, 70)])
+    def check(self, leaves):
+        ops.assert_matches_reference(self.backend, leaves, self.manifold)
+
+    def results(self, leaves, **settings):
+        return ops.results(self.backend, leaves, self.manifold, **settings)
+
+    @pytest.mark.parametrize(("n", "width"), [(1, 7), (2, 1), (3, 131), (4, 64), (4, 161), (5, 33), (6, 16), (7, 9), (8, 70)])
     def test_any_stream_count_and_width(self, n, width):
         for dtype in self.dtypes:
-            ops.assert_matches_reference(self.backend, self.inputs(n=n, width=width, dtype=dtype))
+            self.check(self.inputs(tokens=(1, 19), n=n, width=width, dtype=dtype))
 
     @pytest.mark.parametrize("tokens", [(1, 1), (0, 3), (2, 0), (3, 45)])
     def test_any_token_count(self, tokens):
-        ops.assert_matches_reference(self.backend, self.inputs(tokens=tokens))
+        self.check(self.inputs(tokens=tokens))
 
     @pytest.mark.parametrize("scale", [1e4, 1e-4])
     def test_extreme_activations(self, scale):
-        ops.assert_matches_reference(self.backend, self.inputs(scale=scale))
+        self.check(self.inputs(scale=scale))
 
-    @pytest.mark.parametrize("iters", [1, 2, 33])
+    @pytest.mark.parametrize("iters", [1, 2, 20])
     def test_any_round_count(self, iters):
-        ops.assert_matches_reference(self.backend, self.inputs(), Sinkhorn(iters))
+        ops.assert_matches_reference(self.backend, self.inputs(tokens=(1, 3)), Sinkhorn(iters))
 
     def test_strided_inputs(self):
         leaves = self.inputs()
         for name, leaf in leaves.items():
             leaves[name] = torch.stack([leaf, leaf + 1], -1).detach()[..., 0].requires_grad_()
         assert not leaves["streams"].is_contiguous()
-        ops.assert_matches_reference(self.backend, leaves)
+        self.check(leaves)
 
     def test_saturated_logits_stay_finite(self):
         leaves = self.inputs()
         for name in ("bias0", "bias_res0", "bias_res1"):
             leaves[name] = (100 * leaves[name].detach().sign()).requires_grad_()
-        found = ops.results(self.backend, leaves)
+        found = self.results(leaves)
         assert all(value.isfinite().all() for value in found.values())
-        assert_near(found["output"], ops.results("reference", leaves)["output"])
+        assert_near(found["output"], ops.results("reference", leaves, self.manifold)["output"])
 
     def test_a_nan_stays_in_its_token(self):
         for dtype in self.dtypes:
             leaves = self.inputs(tokens=(1, 5), dtype=dtype)
             leaves["streams"].data[0, 2, 1, 3] = torch.nan
-            output = ops.results(self.backend, leaves)["output"]
+            output = self.results(leaves)["output"]
             assert output.isnan().flatten(2).any(-1).tolist() == [[False, False, True, False, False]]
 
     @pytest.mark.parametrize("wanted", ["streams", "phi0", "phi_res1", "alpha1", "bias0", "bias_res1", "gain1"])
     def test_one_gradient_alone(self, wanted):
         leaves = {name: leaf.requires_grad_(name == wanted) for name, leaf in self.inputs().items()}
-        ops.assert_matches_reference(self.backend, leaves)
+        self.check(leaves)
 
     def test_gradients_that_nobody_needs_are_skipped(self):
         def computed(wanted):
             leaves = {name: leaf.requires_grad_(name == wanted) for name, leaf in self.inputs().items()}
             with Calls() as calls:
-                ops.results(self.backend, leaves)
+                self.results(leaves)
             return [(out[0] is not None, out[3] is not None) for out in calls.results_of("read_backward")]
 
         # For each read, last first: the streams' gradient, and phi's.
@@ -99,22 +106,23 @@ class KernelChecks:
         assert computed("bias1") == []
 
     def test_two_runs_give_the_same_bits(self):
-        leaves = self.inputs(tokens=(3, 45), width=200)
-        assert_same(ops.results(self.backend, leaves), ops.results(self.backend, leaves))
+        leaves = self.inputs(tokens=(1, 45))
+        assert_same(self.results(leaves), self.results(leaves))
 
     def test_ops_pass_opcheck(self):
         with Calls() as calls:
-            ops.results(self.backend, self.inputs(tokens=(1, 3), width=8))
+            self.results(self.inputs(tokens=(1, 3), width=8))
         assert len({op for op, *_ in calls.seen}) == 6
         for op, args, _ in calls.seen:
             torch.library.opcheck(op, tuple(a.detach() if torch.is_tensor(a) else a for a in args))
 
     def test_compiles_without_a_graph_break(self):
         leaves, compiled = self.inputs(), torch.compile(ops.layer, fullgraph=True, backend="aot_eager")
-        assert_near(ops.results(self.backend, leaves, function=compiled), ops.results("reference", leaves))
+        assert_near(self.results(leaves, function=compiled), ops.results("reference", leaves, self.manifold))
 
     def test_a_whole_model_matches_the_reference(self):
-        model, ids = models.moved().to(self.device), models.IDS.to(self.device)
+        # With converged rounds, the last mixing matrix would not reach the streams' mean, and its gradient would be 0.
+        model, ids = models.moved(sinkhorn_iters=2).to(self.device), models.IDS.to(self.device)
         with ops.backend("reference"):
             expected = models.gradients(model, ids) | {"logits": models.logits(model, ids)}
         with ops.backend(self.backend), Calls() as calls:

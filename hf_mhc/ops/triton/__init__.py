@@ -72,6 +72,7 @@ def gate_gradients(
     _launch(
         backward.gate_gradients, (triton.cdiv(tokens, tile["TOKENS"]),), streams, earlier, update,
         grad, grad_hidden, grad_gates, tokens, width, UNIT_SUMS=unit_sums, **shape, **tile,
+        maxnreg=128,  # Left to itself, the assembler spills for sm_80 to save registers.
     )  # fmt: skip
 
 

@@ -1,0 +1,58 @@
+"""Other implementations of one mHC connection, as contenders for `hf_mhc.bench.sublayer`."""
+
+import functools
+from collections.abc import Callable
+
+import hyper_connections
+import torch
+from torch import Tensor, nn
+from transformers import DeepseekV4Config
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
+
+from hf_mhc.bench.measure import Work
+from hf_mhc.bench.sublayer import Contender, forward_and_backward
+
+# A peer's module, its function of the streams, and the streams in the layout that it takes.
+Built = tuple[nn.Module, Callable[[Tensor], Tensor], Tensor]
+
+
+def peers(device: torch.device) -> dict[str, Contender]:
+    found: dict[str, Contender] = {}
+    for name, build in (("hyper-connections", _hyper_connections), ("DeepSeek-V4", _deepseek)):
+        found[name] = functools.partial(_work, build, False)
+        found[f"{name}, compiled"] = functools.partial(_work, build, True)
+    if device.type == "cuda":
+        found["Liger-Kernel"] = functools.partial(_work, _liger, False)
+    return found
+
+
+def _work(build: Callable[[Tensor], Built], compiled: bool, streams: Tensor) -> Work:
+    module, function, streams = build(streams)
+    for parameter in module.to(streams.device).parameters():
+        nn.init.normal_(parameter, std=0.02)
+    return forward_and_backward(torch.compile(function) if compiled else function, streams, module.parameters())
+
+
+def _hyper_connections(streams: Tensor) -> Built:
+    n, width = streams.shape[-2:]
+    module = hyper_connections.mHC(n, dim=width, branch=nn.Identity()).to(streams.dtype)
+    return module, module, streams.transpose(1, 2).flatten(0, 1).contiguous()
+
+
+def _deepseek(streams: Tensor) -> Built:
+    n, width = streams.shape[-2:]
+    module = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=width, hc_mult=n))
+
+    def connect(x: Tensor) -> Tensor:
+        post, mix, hidden = module(x)
+        return post.to(x.dtype).unsqueeze(-1) * hidden.unsqueeze(-2) + mix.to(x.dtype).mT @ x
+
+    return module, connect, streams
+
+
+def _liger(streams: Tensor) -> Built:
+    from liger_kernel.transformers.mhc import LigerMHC
+
+    n, width = streams.shape[-2:]
+    module = LigerMHC(nn.Identity(), hc=n, c=width, phi_dtype=streams.dtype)
+    return module, module, streams
