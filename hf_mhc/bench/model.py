@@ -113,4 +113,6 @@ def _trainer(model: nn.Module, ids: Tensor) -> Work:
 
 def _ids(settings: Settings, model: nn.Module, tokens: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (settings.batch_size, tokens), generator=generator).to(settings.device)
+    return torch.randint(model.config.vocab_size, (settings.batch_size, tokens), generator=generator).to(
+        settings.device
+    )

@@ -1,6 +1,7 @@
 """The parameters that connect one sublayer to the residual streams."""
 
 from collections.abc import Callable
+from operator import attrgetter, itemgetter
 from typing import Self
 
 import torch
@@ -13,6 +14,8 @@ from hf_mhc.manifolds.sinkhorn import Sinkhorn
 
 CONNECTION_NAMES = ("attn_hc", "ffn_hc")
 _FAVOURED_SHARE = 0.7
+_WEIGHT_NAMES = ("phi", "rmsnorm_alpha", "bias", "phi_res", "rmsnorm_alpha_res", "bias_res")
+_by_key, _by_attribute = itemgetter(*_WEIGHT_NAMES), attrgetter(*_WEIGHT_NAMES)
 
 
 def is_connection_key(key: str) -> bool:
@@ -66,9 +69,9 @@ class StreamConnection(nn.Module):
 
     def forward(self, source: Tensor | ops.Route, update: Tensor | None = None) -> tuple[Tensor, ops.Route]:
         """Read from streams, or from the previous sublayer's route once its `update` is written."""
-        weights = ops.Weights(
-            self.phi, self.rmsnorm_alpha, self.bias, self.phi_res, self.rmsnorm_alpha_res, self.bias_res
-        )
+        # Attribute lookup on a module is slow enough to show in decoding. DataParallel's replicas have only that.
+        is_registered = len(self._parameters) == len(_WEIGHT_NAMES)
+        weights = ops.Weights._make(_by_key(self._parameters) if is_registered else _by_attribute(self))
         if isinstance(source, Tensor):
             return ops.read(source, weights, self.eps, self.manifold)
         assert update is not None

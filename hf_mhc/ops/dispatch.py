@@ -1,20 +1,25 @@
 """Choose the backend for each read. The write that follows uses the same one."""
 
+import functools
 import importlib.util
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_mhc import options
 from hf_mhc.manifolds.base import Manifold
+from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from hf_mhc.ops import fused, reference
+from hf_mhc.ops.library import is_watched
 from hf_mhc.ops.types import Route, Weights
 
 BACKEND_VARIABLE = "HF_MHC_BACKEND"
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MOST_TRITON_STREAMS, _MOST_TRITON_LOGITS = 8, 128
+_MOST_DECODING_VALUES = 1 << 16  # Below this, the CPU kernels take one thread anyway.
 
 
 def read(streams: Tensor, weights: Weights, eps: float, manifold: Manifold) -> tuple[Tensor, Route]:
@@ -22,6 +27,10 @@ def read(streams: Tensor, weights: Weights, eps: float, manifold: Manifold) -> t
     backend = _choose(streams, weights)
     if backend == "reference":
         return reference.read(streams, weights, eps, manifold)
+    if backend == "cpu" and type(manifold) is Sinkhorn and _is_decoding(streams):
+        found = _decoding().read(streams, None, None, weights, eps, manifold.iters)
+        if found is not None:
+            return found
     return fused.read(Route(streams, streams, True, backend), None, weights, eps, manifold)
 
 
@@ -29,6 +38,10 @@ def write(route: Route, update: Tensor) -> Tensor:
     """The streams after the sublayer."""
     if route.backend == "reference":
         return reference.write(route, update)
+    if route.backend == "cpu" and _is_decoding(route.streams):
+        written = _decoding().write(route, update)
+        if written is not None:
+            return written
     return fused.write(route, update)
 
 
@@ -36,7 +49,26 @@ def step(route: Route, update: Tensor, weights: Weights, eps: float, manifold: M
     """One sublayer's write, then the next one's read."""
     if route.backend == "reference":
         return reference.read(reference.write(route, update), weights, eps, manifold)
+    if route.backend == "cpu" and type(manifold) is Sinkhorn and _is_decoding(route.streams):
+        found = _decoding().read(route.streams, route.gates, update, weights, eps, manifold.iters)
+        if found is not None:
+            return found
     return fused.read(route, update, weights, eps, manifold)
+
+
+def _is_decoding(streams: Tensor) -> bool:
+    return (
+        not (torch.is_grad_enabled() or is_watched())
+        and type(streams) is Tensor
+        and streams.ndim == 4
+        and 0 < streams.numel() < _MOST_DECODING_VALUES
+        and streams.is_contiguous()
+    )
+
+
+@functools.cache
+def _decoding() -> Any:
+    return importlib.import_module("hf_mhc.ops.cpu.decoding")
 
 
 def _choose(streams: Tensor, weights: Weights) -> str:

@@ -28,14 +28,9 @@ def _kernel(backend: str, name: str) -> Callable[..., None]:
     return getattr(importlib.import_module(f"hf_mhc.ops.{backend}"), name)
 
 
-def _is_watched(inputs: tuple[Any, ...]) -> bool:
-    """Whether a compiler, a tracer, a dispatch mode or a tensor subclass needs to see the op."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or not _ORDINARY.issuperset(map(type, inputs))
-    )
+def is_watched() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode needs to see each op."""
+    return bool(torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
 
 
 def _op(arguments: str, results: str) -> Callable[[Callable[..., Any]], Any]:
@@ -55,8 +50,13 @@ def _op(arguments: str, results: str) -> Callable[[Callable[..., Any]], Any]:
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"hf_mhc::{name}", lambda backend, *inputs: allocate(*inputs), lib=_LIBRARY)
         op = getattr(torch.ops.hf_mhc, name).default
-        # For a single token, the dispatcher would cost more than the kernel.
-        return lambda backend, *inputs: (op if _is_watched(inputs) else run)(backend, *inputs)
+
+        def call(backend: str, *inputs: Any) -> Any:
+            # For a few tokens, the dispatcher would cost more than the kernel.
+            is_eager = not is_watched() and _ORDINARY.issuperset(map(type, inputs))
+            return (run if is_eager else op)(backend, *inputs)
+
+        return call
 
     return register
 

@@ -70,7 +70,11 @@ def test_forked_workers_run_the_kernels(threads):
     leaves = ops.inputs(tokens=(1, 301), width=400)
     expected = ops.results("cpu", leaves)["output"]
     loader = torch.utils.data.DataLoader(
-        range(2), num_workers=2, multiprocessing_context="fork", timeout=120, collate_fn=lambda _: ops.layer(leaves).detach()
+        range(2),
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=120,
+        collate_fn=lambda _: ops.layer(leaves).detach(),
     )
     assert_near(dict(enumerate(loader)), {0: expected, 1: expected})
 
@@ -88,7 +92,9 @@ def test_compiled_code_is_cached_on_disk_and_needs_no_compiler(tmp_path):
 
 
 def test_runs_where_no_cache_can_be_written(tmp_path):
-    package = shutil.copytree(processes.ROOT / "hf_mhc", tmp_path / "hf_mhc", ignore=shutil.ignore_patterns("__pycache__"))
+    package = shutil.copytree(
+        processes.ROOT / "hf_mhc", tmp_path / "hf_mhc", ignore=shutil.ignore_patterns("__pycache__")
+    )
     # A file in place of each folder stops even root.
     (package / "ops/cpu/__pycache__").touch()
     done = processes.python(WRITE, cwd=tmp_path, HOME=os.devnull, XDG_CACHE_HOME=os.devnull, NUMBA_DEBUG_CACHE=1)

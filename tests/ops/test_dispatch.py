@@ -41,9 +41,10 @@ def test_a_forced_backend_says_why_it_cannot_run(name, settings, message):
 @pytest.mark.parametrize("name", ["phi0", "phi_res0", "alpha0", "alpha_res1", "bias1", "bias_res1"])
 def test_a_misshapen_weight_never_reaches_a_kernel(name):
     leaves = ops.inputs()
-    leaves[name] = leaves[name][1:]
-    with pytest.raises(ValueError, match="need a tensor of shape"):
-        ops.layer(leaves)
+    leaves[name] = torch.nn.Parameter(leaves[name][1:])
+    for with_autograd in (True, False):
+        with torch.set_grad_enabled(with_autograd), pytest.raises(ValueError, match="need a tensor of shape"):
+            ops.layer(leaves)
 
 
 def test_a_whole_model_compiles_to_one_graph():

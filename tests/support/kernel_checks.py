@@ -49,7 +49,9 @@ class KernelChecks:
     def results(self, leaves, **settings):
         return ops.results(self.backend, leaves, self.manifold, **settings)
 
-    @pytest.mark.parametrize(("n", "width"), [(1, 7), (2, 1), (3, 131), (4, 64), (4, 161), (5, 33), (6, 16), (7, 9), (8, 70)])
+    @pytest.mark.parametrize(
+        ("n", "width"), [(1, 7), (2, 1), (3, 131), (4, 64), (4, 161), (5, 33), (6, 16), (7, 9), (8, 70)]
+    )
     def test_any_stream_count_and_width(self, n, width):
         for dtype in self.dtypes:
             self.check(self.inputs(tokens=(1, 19), n=n, width=width, dtype=dtype))

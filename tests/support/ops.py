@@ -16,7 +16,9 @@ def backend(name):
     return mock.patch.dict(os.environ, HF_MHC_BACKEND=name)
 
 
-def inputs(tokens=(2, 19), n=4, width=80, dtype=torch.float32, scale=1.0, manifold=SINKHORN, dynamic=True, device="cpu"):
+def inputs(
+    tokens=(2, 19), n=4, width=80, dtype=torch.float32, scale=1.0, manifold=SINKHORN, dynamic=True, device="cpu"
+):
     """Leaves, by name: the streams, and for each of two sublayers its connection and a gain."""
     logits, found = len(manifold.start(n)), {"streams": (scale * torch.randn(*tokens, n, width)).to(dtype)}
     for index in range(2):
@@ -27,7 +29,11 @@ def inputs(tokens=(2, 19), n=4, width=80, dtype=torch.float32, scale=1.0, manifo
             if rows and dynamic:
                 found[f"phi{suffix}{index}"] = torch.randn(rows, n * width) * (n * width) ** -0.5
                 found[f"alpha{suffix}{index}"] = 0.5 + torch.rand(gains)
-    return {name: tensor.to(device).requires_grad_() for name, tensor in found.items()}
+    return {name: _leaf(name, tensor.to(device)) for name, tensor in found.items()}
+
+
+def _leaf(name, tensor):
+    return tensor.requires_grad_() if name == "streams" else torch.nn.Parameter(tensor)
 
 
 def weights(leaves, index):

@@ -29,7 +29,9 @@ def write(streams: Tensor, earlier: Tensor, update: Tensor, unit_sums: bool, wri
 
 
 def write_backward(grad: Tensor, gates: Tensor, update: Tensor, grad_update: Tensor, grad_gates: Tensor) -> None:
-    job = _job(grad, gates, False, grad=grad, earlier=gates, update=update, grad_update=grad_update, grad_earlier=grad_gates)
+    job = _job(
+        grad, gates, False, grad=grad, earlier=gates, update=update, grad_update=grad_update, grad_earlier=grad_gates
+    )
     run(backward.write_backward, job)
 
 

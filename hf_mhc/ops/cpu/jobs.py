@@ -60,7 +60,7 @@ def count_parts(tokens: int, values_a_token: int) -> int:
 
 
 def run(kernel: Callable[[Record], None], job: Job) -> None:
-    function = _compiled(kernel)
+    function = compiled(kernel)
     if job.parts == 1:
         function(ctypes.addressof(job))
     else:
@@ -68,7 +68,7 @@ def run(kernel: Callable[[Record], None], job: Job) -> None:
 
 
 @functools.cache
-def _compiled(kernel: Callable[[Record], None]) -> Any:
+def compiled(kernel: Callable[[Record], None]) -> Any:
     build = functools.partial(numba.cfunc, types.void(_JOB), error_model="numpy")
     try:
         function = build(cache=True)(kernel)

@@ -117,7 +117,12 @@ def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
     overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == PACK else None)
 
 
-for _symbol, _instruction in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul"), (operator.truediv, "fdiv")):
+for _symbol, _instruction in (
+    (operator.add, "fadd"),
+    (operator.sub, "fsub"),
+    (operator.mul, "fmul"),
+    (operator.truediv, "fdiv"),
+):
     _define_operator(_symbol, _instruction)
 
 
@@ -128,7 +133,9 @@ def total(typing: Any, pack: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(_FLOAT, [_FLOAT, REGISTER])
         function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f32")
-        sums = (builder.call(function, [_FLOAT(-0.0), r], fastmath=("reassoc",)) for r in registers_of(builder, args[0]))
+        sums = (
+            builder.call(function, [_FLOAT(-0.0), r], fastmath=("reassoc",)) for r in registers_of(builder, args[0])
+        )
         return as_pack(builder, sums)
 
     return types.UniTuple(types.float32, GROUP)(PACK), emit

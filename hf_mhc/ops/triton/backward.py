@@ -99,7 +99,9 @@ def read_backward(
             else:
                 for to in tl.static_range(N):
                     column = load_rows(gates + 2 * N + to, GATES, t, tokens, i * N, N * N)
-                    by_x += column[:, :, None] * load_rows(grad + to * width, N * width, t, tokens, c, width)[:, None, :]
+                    by_x += (
+                        column[:, :, None] * load_rows(grad + to * width, N * width, t, tokens, c, width)[:, None, :]
+                    )
             store_tile(grad_streams, t, tokens, c, width, by_x, N)
             if update is not None:
                 by_post = _to_update(by_x, earlier, update, grad_update, t, tokens, c, width, N, GATES)
@@ -107,4 +109,6 @@ def read_backward(
 
     if phi_shares is not None:
         rows = tl.program_id(1).to(tl.int64) * size + k
-        tl.store(phi_shares + rows[:, None] * N * width + offsets[None, :], by_phi, (k < size)[:, None] & exists[None, :])
+        tl.store(
+            phi_shares + rows[:, None] * N * width + offsets[None, :], by_phi, (k < size)[:, None] & exists[None, :]
+        )

@@ -10,7 +10,9 @@ from hf_mhc.ops.triton.tiles import Block, token_block
 
 
 @triton.jit
-def _places(stride: Block, tokens: Block, N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr) -> tuple[Block, Block]:
+def _places(
+    stride: Block, tokens: Block, N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr
+) -> tuple[Block, Block]:
     t = token_block(tl.program_id(0), TOKENS)[:, None, None]
     row, column = tl.arange(0, SLOTS)[None, :, None], tl.arange(0, SLOTS)[None, None, :]
     return t * stride + row * N + column, (t < tokens) & (row < N) & (column < N)
@@ -36,7 +38,9 @@ def _later_rounds(matrix: Block, rounds: Block) -> Block:
 
 
 @triton.jit(do_not_specialize=["iters"])
-def normalise_gates(gates: Block, tokens: Block, iters: Block, N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr) -> None:
+def normalise_gates(
+    gates: Block, tokens: Block, iters: Block, N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr
+) -> None:
     """Replace the logits in the gates by their matrices."""
     offsets, mask = _places(2 * N + N * N, tokens, N, SLOTS, TOKENS)
     _, first = _first_round(gates + 2 * N + offsets, mask, SLOTS)

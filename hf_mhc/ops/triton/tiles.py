@@ -31,14 +31,18 @@ def store_rows(tensor: Block, stride: Block, t: Block, tokens: Block, c: Block, 
 
 
 @triton.jit
-def _places(t: Block, tokens: Block, c: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr) -> tuple[Block, Block]:
+def _places(
+    t: Block, tokens: Block, c: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr
+) -> tuple[Block, Block]:
     i = tl.arange(0, SLOTS)[None, :, None]
     mask = (t < tokens)[:, None, None] & (i < N) & (c < width)[None, None, :]
     return (t[:, None, None] * N + i) * width + c[None, None, :], mask
 
 
 @triton.jit
-def load_tile(tensor: Block, t: Block, tokens: Block, c: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr) -> Block:
+def load_tile(
+    tensor: Block, t: Block, tokens: Block, c: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr
+) -> Block:
     offsets, mask = _places(t, tokens, c, width, N, SLOTS)
     return tl.load(tensor + offsets, mask, 0.0).to(tl.float32)
 
@@ -87,7 +91,9 @@ def load_source(
 
 
 @triton.jit
-def phi_columns(first: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Block, Block]:
+def phi_columns(
+    first: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[Block, Block]:
     """Where the values of a flattened tile lie in vec(X), and which of them exist."""
     flat = tl.arange(0, SLOTS * COLUMNS)
     i, c = flat // COLUMNS, first + flat % COLUMNS
@@ -95,7 +101,16 @@ def phi_columns(first: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr
 
 
 @triton.jit
-def load_stacked(top: Block, bottom: Block, k: Block, offsets: Block, mask: Block, stride: Block, N: tl.constexpr, LOGITS: tl.constexpr) -> Block:
+def load_stacked(
+    top: Block,
+    bottom: Block,
+    k: Block,
+    offsets: Block,
+    mask: Block,
+    stride: Block,
+    N: tl.constexpr,
+    LOGITS: tl.constexpr,
+) -> Block:
     """Rows `k` of the 2N rows of `top` stacked on the LOGITS rows of `bottom`."""
     row = k.to(tl.int64)
     if LOGITS > 0:
