@@ -55,7 +55,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         return torch.accelerator.max_memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel
 
 from hf_mhc.bench.contenders import Settings, move, on_reference
 from hf_mhc.bench.measure import Figure, Work, memory_figures, peak_bytes, race
@@ -28,7 +28,7 @@ def training_step(settings: Settings) -> list[Figure]:
 def prefill(settings: Settings) -> list[Figure]:
     """Fill the cache from a prompt, and score the next token."""
 
-    def prepare(model: nn.Module) -> Work:
+    def prepare(model: PreTrainedModel) -> Work:
         ids = _ids(settings, model, settings.tokens)
         return torch.no_grad()(functools.partial(model.eval(), input_ids=ids, use_cache=True, logits_to_keep=1))
 
@@ -39,7 +39,7 @@ def decoding(settings: Settings) -> list[Figure]:
     """One token at a time after a short prompt, where attention is cheapest and the connections show most."""
 
     @torch.no_grad()
-    def prepare(model: nn.Module) -> Work:
+    def prepare(model: PreTrainedModel) -> Work:
         ids = _ids(settings, model, _PROMPT_TOKENS + _NEW_TOKENS)
         cache = DynamicCache(config=model.config)
         arguments = {"use_cache": True, _CACHE_ARGUMENT: cache}
@@ -59,7 +59,7 @@ def decoding(settings: Settings) -> list[Figure]:
 def memory(settings: Settings) -> list[Figure]:
     """The weights, and the peak of all other tensors over two training steps."""
 
-    def peak(model: nn.Module) -> int:
+    def peak(model: PreTrainedModel) -> int:
         def two_steps() -> None:
             step = _trainer(model, _ids(settings, model, settings.memory_tokens))
             step()
@@ -74,14 +74,14 @@ def memory(settings: Settings) -> list[Figure]:
     return figures + memory_figures("checkpointed memory", {name: peak(model) for name, model in models.items()})
 
 
-def _race(measure: str, settings: Settings, prepare: Callable[[nn.Module], Work]) -> list[Figure]:
+def _race(measure: str, settings: Settings, prepare: Callable[[PreTrainedModel], Work]) -> list[Figure]:
     contenders = {name: prepare(model) for name, model in _models(settings).items()}
     if settings.with_reference:
         contenders["mHC, reference"] = on_reference(contenders["mHC"])
     return race(measure, contenders, settings.rounds, settings.device)
 
 
-def _models(settings: Settings) -> dict[str, nn.Module]:
+def _models(settings: Settings) -> dict[str, PreTrainedModel]:
     torch.manual_seed(0)
     if Path(settings.model).is_file():
         with settings.device:
@@ -99,7 +99,7 @@ def _models(settings: Settings) -> dict[str, nn.Module]:
     return models
 
 
-def _trainer(model: nn.Module, ids: Tensor) -> Work:
+def _trainer(model: PreTrainedModel, ids: Tensor) -> Work:
     # At a rate of 0 the work is the same, and every round sees the same weights.
     optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], lr=0.0, fused=True)
 
@@ -111,7 +111,7 @@ def _trainer(model: nn.Module, ids: Tensor) -> Work:
     return step
 
 
-def _ids(settings: Settings, model: nn.Module, tokens: int) -> Tensor:
+def _ids(settings: Settings, model: PreTrainedModel, tokens: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(model.config.vocab_size, (settings.batch_size, tokens), generator=generator).to(
         settings.device

@@ -107,7 +107,9 @@ class _Read(torch.autograd.Function):
                     parts.append(ctx.manifold.backward(logits, grad_mix.unflatten(-1, (n, n))))
         grad_z = torch.cat(parts, -1)
 
-        grad_projection = by_alpha = by_bias = None
+        grad_projection: Any = None
+        by_alpha: Any = None
+        by_bias: Any = None
         if projection is not None:
             gains = [alpha.repeat_interleave(n)] + ([] if phi_res is None else [alpha_res.expand(phi_res.shape[0])])
             gain, inverse_rms, products = torch.cat(gains), projection[..., -1:], grad_z * projection[..., :-1]
@@ -119,6 +121,7 @@ class _Read(torch.autograd.Function):
             by_bias = grad_z.reshape(-1, grad_z.shape[-1]).sum(0)
 
         for_source, for_phi = any(ctx.needs_input_grad[3:6]), bool(needs.phi or needs.phi_res)
+        by_phi: Any
         *of_source, by_phi = (
             library.read_backward(*shared, phi, phi_res, grad_projection, for_source, for_phi)
             if for_source or for_phi

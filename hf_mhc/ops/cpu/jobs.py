@@ -30,7 +30,7 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, 
 class Job(ctypes.Structure):
     """A kernel's arguments. A tensor is its address, or 0 if it is absent. The tokens are split into `parts`."""
 
-    _fields_ = [  # noqa: RUF012
+    _fields_ = [
         ("claimed", ctypes.c_int64),
         ("eps", ctypes.c_double),
         *((name, ctypes.c_int64) for name in f"{_SIZES} {_TENSORS}".split()),

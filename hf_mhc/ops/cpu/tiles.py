@@ -1,5 +1,7 @@
 """Move a few tokens between their tensors and fp32 scratch space that stays in the cache."""
 
+from typing import Any
+
 import numpy as np
 
 from hf_mhc.ops.cpu.algebra import Matrix
@@ -11,7 +13,7 @@ TILE = 16  # tokens
 
 
 @inlined
-def address(array: Matrix) -> int:
+def address(array: Matrix) -> Any:
     return np.int64(array.ctypes.data)
 
 

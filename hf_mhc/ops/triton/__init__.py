@@ -34,8 +34,8 @@ def read(
         shares = _shares(programs, triton.cdiv(width, blocks["COLUMNS"]))
         partial = gates.new_empty((tokens, shares, 2 * shape["N"] + logits + 1))
         _launch(
-            forward.project, (programs, shares), streams, earlier, update, phi, phi_res, written, partial, tokens, width,
-            UNIT_SUMS=unit_sums, **shape, **blocks,
+            forward.project, (programs, shares), streams, earlier, update, phi, phi_res, written, partial,
+            tokens, width, UNIT_SUMS=unit_sums, **shape, **blocks,
         )  # fmt: skip
     elif earlier is not None and update is not None and written is not None:
         write(streams, earlier, update, unit_sums, written)

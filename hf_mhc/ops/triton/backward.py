@@ -18,7 +18,8 @@ from hf_mhc.ops.triton.tiles import (
 
 @triton.jit
 def _to_update(
-    grad: Block, gates: Block, update: Block, grad_update: Block, t: Block, tokens: Block, c: Block, width: Block, N: tl.constexpr, GATES: tl.constexpr,
+    grad: Block, gates: Block, update: Block, grad_update: Block, t: Block, tokens: Block, c: Block, width: Block,
+    N: tl.constexpr, GATES: tl.constexpr,
 ) -> Block:  # fmt: skip
     """From a tile of the written streams' gradient, store the update's, and return these columns' share of `post`'s."""
     post = load_rows(gates + N, GATES, t, tokens, tl.arange(0, grad.shape[1]), N)
@@ -41,8 +42,10 @@ def write_backward(
 
 @triton.jit
 def gate_gradients(
-    streams: Block, earlier: Block, update: Block, grad: Block, grad_hidden: Block, grad_gates: Block, tokens: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    streams: Block, earlier: Block, update: Block, grad: Block, grad_hidden: Block, grad_gates: Block, tokens: Block,
+    width: Block,
+    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     t, i = token_block(tl.program_id(0), TOKENS), tl.arange(0, SLOTS)
     by_pre, by_mix = tl.zeros((TOKENS, SLOTS), tl.float32), tl.zeros((TOKENS, SLOTS, SLOTS), tl.float32)
@@ -65,11 +68,11 @@ def gate_gradients(
 
 @triton.jit
 def read_backward(
-    streams: Block, earlier: Block, update: Block, gates: Block, grad: Block, grad_hidden: Block,
-    phi: Block, phi_res: Block, grad_projection: Block,
-    grad_streams: Block, post_shares: Block, grad_update: Block, phi_shares: Block, tokens: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, LOGITS: tl.constexpr, ROWS: tl.constexpr,
-    PRECISION: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    streams: Block, earlier: Block, update: Block, gates: Block, grad: Block, grad_hidden: Block, phi: Block,
+    phi_res: Block, grad_projection: Block, grad_streams: Block, post_shares: Block, grad_update: Block,
+    phi_shares: Block, tokens: Block, width: Block,
+    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, LOGITS: tl.constexpr,
+    ROWS: tl.constexpr, PRECISION: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program keeps its columns of `phi`, and of its gradient, while its share of the tokens goes by."""
     first, k, i = tl.program_id(0) * COLUMNS, tl.arange(0, ROWS), tl.arange(0, SLOTS)

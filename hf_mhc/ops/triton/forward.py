@@ -19,7 +19,8 @@ from hf_mhc.ops.triton.tiles import (
 @triton.jit
 def write(
     streams: Block, earlier: Block, update: Block, written: Block, tokens: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     t, c = token_block(tl.program_id(0), TOKENS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     x = load_source(streams, earlier, update, t, tokens, c, width, N, SLOTS, GATES, UNIT_SUMS)
@@ -28,9 +29,10 @@ def write(
 
 @triton.jit
 def project(
-    streams: Block, earlier: Block, update: Block, phi: Block, phi_res: Block, written: Block, partial: Block, tokens: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, LOGITS: tl.constexpr, ROWS: tl.constexpr,
-    PRECISION: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    streams: Block, earlier: Block, update: Block, phi: Block, phi_res: Block, written: Block, partial: Block,
+    tokens: Block, width: Block,
+    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, LOGITS: tl.constexpr,
+    ROWS: tl.constexpr, PRECISION: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write any update. Over this program's share of the columns, sum `vec(X) @ phi` and the squares."""
     t, k = token_block(tl.program_id(0), TOKENS), tl.arange(0, ROWS)
@@ -53,9 +55,10 @@ def project(
 
 @triton.jit
 def read(
-    streams: Block, partial: Block, alpha: Block, bias: Block, alpha_res: Block, bias_res: Block,
-    hidden: Block, gates: Block, projection: Block, tokens: Block, width: Block, shares: Block, eps: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, LOGITS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    streams: Block, partial: Block, alpha: Block, bias: Block, alpha_res: Block, bias_res: Block, hidden: Block,
+    gates: Block, projection: Block, tokens: Block, width: Block, shares: Block, eps: Block,
+    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, LOGITS: tl.constexpr, ROWS: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Finish the projection, store `pre`, `post` and as many mixing logits as fit, and form `pre @ X`."""
     t, k, i = token_block(tl.program_id(0), TOKENS), tl.arange(0, ROWS), tl.arange(0, SLOTS)

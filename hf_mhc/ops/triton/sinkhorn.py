@@ -49,7 +49,8 @@ def normalise_gates(
 
 @triton.jit(do_not_specialize=["iters"])
 def sinkhorn_backward(
-    logits: Block, grad_mix: Block, grad_logits: Block, tokens: Block, iters: Block, N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr,
+    logits: Block, grad_mix: Block, grad_logits: Block, tokens: Block, iters: Block,
+    N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each round's matrices are recomputed from the first, which trades arithmetic for memory."""
     offsets, mask = _places(N * N, tokens, N, SLOTS, TOKENS)

@@ -4,10 +4,12 @@ A tile is `[tokens, SLOTS, columns]`, where SLOTS is the number of streams, N, r
 outside a tensor are 0. Token indices are 64-bit, and so are all offsets made from them.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Block = tl.tensor
+Block: TypeAlias = tl.tensor
 
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
