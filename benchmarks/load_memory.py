@@ -5,12 +5,22 @@ import resource
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401 (imported before measuring)
+from transformers import AutoModelForCausalLM, LlamaConfig
 
-from hf_mhc import MHCForCausalLM
+from hf_mhc import MHCConfig, MHCForCausalLM
 
 
 def measure(loader: type[AutoModelForCausalLM | MHCForCausalLM], name: str) -> None:
+    # Each first runs a tiny model, so that the kernels' code is loaded before measuring.
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+        "num_hidden_layers": 1,
+        "vocab_size": 8,
+    }
+    with torch.no_grad():
+        MHCForCausalLM(MHCConfig(LlamaConfig(**sizes)))(torch.tensor([[1]]))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     model = loader.from_pretrained(name)
     # Weights are mapped from their file, and count only once they are read.

@@ -1,8 +1,7 @@
 """The parameters that connect one sublayer to the residual streams."""
 
 from collections.abc import Callable
-from operator import attrgetter, itemgetter
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,6 @@ from hf_mhc.manifolds.sinkhorn import Sinkhorn
 CONNECTION_NAMES = ("attn_hc", "ffn_hc")
 _FAVOURED_SHARE = 0.7
 _WEIGHT_NAMES = ("phi", "rmsnorm_alpha", "bias", "phi_res", "rmsnorm_alpha_res", "bias_res")
-_by_key, _by_attribute = itemgetter(*_WEIGHT_NAMES), attrgetter(*_WEIGHT_NAMES)
 
 
 def is_connection_key(key: str) -> bool:
@@ -69,9 +67,9 @@ class StreamConnection(nn.Module):
 
     def forward(self, source: Tensor | ops.Route, update: Tensor | None = None) -> tuple[Tensor, ops.Route]:
         """Read from streams, or from the previous sublayer's route once its `update` is written."""
-        # Attribute lookup on a module is slow enough to show in decoding. DataParallel's replicas have only that.
-        is_registered = len(self._parameters) == len(_WEIGHT_NAMES)
-        weights = ops.Weights._make(_by_key(self._parameters) if is_registered else _by_attribute(self))
+        # Attribute lookup on a module is slow enough to show in decoding, but DataParallel's replicas have only that.
+        stored: Any = self._parameters
+        weights = ops.Weights(*[stored[name] if name in stored else getattr(self, name) for name in _WEIGHT_NAMES])
         if isinstance(source, Tensor):
             return ops.read(source, weights, self.eps, self.manifold)
         assert update is not None

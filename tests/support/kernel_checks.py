@@ -54,7 +54,7 @@ class KernelChecks:
     )
     def test_any_stream_count_and_width(self, n, width):
         for dtype in self.dtypes:
-            self.check(self.inputs(tokens=(1, 19), n=n, width=width, dtype=dtype))
+            self.check(self.inputs(n=n, width=width, dtype=dtype))
 
     @pytest.mark.parametrize("tokens", [(1, 1), (0, 3), (2, 0), (3, 45)])
     def test_any_token_count(self, tokens):
