@@ -2,7 +2,32 @@
 
 from hf_mhc import manifolds
 from hf_mhc.config import MHCConfig
-from hf_mhc.models import MHCForCausalLM, MHCModel, retrofit
-from hf_mhc.training.optim import param_groups, prepare_trainer
+from hf_mhc.integrations.peft import get_peft_model
+from hf_mhc.models import (
+    Layout,
+    MHCForCausalLM,
+    MHCForSequenceClassification,
+    MHCForTokenClassification,
+    MHCModel,
+    check_layout,
+    register_layout,
+    retrofit,
+)
+from hf_mhc.training.optim import param_groups
+from hf_mhc.training.trainer import prepare_trainer
 
-__all__ = ["MHCConfig", "MHCForCausalLM", "MHCModel", "manifolds", "param_groups", "prepare_trainer", "retrofit"]
+__all__ = [
+    "Layout",
+    "MHCConfig",
+    "MHCForCausalLM",
+    "MHCForSequenceClassification",
+    "MHCForTokenClassification",
+    "MHCModel",
+    "check_layout",
+    "get_peft_model",
+    "manifolds",
+    "param_groups",
+    "prepare_trainer",
+    "register_layout",
+    "retrofit",
+]

@@ -20,7 +20,7 @@ from hf_mhc.models import MHCForCausalLM, loading
 from hf_mhc.training import data, evaluation, output, run
 from hf_mhc.training.recipe import load_recipe
 
-Result = str | dict[str, Any] | list[dict[str, Any]]
+Result = str | dict[str, Any] | list[dict[str, Any]] | None
 
 _BENCHMARK_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -46,7 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
         print(f"hf-mhc: error: {kind}{error}", file=sys.stderr)
         return 1
-    if isinstance(result, str):
+    if result is None:
+        pass
+    elif isinstance(result, str):
         print(result)
     elif args.json:
         print(json.dumps(result))
@@ -72,7 +74,11 @@ def _retrofit(args: argparse.Namespace) -> Result:
 
 
 def _train(args: argparse.Namespace) -> Result:
-    return run.train(load_recipe(args.recipe, args.overrides), args.overwrite)
+    metrics = run.train(load_recipe(args.recipe, args.overrides), args.overwrite)
+    state = PartialState()
+    state.wait_for_everyone()
+    state.destroy_process_group()
+    return metrics if state.is_main_process else None
 
 
 def _evaluate(args: argparse.Namespace) -> Result:
@@ -121,7 +127,9 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _load(args: argparse.Namespace) -> tuple[Any, Any]:
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype, trust_remote_code=False)
+    loader = MHCForCausalLM if loading.is_mhc_checkpoint(args.model) else AutoModelForCausalLM
+    chosen = {} if args.dtype == "auto" else {"dtype": args.dtype}
+    model = loader.from_pretrained(args.model, trust_remote_code=False, **chosen)
     return model.to(PartialState().device), AutoTokenizer.from_pretrained(args.model)
 
 
@@ -135,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hf-mhc", description="Hyper-connections for pretrained language models.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     shared: dict[str, dict[str, Any]] = {
-        "model": {"help": "a Hub name or a folder; plain or mHC"},
+        "model": {"help": "a Hub name or a folder; plain, mHC or an adapter"},
         "--dtype": {"default": "auto", "choices": ["auto", "float32", "bfloat16", "float16"]},
         "--json": {"action": "store_true", "help": "print the figures as JSON"},
         "--overwrite": {"action": "store_true", "help": "replace an earlier result"},

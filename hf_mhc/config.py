@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING, LlamaConfig, PreTrainedConfig
 
@@ -11,12 +11,18 @@ from hf_mhc import options
 FORMAT_VERSION = 1
 
 _SHIM_MODULE = "modeling_mhc"
-_AUTO_CLASSES = {"AutoConfig": "MHCConfig", "AutoModel": "MHCModel", "AutoModelForCausalLM": "MHCForCausalLM"}
+AUTO_CLASSES = {
+    "AutoConfig": "MHCConfig",
+    "AutoModel": "MHCModel",
+    "AutoModelForCausalLM": "MHCForCausalLM",
+    "AutoModelForSequenceClassification": "MHCForSequenceClassification",
+    "AutoModelForTokenClassification": "MHCForTokenClassification",
+}
 # A family's own class would find `text_config` and load the base without its connections. It stops at a
 # weights file that it cannot read, and prints that file's name.
 _PLAIN_LOAD_GUARD = {"transformers_weights": "(this is an mHC checkpoint: load it with hf_mhc.MHCForCausalLM)"}
-_OWN = frozenset(
-    {*options.DEFAULTS, "text_config", "base_model_name", "architectures", "transformers_version", "_name_or_path"}
+_OWN = frozenset(options.DEFAULTS).union(
+    ("text_config", "base_model_name", "architectures", "transformers_version", "_name_or_path", "_heterogeneity_spec")
 )
 # Transformers passes these to any config, although a config need not have them as attributes.
 _COMMON_ARGUMENTS = frozenset({"name_or_path", "attn_implementation", "experts_implementation", "quantization_config"})
@@ -34,9 +40,12 @@ class MHCConfig(PreTrainedConfig):
         sinkhorn_iters: The rounds of Sinkhorn normalisation.
         gating_init: The initial gain of the input-dependent part of each connection.
         checkpoint: Whether to recompute each layer's activations in the backward pass.
+        full_prec_under_bitnet: False makes the projections ternary, in a BitNet model.
     """
 
     model_type = "mhc"
+    # TRL reads this of any class that Transformers lacks. Once this package is imported, there is no code to fetch.
+    auto_map: ClassVar[dict[str, str]] = {}
 
     def __init__(
         self,
@@ -44,7 +53,7 @@ class MHCConfig(PreTrainedConfig):
         base_model_name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        _check_format(kwargs.pop("format_version", FORMAT_VERSION))
+        check_format(kwargs.pop("format_version", FORMAT_VERSION))
         chosen = options.pop_options(kwargs)
         super().__init__()
         self.__dict__.update(options.DEFAULTS | chosen, base_model_name=base_model_name)
@@ -60,6 +69,14 @@ class MHCConfig(PreTrainedConfig):
     def mhc_options(self) -> dict[str, Any]:
         """Every mHC option, by name."""
         return {name: getattr(self, name) for name in options.DEFAULTS}
+
+    @property
+    def per_layer_config(self) -> Any:
+        return self.text_config.per_layer_config
+
+    def validate(self) -> None:
+        """Options are checked as they are set, and the rest is the base's."""
+        self.text_config.validate()
 
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):
@@ -95,7 +112,7 @@ class MHCConfig(PreTrainedConfig):
         stored["text_config"].pop("auto_map", None)
         stored["text_config"].update(_PLAIN_LOAD_GUARD)
         stored["format_version"] = FORMAT_VERSION
-        stored["auto_map"] = {auto: f"{_SHIM_MODULE}.{name}" for auto, name in _AUTO_CLASSES.items()}
+        stored["auto_map"] = {auto: f"{_SHIM_MODULE}.{name}" for auto, name in AUTO_CLASSES.items()}
         return stored
 
     @classmethod
@@ -109,7 +126,7 @@ class MHCConfig(PreTrainedConfig):
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         """Write `config.json`, and the one-line module that `trust_remote_code=True` imports."""
         super().save_pretrained(save_directory, push_to_hub, **kwargs)
-        shim = f"from hf_mhc import {', '.join(sorted(_AUTO_CLASSES.values()))}\n"
+        shim = f"from hf_mhc import {', '.join(sorted(AUTO_CLASSES.values()))}\n"
         Path(save_directory, f"{_SHIM_MODULE}.py").write_text(shim, encoding="utf-8")
 
     @classmethod
@@ -117,7 +134,7 @@ class MHCConfig(PreTrainedConfig):
         """Do nothing: registration would make every later save copy this package's source."""
 
 
-def _check_format(version: Any) -> None:
+def check_format(version: Any) -> None:
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise ValueError(
             f"This checkpoint has mHC format version {version!r}, and this hf-mhc reads up to version "

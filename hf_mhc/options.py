@@ -10,6 +10,7 @@ DEFAULTS: dict[str, Any] = {
     "sinkhorn_iters": 20,
     "gating_init": 0.01,
     "checkpoint": False,
+    "full_prec_under_bitnet": True,
     "manifold": "sinkhorn",
 }
 # These change how a model runs, not what it computes, so they may differ from a checkpoint's.
@@ -22,7 +23,6 @@ _ONLY_VALUE: dict[str, Any] = {
     "connection": "streams",
     "boundary": "mean",
     "dynamic": True,
-    "full_prec_under_bitnet": True,
     "use_mixture_of_depths": False,
 }
 _NOT_BUILT = ("history_size", "mixing_temperature", "identity_floor")
@@ -39,6 +39,16 @@ def validate(options: Mapping[str, Any]) -> dict[str, Any]:
 def pop_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     """Take the mHC options out of `kwargs`, validated."""
     return validate({name: kwargs.pop(name) for name in sorted(NAMES & kwargs.keys())})
+
+
+def refuse_contradiction(source: Any, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuse options under which the connections saved in `source` would compute something else."""
+    for name, value in wanted.items():
+        if name not in RUN_TIME and value != saved.get(name, value):
+            raise ValueError(
+                f"{str(source)!r} was saved with {name}={saved[name]!r}, and its connections do not fit "
+                f"{name}={value!r}. Leave the option out, or retrofit the plain base model with it."
+            )
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:

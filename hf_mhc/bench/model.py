@@ -5,19 +5,19 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
+import peft
 import torch
-from peft import LoraConfig
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel
 
+from hf_mhc import compat
 from hf_mhc.bench.contenders import Settings, move, on_reference
 from hf_mhc.bench.measure import Figure, Work, memory_figures, peak_bytes, race
 from hf_mhc.connections import CONNECTION_NAMES
-from hf_mhc.integrations.peft import add_lora
+from hf_mhc.integrations.peft import get_peft_model
 from hf_mhc.models import retrofit
 
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 16
-_CACHE_ARGUMENT = "cache"
 
 
 def training_step(settings: Settings) -> list[Figure]:
@@ -42,7 +42,7 @@ def decoding(settings: Settings) -> list[Figure]:
     def prepare(model: PreTrainedModel) -> Work:
         ids = _ids(settings, model, _PROMPT_TOKENS + _NEW_TOKENS)
         cache = DynamicCache(config=model.config)
-        arguments = {"use_cache": True, _CACHE_ARGUMENT: cache}
+        arguments = {"use_cache": True, compat.cache_argument(model.get_decoder()): cache}
         model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], **arguments)
 
         @torch.no_grad()
@@ -70,7 +70,7 @@ def memory(settings: Settings) -> list[Figure]:
     models = _models(settings)
     figures = memory_figures("training memory", {name: peak(model) for name, model in models.items()})
     for model in models.values():
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        compat.enable_checkpointing(model)
     return figures + memory_figures("checkpointed memory", {name: peak(model) for name, model in models.items()})
 
 
@@ -93,10 +93,10 @@ def _models(settings: Settings) -> dict[str, PreTrainedModel]:
     for name, module in mhc.named_modules():
         if name.endswith(CONNECTION_NAMES):
             move(module)
-    models = {"plain": plain, "mHC": mhc}
     if settings.lora:
-        return {name: add_lora(model, LoraConfig(r=8, target_modules="all-linear")) for name, model in models.items()}
-    return models
+        lora = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+        mhc, plain = get_peft_model(mhc, lora), peft.get_peft_model(plain, lora)
+    return {"plain": plain, "mHC": mhc}
 
 
 def _trainer(model: PreTrainedModel, ids: Tensor) -> Work:

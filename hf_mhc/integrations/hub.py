@@ -7,7 +7,8 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import EntryNotFoundError
 
-from hf_mhc.config import MHCConfig
+from hf_mhc.config import AUTO_CLASSES, MHCConfig
+from hf_mhc.integrations.adapter_files import SIDECAR
 
 TAGS = ("mhc", "hf-mhc")
 
@@ -19,9 +20,9 @@ _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def describe(card: ModelCard, config: MHCConfig, repo_id: str) -> ModelCard:
-    """Put the mHC section into `card`, keeping what its author wrote."""
-    section = _section(config, repo_id)
+def describe(card: ModelCard, config: MHCConfig, repo_id: str, adapted_class: str | None = None) -> ModelCard:
+    """Put the mHC section into `card`, keeping what its author wrote. For an adapter, name the class that loads it."""
+    section = _section(config, repo_id, adapted_class)
     if _SECTION.search(card.text):
         card.text = _SECTION.sub(lambda _: section, card.text, count=1)
     elif not card.text.strip() or card.text.lstrip().startswith(_PLACEHOLDER_TITLE):
@@ -29,35 +30,47 @@ def describe(card: ModelCard, config: MHCConfig, repo_id: str) -> ModelCard:
     else:
         card.text = f"{card.text.rstrip()}\n\n{section}\n"
     card.data["library_name"] = card.data.get("library_name") or "transformers"
-    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or []), *TAGS]))
+    tags = [tag for tag in card.data.get("tags") or [] if not tag.startswith("base_model:adapter:")]
+    card.data["tags"] = list(dict.fromkeys([*tags, *TAGS]))
+    # PEFT names a local base by its path, which the Hub rejects.
+    if isinstance(card.data.get("base_model"), str) and Path(card.data["base_model"]).is_dir():
+        card.data["base_model"] = None
     if _HUB_NAME.fullmatch(config.base_model_name or ""):
         card.data["base_model"] = card.data.get("base_model") or config.base_model_name
     return card
 
 
-def update_card_file(folder: str | os.PathLike[str], config: MHCConfig, repo_id: str) -> None:
+def update_card_file(
+    folder: str | os.PathLike[str], config: MHCConfig, repo_id: str, adapted_class: str | None = None
+) -> None:
     """Put the mHC section into the card that is in `folder`."""
     path = Path(folder, _CARD_FILE)
-    describe(ModelCard.load(path), config, repo_id).save(path)
+    describe(ModelCard.load(path), config, repo_id, adapted_class).save(path)
 
 
 def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: str | None = None) -> str:
-    """Upload the files of a saved mHC model, with its card, in one commit. Returns the repository's address."""
+    """Upload the files of a saved mHC model or adapter, with its card, in one commit. Returns the repository's address."""
     stored = MHCConfig.get_config_dict(folder)[0] if folder.is_dir() else {}
     files = {path.name: path for path in folder.glob("[!.]*") if path.is_file()}
-    if stored.get("model_type") != MHCConfig.model_type or not any(map(_WEIGHTS_FILE.fullmatch, files)):
+    is_model = stored.get("model_type") == MHCConfig.model_type and any(map(_WEIGHTS_FILE.fullmatch, files))
+    if not is_model and not {SIDECAR, "adapter_model.safetensors"} <= files.keys():
         raise ValueError(
             f"{str(folder)!r} holds no saved mHC model. Give a folder written by hf-mhc train or hf-mhc retrofit."
         )
-    config = MHCConfig.from_dict(stored)
     api = HfApi(token=token)
     url = api.create_repo(repo_id, private=private, exist_ok=True)
     try:
         card = ModelCard.load(files.pop(_CARD_FILE, url.repo_id), token=token)
     except EntryNotFoundError:
         card = ModelCard("---\n{}\n---\n")
+    if is_model:
+        describe(card, MHCConfig.from_dict(stored), url.repo_id)
+    else:  # An adapter's card has its section, written for the folder's name.
+        card.text = re.sub(
+            r"(?m)^(model = MHC\w+\.from_pretrained)\(.*\)$", lambda m: f"{m[1]}({url.repo_id!r})", card.text
+        )
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
-        CommitOperationAdd(_CARD_FILE, str(describe(card, config, url.repo_id)).encode()),
+        CommitOperationAdd(_CARD_FILE, str(card).encode()),
         *(CommitOperationAdd(name, path) for name, path in sorted(files.items())),
         # Loaders prefer an earlier single file to new shards.
         *(
@@ -70,11 +83,18 @@ def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: 
     return str(url)
 
 
-def _section(config: MHCConfig, repo_id: str) -> str:
+def _section(config: MHCConfig, repo_id: str, adapted_class: str | None) -> str:
     family = config.text_config.model_type
     origin = f"retrofitted from {_as_code(config.base_model_name)}" if config.base_model_name else "built from a config"
     rows = "\n".join(f"| `{name}` | {value} |" for name, value in config.mhc_options.items())
-    auto_class = "AutoModel" if config.architectures == ["MHCModel"] else "AutoModelForCausalLM"
+    if adapted_class:
+        loader, imports = adapted_class, f"from hf_mhc import {adapted_class}"
+        remark = "This is an adapter: the call loads its base too, and returns a `PeftModel`."
+    else:
+        loader = next((auto for auto, name in AUTO_CLASSES.items() if [name] == config.architectures), None)
+        loader = loader or "AutoModelForCausalLM"
+        imports = f"import hf_mhc  # registers the model type\nfrom transformers import {loader}"
+        remark = "`trust_remote_code=True` does the import for you."
     return f"""{_BEGIN}
 ## Hyper-connections
 
@@ -87,13 +107,12 @@ A {family} model with manifold-constrained hyper-connections ([mHC](https://arxi
 It needs the hf-mhc package. Install that from a clone of its repository, with `pip install ./hf-mhc`. Then:
 
 ```python
-import hf_mhc  # registers the model type
-from transformers import {auto_class}
+{imports}
 
-model = {auto_class}.from_pretrained({repo_id!r})
+model = {loader}.from_pretrained({repo_id!r})
 ```
 
-`trust_remote_code=True` does the import for you.
+{remark}
 {_END}"""
 
 

@@ -1,4 +1,4 @@
-"""Tell the user, at an optimizer's first step, when it gives the connections a rate too low to move them."""
+"""Tell the user, at an optimizer's first step, when it leaves the connections out, or is too slow to move them."""
 
 import functools
 import warnings
@@ -38,6 +38,15 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for name, parameter in model.named_parameters()
         if is_connection_key(name) and parameter.requires_grad
     }
+    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for model in _models:
+        own = {id(parameter): name for name, parameter in model.named_parameters()}
+        if not connections & own.keys() and any(".lora_" in own[key] for key in trained & own.keys()):
+            warnings.warn(
+                "LoRA trains, but the mHC connections are frozen and will not be saved. Call "
+                "hf_mhc.prepare_trainer(trainer) before training, or wrap the model with hf_mhc.get_peft_model.",
+                stacklevel=1,
+            )
     # During warm-up, "lr" is below the peak that schedulers keep as "initial_lr".
     rates = [
         group.get("max_lr", group.get("initial_lr", group.get("lr")))

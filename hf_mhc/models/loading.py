@@ -11,12 +11,12 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from hf_mhc import options
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import CONNECTION_NAMES, is_connection_key
+from hf_mhc.integrations.adapter_files import HUB_ARGUMENTS, describe_base
 from hf_mhc.models.families import layout_of
 from hf_mhc.models.layer import add_connections
 
 Source = str | os.PathLike[str] | None
 
-HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _LOADER_SETTINGS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "fusion_config")
 
 
@@ -28,7 +28,11 @@ def public_name(name_or_path: Source) -> str | None:
     return path.resolve().name if path.is_dir() else str(name_or_path)
 
 
-def is_mhc_checkpoint(source: Source) -> bool:
+def is_mhc_checkpoint(source: str) -> bool:
+    """Whether `source` holds connections: as a whole model, or as an adapter."""
+    adapter = describe_base(source, {})
+    if adapter is not None:
+        return bool(adapter["options"])
     return bool(PreTrainedConfig.get_config_dict(source)[0].get("model_type") == MHCConfig.model_type)
 
 
@@ -57,7 +61,7 @@ def resolve_config(source: Source, kwargs: dict[str, Any]) -> tuple[MHCConfig, b
 
     wanted = config.mhc_options | chosen
     if has_connections:
-        _refuse_contradiction(source, MHCConfig.from_dict(stored).mhc_options, wanted)
+        options.refuse_contradiction(source, MHCConfig.from_dict(stored).mhc_options, wanted)
     else:
         config.base_model_name = config.base_model_name or public_name(source)
     # As in Transformers, an argument that names a setting of the config overrides it.
@@ -67,9 +71,17 @@ def resolve_config(source: Source, kwargs: dict[str, Any]) -> tuple[MHCConfig, b
 
 
 def load_family_model(
-    family: type[PreTrainedModel], source: Source, config: MHCConfig, has_connections: bool, **kwargs: Any
+    family: type[PreTrainedModel],
+    source: Source,
+    config: MHCConfig,
+    has_connections: bool,
+    new_head: bool,
+    **kwargs: Any,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """An instance of `family` with the checkpoint's tensors, connections included, and the loading report."""
+    """An instance of `family` with the checkpoint's tensors, connections included, and the loading report.
+
+    With `new_head`, the checkpoint need hold only the backbone.
+    """
 
     def build(self: PreTrainedModel, text_config: PreTrainedConfig, **unused: Any) -> None:
         for name in unused:
@@ -78,29 +90,20 @@ def load_family_model(
         # The loader works on a copy of the config, and the layers hold that copy.
         config.text_config = text_config
         if has_connections:
-            add_connections(self.base_model, config)
+            add_connections(self, config)
             self._keep_in_fp32_modules_strict.update(CONNECTION_NAMES)
 
     # Transformers finds a family's conversions by the name and the module of its class.
     loader: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
     model, report = loader.from_pretrained(source, config=config.text_config, output_loading_info=True, **kwargs)
     model.__class__ = family
-    _refuse_incomplete(source, report, has_connections)
+    _refuse_incomplete(source, report, has_connections, f"{model.base_model_prefix}." if new_head else "")
     return model, report
 
 
-def _refuse_contradiction(source: Source, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
-    for name, value in wanted.items():
-        if name not in options.RUN_TIME and value != saved[name]:
-            raise ValueError(
-                f"{str(source)!r} was saved with {name}={saved[name]!r}, and its connections do not fit "
-                f"{name}={value!r}. Leave the option out, or retrofit the plain base model with it."
-            )
-
-
-def _refuse_incomplete(source: Source, report: dict[str, Any], has_connections: bool) -> None:
+def _refuse_incomplete(source: Source, report: dict[str, Any], has_connections: bool, needed_prefix: str) -> None:
     misshapen = [key for key, *_ in report["mismatched_keys"] if is_connection_key(key)]
-    if missing := [*report["missing_keys"], *misshapen]:
+    if missing := [key for key in (*report["missing_keys"], *misshapen) if key.startswith(needed_prefix)]:
         raise ValueError(
             f"{str(source)!r} lacks {_some(missing)}, which would silently get fresh values. "
             "Copy or download the whole checkpoint again."

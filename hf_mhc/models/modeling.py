@@ -10,22 +10,27 @@ from typing import Any, ClassVar, Self
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     MODEL_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     GenerationMixin,
     PreTrainedModel,
 )
 
+from hf_mhc import compat
+from hf_mhc import options as mhc_options
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import StreamConnection, collapse
-from hf_mhc.integrations import hub, slow_rate_warning
+from hf_mhc.connections import CONNECTION_NAMES, Connection, collapse
+from hf_mhc.integrations import adapter_files, hub, peft, slow_rate_warning
 from hf_mhc.mixins import combine, mix_into
 from hf_mhc.models import loading
 from hf_mhc.models.families import layout_of
-from hf_mhc.models.layer import MHCLayer, add_connections
-from hf_mhc.options import validate
+from hf_mhc.models.layer import MHCLayer, add_connections, backbone_of
 
 
 class MHCPreTrainedModel(PreTrainedModel):
@@ -35,6 +40,16 @@ class MHCPreTrainedModel(PreTrainedModel):
     config: MHCConfig
     family_classes: ClassVar[Any]
     host_class: ClassVar[type[PreTrainedModel]]
+    peft_task_type: ClassVar[str]
+
+    @property
+    def name_or_path(self) -> str:
+        # PEFT reads the instance's dictionary instead, where a retrofit keeps the guard against Auto classes.
+        return str(self.config.name_or_path)
+
+    @name_or_path.setter
+    def name_or_path(self, value: str) -> None:
+        self.config.name_or_path = vars(self)["name_or_path"] = value
 
     def __new__(cls, config: MHCConfig | None = None, *args: Any, **kwargs: Any) -> Self:
         if hasattr(cls, "host_class"):
@@ -49,23 +64,43 @@ class MHCPreTrainedModel(PreTrainedModel):
     def __init__(self, config: MHCConfig) -> None:
         # Built as its family, the base gets the weights that a plain model would from the same seed.
         self.__dict__.update(vars(self.host_class(config.text_config)))
-        add_connections(self.base_model, config)
+        add_connections(self, config)
         self._finish(config)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: loading.Source, **kwargs: Any) -> Any:
-        """Load an mHC checkpoint, or retrofit a plain one.
+        """Load an mHC checkpoint, retrofit a plain one, or load an adapter on its base as a PeftModel.
 
-        Takes the mHC options, and the arguments of `PreTrainedModel.from_pretrained`.
+        Takes the mHC options, the arguments of `PreTrainedModel.from_pretrained`, and for an adapter `is_trainable`.
         """
         source = pretrained_model_name_or_path
+        if source is not None and (base := adapter_files.describe_base(source, kwargs)):
+            return cls._from_adapter(source, base, kwargs)
         with_report = kwargs.pop("output_loading_info", False)
         config, has_connections = loading.resolve_config(source, kwargs)
-        model, report = loading.load_family_model(cls._family_class(config), source, config, has_connections, **kwargs)
-        if not has_connections:
-            add_connections(model.base_model, config)
-        cls._take_over(model, config)
+        family, new_head = cls._family_class(config), cls.peft_task_type.endswith("_CLS")
+        model, report = loading.load_family_model(family, source, config, has_connections, new_head, **kwargs)
+        if has_connections:
+            cls._take_over(model, config)
+        else:
+            cls._retrofit(model, config)
         return (model, report) if with_report else model
+
+    @classmethod
+    def _from_adapter(cls, source: str | os.PathLike[str], base: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+        mhc_options.refuse_contradiction(source, base["options"], mhc_options.pop_options(dict(kwargs)))
+        for_adapter = {name: kwargs[name] for name in (*adapter_files.HUB_ARGUMENTS, "is_trainable") if name in kwargs}
+        for_base = {name: value for name, value in kwargs.items() if name not in ("subfolder", "is_trainable")}
+        for_base = base["options"] | base["settings"] | for_base | {"revision": base["revision"]}
+        model = cls.from_pretrained(base["base_model_name_or_path"], **for_base)
+        if base.get("vocab_size", model.config.vocab_size) != model.config.vocab_size:
+            model.resize_token_embeddings(base["vocab_size"])
+        return peft.load_adapter(model, source, **for_adapter)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers, but by default under the keys of `state_dict()`, the only ones that Trainer resumes."""
+        kwargs.setdefault("save_original_format", getattr(self, "is_quantized", False))
+        return super().save_pretrained(save_directory, *args, **kwargs)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
@@ -73,8 +108,29 @@ class MHCPreTrainedModel(PreTrainedModel):
 
     @classmethod
     def _family_class(cls, config: MHCConfig) -> type[PreTrainedModel]:
-        layout_of(config.text_config.model_type)
-        return cls.family_classes[type(config.text_config)]
+        base = config.text_config
+        layout_of(base.model_type, base)
+        if type(base) not in cls.family_classes:
+            raise ValueError(
+                f"Transformers has no class like {cls.__name__} for the model type {base.model_type!r}. "
+                "Use MHCForCausalLM, or put your own head on MHCModel."
+            )
+        return cls.family_classes[type(base)]
+
+    @classmethod
+    def _retrofit(cls, model: PreTrainedModel, config: MHCConfig) -> None:
+        add_connections(model, config)
+        cls._take_over(model, config)
+        vars(model)["name_or_path"] = adapter_files.PLAIN_BASE_GUARD
+
+    # Transformers answers these two from the source of the class's module.
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        return bool(cls.host_class._can_set_attn_implementation())
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return bool(cls.host_class._can_set_experts_implementation())
 
     @classmethod
     def _take_over(cls, model: PreTrainedModel, config: MHCConfig) -> None:
@@ -90,17 +146,21 @@ class MHCPreTrainedModel(PreTrainedModel):
         PreTrainedModel.__init__(self, config)
         self.__dict__.update(state, config=config)
         self.add_model_tags(list(hub.TAGS))
-        if self.base_model is not self:
-            MHCModel._take_over(self.base_model, config)
+        # accelerate makes an FSDP shard group of each of these classes. A group has one dtype, and connections are fp32.
+        connections = {type(module).__name__ for module in self.modules() if isinstance(module, Connection)}
+        self._no_split_modules = {*(self._no_split_modules or ()), *connections}
+        self._keep_in_fp32_modules_strict = {*(self._keep_in_fp32_modules_strict or ()), *CONNECTION_NAMES}
+        if backbone_of(self) is not self:
+            MHCModel._take_over(backbone_of(self), config)
             return
         slow_rate_warning.watch(self)
         if config.checkpoint:
-            self.activation_checkpointing_enable({"use_reentrant": False})
+            compat.enable_checkpointing(self)
             # Only reentrant checkpointing needs this hook, which does not pickle.
             self.disable_input_require_grads()
 
     def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, StreamConnection):
+        if isinstance(module, Connection):
             module.reset_parameters()
         else:
             super()._init_weights(module)
@@ -120,6 +180,7 @@ class MHCModel(MHCPreTrainedModel):
     """
 
     family_classes = MODEL_MAPPING
+    peft_task_type = "FEATURE_EXTRACTION"
 
     def forward(self, *args: Any, output_streams: bool = False, **kwargs: Any) -> Any:
         return_dict = kwargs.pop("return_dict", None)
@@ -135,6 +196,21 @@ class MHCForCausalLM(MHCPreTrainedModel, GenerationMixin):
     """A causal language model with mHC. Its `forward` and `generate` are the base family's."""
 
     family_classes = MODEL_FOR_CAUSAL_LM_MAPPING
+    peft_task_type = "CAUSAL_LM"
+
+
+class MHCForSequenceClassification(MHCPreTrainedModel):
+    """The base family's sequence classifier with mHC. With `num_labels=1`, it is a reward model."""
+
+    family_classes = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    peft_task_type = "SEQ_CLS"
+
+
+class MHCForTokenClassification(MHCPreTrainedModel):
+    """The base family's token classifier with mHC."""
+
+    family_classes = MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
+    peft_task_type = "TOKEN_CLS"
 
 
 def retrofit(model: PreTrainedModel, **options: Any) -> MHCPreTrainedModel:
@@ -151,14 +227,15 @@ def retrofit(model: PreTrainedModel, **options: Any) -> MHCPreTrainedModel:
         raise ValueError(
             f"retrofit takes a Transformers model, not a {type(model).__name__}. Retrofit first, then wrap it."
         )
-    config = MHCConfig(model.config, loading.public_name(model.name_or_path), **validate(options))
-    for public in (MHCForCausalLM, MHCModel):
-        if type(model) is public._family_class(config):
-            add_connections(model.base_model, config)
-            public._take_over(model, config)
+    config = MHCConfig(model.config, loading.public_name(model.name_or_path), **mhc_options.validate(options))
+    layout_of(model.config.model_type, model.config)
+    for public in (MHCForCausalLM, MHCModel, MHCForSequenceClassification, MHCForTokenClassification):
+        if type(model) is public.family_classes.get(type(model.config), None):
+            public._retrofit(model, config)
             return model
     raise ValueError(
-        f"retrofit does not support {type(model).__name__}. Load the model with AutoModelForCausalLM or AutoModel."
+        f"retrofit does not support {type(model).__name__}. Load the model with AutoModelForCausalLM, AutoModel, "
+        "AutoModelForSequenceClassification or AutoModelForTokenClassification."
     )
 
 
@@ -169,3 +246,5 @@ def _collapsed(state: Tensor | None) -> Tensor | None:
 AutoConfig.register(MHCConfig.model_type, MHCConfig)
 AutoModel.register(MHCConfig, MHCModel)
 AutoModelForCausalLM.register(MHCConfig, MHCForCausalLM)
+AutoModelForSequenceClassification.register(MHCConfig, MHCForSequenceClassification)
+AutoModelForTokenClassification.register(MHCConfig, MHCForTokenClassification)

@@ -27,6 +27,10 @@ class Route(NamedTuple):
     unit_sums: bool
     backend: str
 
+    def without_mixing(self, written: Tensor) -> "Route":
+        """The route by which to add a second update to the result of this one's write."""
+        return self._replace(streams=written, gates=self.gates[..., : 2 * written.shape[-2]].contiguous())
+
     @property
     def pre(self) -> Tensor:
         return self.gates[..., : self.streams.shape[-2]]

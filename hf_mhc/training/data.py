@@ -51,9 +51,17 @@ def first_rows(rows: datasets.Dataset, limit: int | None) -> datasets.Dataset:
 
 
 def load_texts(source: str, template: str, split: str, subset: str | None = None) -> datasets.Dataset:
-    """A data set with one column, `text`: each row of `source` put into `template`. Blank rows are dropped."""
+    """A data set with one column, `text`: each row of `source` put into `template`. Blank rows are dropped.
+
+    Conversations stay in their column, `messages`, for the tokenizer's chat template.
+    """
     fields = _template_fields(template)
     rows = _load_rows(source, split, subset)
+    if "messages" in rows.column_names and template in (
+        "{messages}",
+        None if "text" in rows.column_names else "{text}",
+    ):
+        return _conversations(rows, source)
     if absent := [field for field in fields if field not in rows.column_names]:
         raise ValueError(
             f"{source} has no column {absent[0]!r}; its columns are {rows.column_names}. "
@@ -81,14 +89,38 @@ def load_texts(source: str, template: str, split: str, subset: str | None = None
     return texts
 
 
+def _conversations(rows: datasets.Dataset, source: str) -> datasets.Dataset:
+    def has_turns(messages: Any, index: int) -> bool:
+        if messages and not all(isinstance(turn, dict) and turn.get("role") and "content" in turn for turn in messages):
+            raise ValueError(
+                f"Row {index + 1} of {source} is not a conversation. Write messages as a list, in JSON or Parquet, "
+                'such as [{"role": "user", "content": "Hello"}].'
+            )
+        return bool(messages)
+
+    return rows.select_columns("messages").filter(
+        has_turns, input_columns="messages", with_indices=True, desc="Reading"
+    )
+
+
 def tokenize(
     texts: datasets.Dataset, tokenizer: PreTrainedTokenizerBase, max_length: int, pack: bool = False
 ) -> datasets.Dataset:
     """Each text with an end token, cut to `max_length`; or with `pack`, all of them joined and split into blocks."""
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
-    def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        rows = [ids if ids[-1:] == end else ids + end for ids in tokenizer(batch["text"], verbose=False)["input_ids"]]
+    if "messages" in texts.column_names and tokenizer.chat_template is None:
+        raise ValueError(
+            "The data holds conversations, but the tokenizer has no chat template. Use an instruct model, or its "
+            "tokenizer as model.tokenizer."
+        )
+
+    def encode(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        if "messages" in batch:
+            rows = tokenizer.apply_chat_template(batch["messages"], return_dict=True)["input_ids"]
+        else:
+            rows = tokenizer(batch["text"], verbose=False)["input_ids"]
+            rows = [ids if ids[-1:] == end else ids + end for ids in rows]
         if pack:
             joined = list(chain.from_iterable(rows))
             rows = [joined[start : start + max_length] for start in range(0, len(joined), max_length)]

@@ -1,20 +1,13 @@
 """Learning rates for the connections, which hardly move at the rates that suit the base model."""
 
-import functools
 import math
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from hf_mhc import options
-from hf_mhc.config import MHCConfig
 from hf_mhc.connections import is_connection_key
-from hf_mhc.integrations import hub
-
-if TYPE_CHECKING:
-    from transformers import Trainer
 
 RATES_ALONE = {"phi": 3e-3, "bias": 3e-2, "alpha": 1e-2}
 RATES_BESIDE_OTHER_WEIGHTS = {"phi": 1e-3, "bias": 3e-3, "alpha": 1e-3}
@@ -35,42 +28,6 @@ def param_groups(
         *_connection_groups(model, weight_decay, connection_lr),
     ]
     return [group for group in groups if group["params"]]
-
-
-def prepare_trainer(trainer: "Trainer", connection_lr: Mapping[str, float] | None = None) -> "Trainer":
-    """Give the connections their own rates in `trainer`, and add the mHC section to its model card.
-
-    Call it before `train`. Everything else follows the trainer's arguments. Returns `trainer`.
-    """
-    if not isinstance(getattr(trainer.model, "config", None), MHCConfig):
-        raise ValueError(
-            "This trainer's model has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it."
-        )
-    if trainer.optimizer is not None:
-        raise ValueError(
-            "This trainer already has an optimizer. Call prepare_trainer before training and pass no optimizer, "
-            "or build yours from hf_mhc.param_groups(model)."
-        )
-    check_rates(connection_lr or {})
-    create_optimizer, create_model_card = trainer.create_optimizer, trainer.create_model_card
-
-    @functools.wraps(create_optimizer)
-    def create_with_rates(*args: Any, **kwargs: Any) -> Any:
-        is_new = trainer.optimizer is None
-        optimizer = create_optimizer(*args, **kwargs)
-        if is_new:
-            _regroup(optimizer, _connection_groups(trainer.model, trainer.args.weight_decay, connection_lr))
-        return optimizer
-
-    @functools.wraps(create_model_card)
-    def create_with_section(*args: Any, **kwargs: Any) -> None:
-        create_model_card(*args, **kwargs)
-        if trainer.is_world_process_zero():
-            folder = trainer.args.output_dir
-            hub.update_card_file(folder, trainer.model.config, trainer.hub_model_id or Path(folder).name)
-
-    trainer.create_optimizer, trainer.create_model_card = create_with_rates, create_with_section
-    return trainer
 
 
 def check_rates(connection_lr: Mapping[str, float]) -> None:
@@ -101,8 +58,9 @@ def _connection_groups(
     ]
 
 
-def _regroup(optimizer: Any, groups: list[dict[str, Any]]) -> None:
-    """Move the parameters in `groups` out of the groups that hold them now."""
+def regroup(optimizer: Any, model: nn.Module, weight_decay: float, connection_lr: Mapping[str, float] | None) -> None:
+    """Move the connections out of the groups that hold them now, into groups with their own rates."""
+    groups = _connection_groups(model, weight_decay, connection_lr)
     moved = {id(p) for group in groups for p in group["params"]}
     for group in optimizer.param_groups:
         group["params"] = [p for p in group["params"] if id(p) not in moved]

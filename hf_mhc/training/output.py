@@ -5,7 +5,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
+_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "config.json")
+_ADAPTER = ("adapter_model.safetensors", "adapter_config.json", "mhc_config.json")
 
 
 def refuse_occupied(folder: Path, overwrite: bool) -> None:
@@ -28,8 +29,8 @@ def staged(folder: Path) -> Iterator[Path]:
         for relative in sorted(written):
             (folder / relative).parent.mkdir(exist_ok=True)
             (scratch / relative).replace(folder / relative)
-    # An earlier result's weights, sharded differently, could be loaded in place of the new ones.
-    for pattern in _WEIGHTS:
+    # An earlier result's weights, sharded differently or as an adapter, could be loaded in place of the new ones.
+    for pattern in _WEIGHTS + _ADAPTER:
         for path in folder.glob(pattern):
             if path.relative_to(folder) not in written:
                 path.unlink()

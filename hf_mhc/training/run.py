@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig
+import datasets
+import peft
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -13,19 +14,21 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
     set_seed,
 )
 
-from hf_mhc import options
+from hf_mhc import compat, options
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import is_connection_key
 from hf_mhc.integrations import hub
-from hf_mhc.integrations.peft import add_lora
+from hf_mhc.integrations.peft import get_peft_model
 from hf_mhc.models import MHCForCausalLM, loading
 from hf_mhc.training import data, optim, output
 from hf_mhc.training.evaluation import mean_loss
 from hf_mhc.training.recipe import ModelSection, Recipe
+from hf_mhc.training.trainer import prepare_trainer
 
 _LEARNING_RATES = {"connections": optim.RATES_ALONE["phi"], "lora": 1e-3, "full": 1e-4}
 _RATE_FROM_SCRATCH = 1e-3
@@ -47,7 +50,7 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
     output.refuse_occupied(folder, overwrite or bool(recipe.training.get("resume_from_checkpoint")))
     # The push comes at the end, and is of the exported model.
     args = TrainingArguments(**recipe.training | {"push_to_hub": False})
-    lora = LoraConfig(**recipe.lora) if recipe.tune == "lora" else None
+    lora = peft.LoraConfig(**recipe.lora) if recipe.tune == "lora" else None
 
     with args.main_process_first():
         texts = data.load_splits(recipe.data)
@@ -62,8 +65,10 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
     if recipe.tune == "connections":
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(is_connection_key(name))
+    if lora:
+        model = (get_peft_model if recipe.model.mhc_enabled else peft.get_peft_model)(model, lora)
     trainer = Trainer(
-        model=add_lora(model, lora) if lora else model,
+        model=model,
         args=args,
         train_dataset=train_set,
         eval_dataset=held_out,
@@ -71,28 +76,45 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
         processing_class=tokenizer,
     )
     if recipe.model.mhc_enabled:
-        optim.prepare_trainer(trainer, recipe.connection_lr)
+        prepare_trainer(trainer, recipe.connection_lr)
 
     metrics: dict[str, Any] = {"trained_parameters": trainer.get_num_trainable_parameters()}
-    metrics["eval_loss_before"] = mean_loss(model, held_out, args.per_device_eval_batch_size)
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    if is_sharded:
+        trainer.add_callback(_LossBefore(trainer, held_out, metrics))
+    else:
+        metrics["eval_loss_before"] = mean_loss(model, held_out, args.per_device_eval_batch_size)
     metrics |= trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
-    if lora:
-        model = trainer.model.merge_and_unload()
+    # Shards cannot be merged, so there the result is the adapter.
+    if lora and not is_sharded:
+        model = model.merge_and_unload()
     metrics["eval_loss"] = mean_loss(model, held_out, args.per_device_eval_batch_size)
     if not math.isfinite(metrics["eval_loss"]):
         raise ValueError("Training diverged: the held-out loss is not finite, so nothing was saved. Lower the rates.")
 
+    # Every process takes part in gathering the shards.
+    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped) if is_sharded else None
     if trainer.is_world_process_zero():
         # Trainer turns the cache off in the config, where it would be saved.
         model.config.use_cache = use_cache
         with output.staged(folder) as scratch:
-            model.save_pretrained(scratch)
+            model.save_pretrained(scratch, state_dict=weights)
             tokenizer.save_pretrained(scratch)
             recipe.save(scratch / "recipe.yaml")
             (scratch / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
         if recipe.training.get("push_to_hub"):
             hub.push_folder(folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.hub_token)
     return metrics
+
+
+class _LossBefore(TrainerCallback):
+    """A sharded model can run only once Trainer has prepared it."""
+
+    def __init__(self, trainer: Trainer, held_out: datasets.Dataset, metrics: dict[str, Any]) -> None:
+        self.trainer, self.held_out, self.metrics = trainer, held_out, metrics
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        self.metrics["eval_loss_before"] = mean_loss(self.trainer.model, self.held_out, args.per_device_eval_batch_size)
 
 
 def _with_defaults(recipe: Recipe) -> Recipe:
@@ -115,8 +137,9 @@ def _load_model(section: ModelSection, tokenizer: PreTrainedTokenizerBase) -> Pr
     if section.config is not None:
         return _new_model(section, section.config, tokenizer)
     if section.mhc_enabled:
-        return MHCForCausalLM.from_pretrained(section.name_or_path, dtype=section.dtype, **section.mhc_options)
-    if loading.is_mhc_checkpoint(section.name_or_path):
+        model = MHCForCausalLM.from_pretrained(section.name_or_path, dtype=section.dtype, **section.mhc_options)
+        return model.merge_and_unload().requires_grad_() if isinstance(model, peft.PeftModel) else model
+    if loading.is_mhc_checkpoint(str(section.name_or_path)):
         raise ValueError(
             f"{section.name_or_path!r} has mHC, but the recipe has it off. Set model.mhc.enabled to true, "
             "or name the plain base model."
@@ -142,5 +165,5 @@ def _new_model(section: ModelSection, fields: dict[str, Any], tokenizer: PreTrai
 def _checkpointed(plain: PreTrainedModel, section: ModelSection) -> PreTrainedModel:
     """A baseline is checkpointed if its mHC counterpart would be."""
     if section.mhc_options.get("checkpoint"):
-        plain.activation_checkpointing_enable()
+        compat.enable_checkpointing(plain)
     return plain

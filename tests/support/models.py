@@ -59,6 +59,16 @@ def move_connections(model, seed=2):
     return model
 
 
+@torch.no_grad()
+def move_adapter(model, seed=4):
+    """Move whatever trains."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.add_(torch.randn(parameter.shape, generator=generator), alpha=0.2)
+    return model
+
+
 def connections(model):
     return {name: parameter for name, parameter in model.named_parameters() if "_hc." in name}
 

@@ -56,3 +56,18 @@ def test_cutting_is_reported_and_packing_loses_nothing(caplog):
 def test_held_out_loss_does_not_depend_on_the_batch_size():
     model = models.moved()
     assert mean_loss(model, training.rows(), 5) == pytest.approx(mean_loss(model, training.rows(), 1), rel=1e-5)
+
+
+def test_conversations_go_through_the_chat_template(tmp_path):
+    chat = [{"role": "user", "content": "Hi {x}"}, {"role": "assistant", "content": "Ho"}]
+    path, tokenizer = tmp_path / "chats.jsonl", models.tokenizer()
+    pandas.DataFrame({"messages": [chat, []], "id": [1, 2]}).to_json(path, orient="records", lines=True)
+    texts = data.load_texts(str(path), "{text}", "train")
+    [row] = data.tokenize(texts, tokenizer, 64)
+    assert tokenizer.decode(row["input_ids"]) == "user: Hi {x}<end>assistant: Ho<end>"
+    tokenizer.chat_template = None
+    with pytest.raises(ValueError, match="no chat template"):
+        data.tokenize(texts, tokenizer, 64)
+    pandas.DataFrame({"messages": ["Hi"]}).to_csv(tmp_path / "chats.csv")
+    with pytest.raises(ValueError, match=r"Row 1 of .* is not a conversation"):
+        data.load_texts(str(tmp_path / "chats.csv"), "{text}", "train")

@@ -1,0 +1,30 @@
+"""Connections on a quantised base."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+
+class _HeldInFp32(nn.Parameter):
+    """Ignores `p.data = p.data.to(dtype)`, by which TRL casts what trains on a quantised base."""
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value.dtype == self.dtype or value.shape != self.shape or value.device != self.device:
+            Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
+def is_bitnet(config: PreTrainedConfig) -> bool:
+    quantization = dict(getattr(config, "quantization_config", None) or {})
+    return "bitnet" in (config.model_type, quantization.get("quant_method"))
+
+
+def hold_in_fp32(parameters: Iterable[nn.Parameter]) -> None:
+    for parameter in parameters:
+        if type(parameter) is nn.Parameter:
+            parameter.__class__ = _HeldInFp32

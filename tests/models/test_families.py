@@ -1,0 +1,128 @@
+"""Every causal type in Transformers is exact, trains, reloads and generates, or else is refused by name."""
+
+import copy
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import hf_mhc
+from hf_mhc import Layout, MHCConfig, MHCForCausalLM, retrofit
+from hf_mhc.models.families import FAMILIES
+from tests.support import families, models, processes
+from tests.support.models import IDS, assert_near, assert_same, logits
+
+SUPPORTED = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name in FAMILIES]
+REFUSED = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in FAMILIES]
+
+
+def generated(model, **settings):
+    settings |= {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(IDS, attention_mask=torch.ones_like(IDS), do_sample=False, **settings).logits)
+
+
+def realigned(model):
+    """Loaded weights lie where their file puts them, and BLAS rounds thin products by their operands' alignment."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model.requires_grad_(False)
+
+
+@pytest.mark.parametrize("model_type", SUPPORTED)
+def test_a_supported_type(model_type, tmp_path):
+    families.plain(model_type).save_pretrained(tmp_path / "plain")
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    model = MHCForCausalLM.from_pretrained(tmp_path / "plain")
+    assert_same({key: value for key, value in model.state_dict().items() if "_hc." not in key}, plain.state_dict())
+    assert_near(logits(model), logits(plain))
+    assert_near(generated(model), generated(plain))
+
+    half = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.bfloat16)
+    assert_same(logits(retrofit(copy.deepcopy(half))), logits(half))
+
+    models.move_connections(models.freeze_base(model))
+    optimizer = torch.optim.AdamW(hf_mhc.param_groups(model))
+    before = model(IDS, labels=IDS).loss
+    for _ in range(4):
+        model(IDS, labels=IDS).loss.backward()
+        assert all(parameter.grad is not None for parameter in models.connections(model).values())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert model(IDS, labels=IDS).loss < before
+
+    model.save_pretrained(tmp_path / "out")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert_same(loaded.state_dict(), model.state_dict())
+    assert_same(logits(realigned(loaded)), logits(realigned(model)))
+    assert_near(generated(loaded), generated(loaded, use_cache=False))
+
+
+def test_every_other_type_is_refused_by_name_before_any_weight_is_read(tmp_path):
+    for model_type in REFUSED:
+        (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+        with pytest.raises(ValueError, match=repr(model_type)):
+            MHCForCausalLM.from_pretrained(tmp_path)
+
+
+def test_the_docs_list_is_the_table():
+    listed = re.search(r"```text\n(.*?)```", (processes.ROOT / "docs/families.md").read_text(), re.DOTALL)[1]
+    assert listed.split() == sorted(FAMILIES)
+    assert len(SUPPORTED) >= 80
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "message"),
+    [
+        ("deepseek_v4", {}, "native hyper-connections"),
+        ("gpt2", {"add_cross_attention": True}, "'gpt2' only with add_cross_attention=False"),
+        ("gpt_neox", {"use_parallel_residual": False}, "'gpt_neox' only with"),
+        ("gemma3", {}, "only the text model"),
+    ],
+)
+def test_a_refusal_gives_its_reason(model_type, fields, message):
+    with pytest.raises(ValueError, match=message):
+        MHCForCausalLM(MHCConfig({"model_type": model_type, **fields}))
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"])
+def test_the_auxiliary_loss_is_the_bases_and_reaches_the_connections(model_type):
+    expected = families.plain(model_type)(IDS, labels=IDS, output_router_logits=True)
+    model = retrofit(families.plain(model_type))
+    actual = model(IDS, labels=IDS, output_router_logits=True)
+    assert_near({"aux": actual.aux_loss, "loss": actual.loss}, {"aux": expected.aux_loss, "loss": expected.loss})
+    actual.aux_loss.backward()
+    assert model.model.layers[0].attn_hc.bias.grad.abs().max() > 0
+    model.set_experts_implementation("eager")
+    assert model.config.text_config._experts_implementation == "eager"
+
+
+@pytest.mark.parametrize("model_type", ["cohere", "gpt2", "gpt_neox"])
+def test_other_wirings_have_the_references_gradients_with_checkpointing(model_type, monkeypatch):
+    model = models.move_connections(retrofit(families.plain(model_type), sinkhorn_iters=2, checkpoint=True)).train()
+    torch.manual_seed(0)
+    actual = models.gradients(model)
+    monkeypatch.setenv("HF_MHC_BACKEND", "reference")
+    torch.manual_seed(0)
+    expected = models.gradients(model)
+    names = [name for name in expected if "phi" in name]
+    assert_near({name: actual[name] for name in names}, {name: expected[name] for name in names})
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (Layout(before_ffn="input_layernorm"), "moves the logits"),
+        (Layout(ffn="feed_forward"), "names 'feed_forward', but .* has only self_attn, mlp"),
+        (Layout(attention="mlp"), "fails with TypeError"),
+    ],
+)
+def test_check_layout_finds_a_wrong_layout_even_on_fresh_weights(layout, message, monkeypatch):
+    model = AutoModelForCausalLM.from_config(models.config())
+    weights = copy.deepcopy(model.state_dict())
+    hf_mhc.check_layout(model)
+    monkeypatch.setitem(FAMILIES, "llama", layout)
+    with pytest.raises(ValueError, match=message):
+        hf_mhc.check_layout(model)
+    assert_same(model.state_dict(), weights)

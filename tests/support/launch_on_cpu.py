@@ -1,0 +1,17 @@
+"""The command line, for `accelerate launch`. accelerate shards only across GPUs, so CPU processes pose as those."""
+
+import sys
+from unittest import mock
+
+import torch
+from accelerate import DistributedType, PartialState
+
+from hf_mhc.cli import main
+
+barrier = torch.distributed.barrier
+with (
+    mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_GPU)),
+    mock.patch.object(PartialState, "set_device", lambda state: setattr(state, "device", torch.device("cpu"))),
+    mock.patch.object(torch.distributed, "barrier", lambda group=None, **_: barrier(group)),
+):
+    sys.exit(main())
