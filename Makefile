@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: quickstart test lint figures gpu-check
+.PHONY: quickstart test test-slow test-oldest lint figures gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/hf-mhc train recipes/smollm2-135m/connections.yaml training.output_dir=out/quickstart --overwrite
@@ -12,6 +12,16 @@ quickstart: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
+
+# Two-process training under each engine, serving, and compiled generation. DeepSpeed needs a C++ compiler.
+test-slow: .venv/installed-dev
+	$(BIN)/pip install -e ".[deepspeed]"
+	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -m slow
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install "$(TORCH)" transformers==5.17.0 peft==0.22.0 -e ".[dev]"
+	.venv-oldest/bin/pytest -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -48,12 +48,12 @@ def describe_base(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> dic
     if adapter is None:
         return None
     # An adapter that was trained without mHC has no sidecar.
-    unrecorded = {"base_model_name_or_path": adapter.get("base_model_name_or_path"), "options": {}, "settings": {}}
-    found = _read_sidecar(source, kwargs) or unrecorded
+    base = adapter.get("base_model_name_or_path")
+    found = _read_sidecar(source, kwargs) or {"base_model_name_or_path": base, "options": {}, "settings": {}}
     if found["base_model_name_or_path"] in (PLAIN_BASE_GUARD, "", None):
         raise ValueError(
-            f"The adapter {str(source)!r} has no {SIDECAR} that names its base. Restore that file, or load the mHC base "
-            "yourself and pass it to peft.PeftModel.from_pretrained."
+            f"The adapter {str(source)!r} has no {SIDECAR} that names its base. Restore that file, or load the mHC "
+            "base yourself and pass it to peft.PeftModel.from_pretrained."
         )
     return found | {"revision": adapter.get("revision")}
 

@@ -49,7 +49,7 @@ def update_card_file(
 
 
 def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: str | None = None) -> str:
-    """Upload the files of a saved mHC model or adapter, with its card, in one commit. Returns the repository's address."""
+    """Upload a saved mHC model or adapter, with its card, in one commit. Returns the repository's address."""
     stored = MHCConfig.get_config_dict(folder)[0] if folder.is_dir() else {}
     files = {path.name: path for path in folder.glob("[!.]*") if path.is_file()}
     is_model = stored.get("model_type") == MHCConfig.model_type and any(map(_WEIGHTS_FILE.fullmatch, files))
@@ -91,8 +91,8 @@ def _section(config: MHCConfig, repo_id: str, adapted_class: str | None) -> str:
         loader, imports = adapted_class, f"from hf_mhc import {adapted_class}"
         remark = "This is an adapter: the call loads its base too, and returns a `PeftModel`."
     else:
-        loader = next((auto for auto, name in AUTO_CLASSES.items() if [name] == config.architectures), None)
-        loader = loader or "AutoModelForCausalLM"
+        fitting = (auto for auto, name in AUTO_CLASSES.items() if [name] == config.architectures)
+        loader = next(fitting, "AutoModelForCausalLM")
         imports = f"import hf_mhc  # registers the model type\nfrom transformers import {loader}"
         remark = "`trust_remote_code=True` does the import for you."
     return f"""{_BEGIN}

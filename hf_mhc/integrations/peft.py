@@ -26,7 +26,7 @@ TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[MHCConfig.model_type] = ["q_p
 def get_peft_model(
     model: PreTrainedModel, peft_config: peft.PeftConfig | None = None, adapter_name: str = "default", **kwargs: Any
 ) -> peft.PeftModel:
-    """`peft.get_peft_model`, with the connections trained and saved in the adapter. Without a config, they alone are."""
+    """`peft.get_peft_model`, with the connections in the adapter. Without a config, they alone train."""
     if isinstance(model, peft.PeftModel):
         raise ValueError("This model already has an adapter. Give it another with model.add_adapter(name, config).")
     if not isinstance(getattr(model, "config", None), MHCConfig):

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 class _HeldInFp32(nn.Parameter):
     """Ignores `p.data = p.data.to(dtype)`, by which TRL casts what trains on a quantised base."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return super().data
 

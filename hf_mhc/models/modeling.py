@@ -26,7 +26,7 @@ from hf_mhc import compat
 from hf_mhc import options as mhc_options
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import CONNECTION_NAMES, Connection, collapse
-from hf_mhc.integrations import adapter_files, hub, peft, slow_rate_warning
+from hf_mhc.integrations import adapter_files, hub, peft, serving, slow_rate_warning
 from hf_mhc.mixins import combine, mix_into
 from hf_mhc.models import loading
 from hf_mhc.models.families import layout_of
@@ -41,6 +41,8 @@ class MHCPreTrainedModel(PreTrainedModel):
     family_classes: ClassVar[Any]
     host_class: ClassVar[type[PreTrainedModel]]
     peft_task_type: ClassVar[str]
+    _no_split_modules: set[str] | None
+    _keep_in_fp32_modules_strict: set[str] | None
 
     @property
     def name_or_path(self) -> str:
@@ -49,7 +51,7 @@ class MHCPreTrainedModel(PreTrainedModel):
 
     @name_or_path.setter
     def name_or_path(self, value: str) -> None:
-        self.config.name_or_path = vars(self)["name_or_path"] = value
+        self.config.name_or_path = self.__dict__["name_or_path"] = value
 
     def __new__(cls, config: MHCConfig | None = None, *args: Any, **kwargs: Any) -> Self:
         if hasattr(cls, "host_class"):
@@ -146,7 +148,7 @@ class MHCPreTrainedModel(PreTrainedModel):
         PreTrainedModel.__init__(self, config)
         self.__dict__.update(state, config=config)
         self.add_model_tags(list(hub.TAGS))
-        # accelerate makes an FSDP shard group of each of these classes. A group has one dtype, and connections are fp32.
+        # accelerate makes each of these classes an FSDP shard group, which has a single dtype.
         connections = {type(module).__name__ for module in self.modules() if isinstance(module, Connection)}
         self._no_split_modules = {*(self._no_split_modules or ()), *connections}
         self._keep_in_fp32_modules_strict = {*(self._keep_in_fp32_modules_strict or ()), *CONNECTION_NAMES}
@@ -248,3 +250,4 @@ AutoModel.register(MHCConfig, MHCModel)
 AutoModelForCausalLM.register(MHCConfig, MHCForCausalLM)
 AutoModelForSequenceClassification.register(MHCConfig, MHCForSequenceClassification)
 AutoModelForTokenClassification.register(MHCConfig, MHCForTokenClassification)
+serving.expose(MHCForCausalLM)

@@ -1,7 +1,6 @@
 """Two real processes under the shipped launch configs, against one process."""
 
 import json
-import socket
 import sys
 
 import pytest
@@ -39,10 +38,8 @@ def on_one_process(command, folder):
 
 
 def on_two_processes(engine, command, folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     launcher = ["-m", "accelerate.commands.launch", "--config_file", processes.ROOT / f"recipes/launch/{engine}.yaml"]
-    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", processes.free_port()]
     program = ["-m", "hf_mhc" if ON_GPUS else "tests.support.launch_on_cpu"]
     settings = [f"training.output_dir={folder}", "training.per_device_train_batch_size=8"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}

@@ -5,8 +5,9 @@ import re
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import hf_mhc
 from hf_mhc import Layout, MHCConfig, MHCForCausalLM, retrofit
@@ -126,3 +127,36 @@ def test_check_layout_finds_a_wrong_layout_even_on_fresh_weights(layout, message
     with pytest.raises(ValueError, match=message):
         hf_mhc.check_layout(model)
     assert_same(model.state_dict(), weights)
+
+
+def test_a_users_own_model(monkeypatch, tmp_path):
+    class OwnConfig(LlamaConfig):
+        model_type = "own"
+
+    class OwnLayer(LlamaDecoderLayer):
+        gain = 0.5
+
+        def forward(self, hidden, **kwargs):
+            hidden = hidden + self.gain * self.input_layernorm(self.self_attn(hidden, **kwargs)[0])
+            return hidden + self.gain * self.mlp(self.post_attention_layernorm(hidden))
+
+    class OwnForCausalLM(LlamaForCausalLM):
+        config_class = OwnConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            for layer in self.model.layers:
+                layer.__class__ = OwnLayer
+
+    AutoConfig.register("own", OwnConfig)
+    AutoModelForCausalLM.register(OwnConfig, OwnForCausalLM)
+    fields = {name: value for name, value in models.config().to_dict().items() if name != "model_type"}
+    model = OwnForCausalLM(OwnConfig(**fields)).eval()
+    with pytest.raises(ValueError, match=r"'own'.*register_layout"):
+        retrofit(model)
+
+    monkeypatch.setitem(FAMILIES, "own", None)  # So that the entry is removed again.
+    hf_mhc.register_layout("own", Layout(before_attention=None, after_attention="input_layernorm", scale="gain"))
+    hf_mhc.check_layout(model)
+    models.move_connections(retrofit(model)).save_pretrained(tmp_path)
+    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))

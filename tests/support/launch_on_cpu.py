@@ -12,6 +12,8 @@ barrier = torch.distributed.barrier
 with (
     mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_GPU)),
     mock.patch.object(PartialState, "set_device", lambda state: setattr(state, "device", torch.device("cpu"))),
+    mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True),
+    mock.patch("accelerate.accelerator.is_bf16_available", return_value=True),
     mock.patch.object(torch.distributed, "barrier", lambda group=None, **_: barrier(group)),
 ):
     sys.exit(main())

@@ -1,6 +1,7 @@
 """Run code as a user would, in a process of its own."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,11 @@ ROOT = Path(__file__).parents[2]
 def environment(**variables):
     quiet = {"PYTHONPATH": str(ROOT), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     return os.environ | quiet | {name: str(value) for name, value in variables.items()}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def run(*command, cwd=None, **variables):
