@@ -22,11 +22,11 @@ def combine(mixin: type, host: type, name: str) -> type:
         "__reduce_ex__": reduce,
         "host_class": host,
     }
-    if "forward" in vars(mixin):
+    if own_forward := vars(mixin).get("forward"):
         # Trainer and generate choose their arguments from the signature of `forward`.
         @functools.wraps(host.forward)  # type: ignore[attr-defined]
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return vars(mixin)["forward"](self, *args, **kwargs)
+            return own_forward(self, *args, **kwargs)
 
         namespace["forward"] = forward
     return _classes.setdefault((mixin, host, name), type(name, (mixin, host), namespace))

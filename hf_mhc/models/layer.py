@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_mhc import ops
+from hf_mhc import compat, ops
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import StreamConnection, collapse, expand
 from hf_mhc.integrations.quantization import is_bitnet
@@ -28,6 +28,7 @@ class MHCLayer(nn.Module):
     mhc_config: MHCConfig
     mhc_index: int
     mhc_argument_names: tuple[str, ...]
+    mhc_renamed: dict[str, str | None]
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args:
@@ -51,6 +52,8 @@ class MHCLayer(nn.Module):
 
     def _attention_update(self, hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
         layout: Any = self.mhc_layout
+        if self.mhc_renamed:
+            kwargs = {new: value for name, value in kwargs.items() if (new := self.mhc_renamed.get(name, name))}
         return self._update(hidden, layout.before_attention, layout.attention, layout.after_attention, kwargs)
 
     def _ffn_update(self, hidden: Tensor) -> Tensor:
@@ -94,6 +97,8 @@ def add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
             layer.add_module(name, connection.train(layer.training))
         layer.mhc_layout, layer.mhc_config, layer.mhc_index = layouts[index], config, index
         layer.mhc_argument_names = tuple(inspect.signature(type(layer).forward).parameters)[2:]
+        attention = getattr(layer, str(layouts[index].attention))
+        layer.mhc_renamed = compat.renamed_arguments(attention, layer.mhc_argument_names)
         # The class keeps its name, by which device maps and FSDP recognise a layer.
         mix_into(layer, MHCLayer)
 

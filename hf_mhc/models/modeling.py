@@ -76,6 +76,10 @@ class MHCPreTrainedModel(PreTrainedModel):
         Takes the mHC options, the arguments of `PreTrainedModel.from_pretrained`, and for an adapter `is_trainable`.
         """
         source = pretrained_model_name_or_path
+        # Given an adapter, an Auto class calls this with the adapter's base.
+        from_auto = kwargs.pop("adapter_kwargs", None) or {}
+        if "_adapter_model_path" in from_auto:
+            source, kwargs["revision"] = from_auto["_adapter_model_path"], from_auto.get("revision")
         if source is not None and (base := adapter_files.describe_base(source, kwargs)):
             return cls._from_adapter(source, base, kwargs)
         with_report = kwargs.pop("output_loading_info", False)

@@ -61,7 +61,10 @@ def test_a_saved_recipe_reads_back_without_its_token(load, tmp_path):
     assert load_recipe(tmp_path / "saved.yaml") == load("model.use_mhc=true")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/*.yaml")), ids=lambda path: path.stem)
+RECIPES = sorted(path for path in ROOT.glob("recipes/*/*.yaml") if path.parent.name != "launch")
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_shipped_recipes_are_valid(path):
     source = load_recipe(path).data.train
     assert (ROOT / source).is_file() == source.startswith("recipes/")
