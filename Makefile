@@ -13,7 +13,7 @@ quickstart: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
 
-# Two-process training under each engine, serving, and compiled generation. DeepSpeed needs a C++ compiler.
+# Two-process training, compiled generation, and the report in a browser. Needs g++, chromium and chromedriver.
 test-slow: .venv/installed-dev
 	$(BIN)/pip install -e ".[deepspeed]"
 	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -m slow
@@ -31,6 +31,7 @@ lint: .venv/installed-dev
 
 figures: .venv/installed-bench
 	$(BIN)/python -m benchmarks.cpu_figures docs/figures
+	$(BIN)/python -m benchmarks.variants time docs/figures/variants-time.csv
 
 # Offline, in the active environment, which needs a CUDA build of PyTorch and the extras dev and bench.
 gpu-check: export HF_HUB_OFFLINE = 1

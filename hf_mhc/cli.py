@@ -2,19 +2,21 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas
 import torch
 from accelerate import PartialState
+from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
-from hf_mhc import bench, options
+from hf_mhc import bench, diagnostics, options
 from hf_mhc.integrations import hub
 from hf_mhc.models import MHCForCausalLM, loading
 from hf_mhc.training import data, evaluation, output, run
@@ -23,6 +25,7 @@ from hf_mhc.training.recipe import load_recipe
 Result = str | dict[str, Any] | list[dict[str, Any]] | None
 
 _BENCHMARK_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_SAMPLE_TEXT = "The ferry leaves at nine and takes 45 minutes. If it is 10 minutes late, when does it reach the island?"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -99,6 +102,27 @@ def _generate(args: argparse.Namespace) -> Result:
     return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
 
 
+def _inspect(args: argparse.Namespace) -> Result:
+    if not loading.is_mhc_checkpoint(args.model):
+        raise ValueError(f"{args.model!r} has no mHC to inspect. Give a model from hf-mhc train or hf-mhc retrofit.")
+    if args.html is not None:
+        output.refuse_existing_file(args.html, args.overwrite)
+    if args.data is not None:
+        texts = data.first_rows(data.load_texts(args.data, args.template, args.split, args.subset), args.max_rows)
+    model, tokenizer = _load(args)
+    batches: Iterable[torch.Tensor]
+    if args.data is None:
+        batches = [tokenizer(args.prompt, return_tensors="pt").input_ids]
+    else:
+        rows = data.tokenize(texts, tokenizer, args.max_length)
+        batches = (torch.tensor([row["input_ids"]]) for row in tqdm(rows, desc="Inspecting", leave=False))
+    report = dataclasses.replace(diagnostics.inspect(model, batches), model=args.model, text=args.data or args.prompt)
+    if args.html is not None:
+        args.html.parent.mkdir(parents=True, exist_ok=True)
+        args.html.write_text(report.to_html(), encoding="utf-8")
+    return report.to_dict() if args.json else str(report)
+
+
 def _push(args: argparse.Namespace) -> Result:
     return f"Pushed to {hub.push_folder(args.dir, args.repo, args.private or None)}"
 
@@ -119,7 +143,9 @@ def _bench(args: argparse.Namespace) -> Result:
         with_reference=args.reference,
         options=_options(args),
     )
-    return [figure._asdict() for name in args.only for figure in bench.BENCHMARKS[name](settings)]
+    whole_model = ["train", "prefill", "decode", "memory"]
+    names = args.only or (whole_model if settings.options.get("connection") == "history" else bench.BENCHMARKS)
+    return [figure._asdict() for name in names for figure in bench.BENCHMARKS[name](settings)]
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
@@ -168,11 +194,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_evaluate, "Measure the loss per token on some text.", "model", "--dtype", "--json")
     add("--data", required=True, help="a file, or a Hub data set")
-    add("--template", default="{text}", help="how a row's columns make a text; default: {text}")
-    add("--split", default="test", help="of a Hub data set; default: test")
-    add("--subset", help="of a Hub data set")
-    add("--max-length", type=_positive, default=512, help="in tokens; default: 512")
-    add("--max-rows", type=_positive, help="use only the first rows")
+    _add_data_arguments(add, max_rows=None)
     add("--pack", action="store_true", help="join the texts into blocks of --max-length")
     add("--batch-size", type=_positive, default=1)
 
@@ -182,6 +204,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     add("--seed", type=int, default=0)
 
+    add = command(
+        _inspect, "Show what a model's connections have learned.", "model", "--dtype", "--json", "--overwrite"
+    )
+    add("--prompt", default=_SAMPLE_TEXT, help="the text to run; default: a short sample")
+    add("--data", help="a file or a Hub data set, in place of the prompt")
+    _add_data_arguments(add, max_rows=32)
+    add("--html", type=Path, metavar="FILE", help="also write a page of heat maps and curves")
+
     add = command(_push, "Upload a saved mHC model to the Hub, with a model card.")
     add("dir", type=Path)
     add("repo", help="such as your-name/your-model")
@@ -189,7 +219,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_bench, "Measure what mHC costs on this machine, against the plain model.", "--json")
     add("model", nargs="?", default=_BENCHMARK_MODEL, help="a plain model, or a config's JSON file for random weights")
-    add("--only", nargs="+", choices=list(bench.BENCHMARKS), default=list(bench.BENCHMARKS))
+    add("--only", nargs="+", choices=list(bench.BENCHMARKS), help="default: all that apply")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     add("--threads", type=_positive, default=torch.get_num_threads())
     for name in ("tokens", "batch_size", "memory_tokens", "rounds"):
@@ -199,6 +229,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--reference", action="store_true", help="also run the reference backend; compiling it needs a C++ compiler")
     _add_options(add)
     return parser
+
+
+def _add_data_arguments(add: Any, max_rows: int | None) -> None:
+    add("--template", default="{text}", help="how a row's columns make a text; default: {text}")
+    add("--split", default="test", help="of a Hub data set; default: test")
+    add("--subset", help="of a Hub data set")
+    add("--max-length", type=_positive, default=512, help="in tokens; default: 512")
+    add("--max-rows", type=_positive, default=max_rows, help=f"use only the first rows; default: {max_rows or 'all'}")
 
 
 def _add_options(add: Any) -> None:

@@ -41,6 +41,14 @@ class MHCConfig(PreTrainedConfig):
         gating_init: The initial gain of the input-dependent part of each connection.
         checkpoint: Whether to recompute each layer's activations in the backward pass.
         full_prec_under_bitnet: False makes the projections ternary, in a BitNet model.
+        manifold: What constrains the mixing: "sinkhorn", "permutations", "simplex", "identity" or "unconstrained".
+            With history connections it is "simplex", their default, or "softmax".
+        connection: "streams", or "history" for a single stream whose skip mixes its last states.
+        boundary: "mean", or "learned" for projections into and out of the streams.
+        dynamic: False makes each connection the same for every token.
+        history_size: The number of states that a history connection mixes.
+        mixing_temperature: Divides the mixing logits.
+        identity_floor: The least share of a stream's own state, or of the latest one.
     """
 
     model_type = "mhc"
@@ -56,7 +64,7 @@ class MHCConfig(PreTrainedConfig):
         check_format(kwargs.pop("format_version", FORMAT_VERSION))
         chosen = options.pop_options(kwargs)
         super().__init__()
-        self.__dict__.update(options.DEFAULTS | chosen, base_model_name=base_model_name)
+        self.__dict__.update(options.merge(options.DEFAULTS, chosen), base_model_name=base_model_name)
         self.text_config = _as_config(text_config)
         for name, value in kwargs.items():
             if name in ("model_type", "auto_map"):

@@ -2,8 +2,9 @@
 
 import difflib
 import math
+import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 DEFAULTS: dict[str, Any] = {
     "expansion_rate": 4,
@@ -12,25 +13,46 @@ DEFAULTS: dict[str, Any] = {
     "checkpoint": False,
     "full_prec_under_bitnet": True,
     "manifold": "sinkhorn",
-}
-# These change how a model runs, not what it computes, so they may differ from a checkpoint's.
-RUN_TIME = frozenset({"checkpoint"})
-
-_LARGEST = {"expansion_rate": 32, "sinkhorn_iters": 1000}
-# Options of which one value is built. Asking for that value is honoured; any other is refused.
-_ONLY_VALUE: dict[str, Any] = {
-    "manifold": "sinkhorn",
     "connection": "streams",
     "boundary": "mean",
     "dynamic": True,
-    "use_mixture_of_depths": False,
+    "history_size": 4,
+    "mixing_temperature": 1.0,
+    "identity_floor": 0.1,
 }
-_NOT_BUILT = ("history_size", "mixing_temperature", "identity_floor")
-NAMES = frozenset({*DEFAULTS, *_ONLY_VALUE, *_NOT_BUILT})
+NAMES = frozenset({*DEFAULTS, "use_mixture_of_depths"})
+# These change how a model runs, not what it computes, so they may differ from a checkpoint's.
+RUN_TIME = frozenset({"checkpoint"})
+
+
+class ManifoldEntry(NamedTuple):
+    """For the class `Name` in `hf_mhc/manifolds/name.py`, which is built from the options in `arguments`."""
+
+    arguments: tuple[str, ...] = ()
+    has_temperature: bool = True
+    most_streams: float = math.inf
+
+
+STREAM_MANIFOLDS = {
+    "sinkhorn": ManifoldEntry(("sinkhorn_iters",)),
+    "permutations": ManifoldEntry(most_streams=5),
+    "simplex": ManifoldEntry(("identity_floor",)),
+    "identity": ManifoldEntry(has_temperature=False),
+    "unconstrained": ManifoldEntry(has_temperature=False),
+}
+_HISTORY_MANIFOLDS = ("simplex", "softmax")
+
+_DEFAULT_MANIFOLD = {"streams": "sinkhorn", "history": "simplex"}
+_CHOICES = {
+    "connection": tuple(_DEFAULT_MANIFOLD),
+    "boundary": ("mean", "learned"),
+    "manifold": tuple(dict.fromkeys([*STREAM_MANIFOLDS, *_HISTORY_MANIFOLDS])),
+}
+_LARGEST = {"expansion_rate": 32, "sinkhorn_iters": 1000, "history_size": 64}
 
 
 def validate(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Check every option, and return those that a config stores."""
+    """Check each option by itself, and return those that a config stores."""
     for name, value in options.items():
         _check(name, value)
     return {name: value for name, value in options.items() if name in DEFAULTS}
@@ -41,12 +63,61 @@ def pop_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     return validate({name: kwargs.pop(name) for name in sorted(NAMES & kwargs.keys())})
 
 
+def merge(current: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Every option, checked as a whole. One that has no effect beside the others draws a warning, and is reset."""
+    merged = {**current, **chosen}
+    if "manifold" not in chosen and merged["connection"] != current["connection"]:
+        merged["manifold"] = _DEFAULT_MANIFOLD[merged["connection"]]
+    check_combination(merged)
+    used = in_effect(merged)
+    for name in merged.keys() - used.keys():
+        if merged[name] != DEFAULTS[name]:
+            kind = ", ".join(f"{key}={used[key]!r}" for key in ("connection", "manifold", "dynamic") if key in used)
+            warnings.warn(f"{name}={merged[name]!r} has no effect with {kind}. Leave it out.", stacklevel=1)
+    return DEFAULTS | used
+
+
+def in_effect(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the options that this kind of connection uses."""
+    names = {"checkpoint", "connection", "manifold"}
+    if options["connection"] == "history":
+        names |= {"history_size", "mixing_temperature", "identity_floor"}
+    else:
+        entry = STREAM_MANIFOLDS[options["manifold"]]
+        names |= {"expansion_rate", "boundary", "dynamic", *entry.arguments}
+        names |= {"gating_init", "full_prec_under_bitnet"} if options["dynamic"] else set()
+        names |= {"mixing_temperature"} if entry.has_temperature else set()
+    return {name: value for name, value in options.items() if name in names}
+
+
+def check_combination(options: Mapping[str, Any]) -> None:
+    manifold, n = options["manifold"], options["expansion_rate"]
+    if options["connection"] == "history":
+        if manifold not in _HISTORY_MANIFOLDS:
+            raise ValueError(
+                f"manifold={manifold!r} gives a square matrix, but a history connection mixes its states by a single "
+                "row of weights. Use manifold='simplex' or 'softmax', or connection='streams'."
+            )
+        if options["boundary"] == "learned":
+            raise ValueError("boundary='learned' projects into streams, and a history connection has one. Remove it.")
+    elif manifold not in STREAM_MANIFOLDS:
+        raise ValueError(
+            f"manifold={manifold!r} is for connection='history'. Set that, or use {', '.join(STREAM_MANIFOLDS)}."
+        )
+    elif n > (most := STREAM_MANIFOLDS[manifold].most_streams):
+        raise ValueError(
+            f"manifold={manifold!r} needs too many logits for expansion_rate={n}. Use at most {most} streams, "
+            "or manifold='sinkhorn'."
+        )
+
+
 def refuse_contradiction(source: Any, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse options under which the connections saved in `source` would compute something else."""
+    used = in_effect({**DEFAULTS, **saved}) if saved else {}
     for name, value in wanted.items():
-        if name not in RUN_TIME and value != saved.get(name, value):
+        if name not in RUN_TIME and value != used.get(name, value):
             raise ValueError(
-                f"{str(source)!r} was saved with {name}={saved[name]!r}, and its connections do not fit "
+                f"{str(source)!r} was saved with {name}={used[name]!r}, and its connections do not fit "
                 f"{name}={value!r}. Leave the option out, or retrofit the plain base model with it."
             )
 
@@ -62,26 +133,25 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
 def _check(name: str, value: Any) -> None:
     if name not in NAMES:
         raise unknown("mHC option", name, DEFAULTS)
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if name == "use_mixture_of_depths":
         if value:
             raise ValueError(
                 "Mixture-of-depths cannot be combined with mHC: its routing needs a single residual stream. "
                 "Turn use_mixture_of_depths off, or use the plain model."
             )
-    elif name in _NOT_BUILT:
-        raise ValueError(f"The mHC option {name!r} is not available in this version of hf-mhc. Remove it.")
-    elif name in _ONLY_VALUE:
-        if value != _ONLY_VALUE[name]:
-            raise ValueError(
-                f"{name}={value!r} is not available in this version of hf-mhc. "
-                f"Remove it, or use {name}={_ONLY_VALUE[name]!r}."
-            )
+    elif name in _CHOICES:
+        if value not in _CHOICES[name]:
+            raise unknown(name, value, _CHOICES[name])
     elif name in _LARGEST:
         if type(value) is not int or not 1 <= value <= _LARGEST[name]:
             raise _out_of_range(name, value, f"a whole number from 1 to {_LARGEST[name]}")
-    elif name == "gating_init":
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+    elif name in ("gating_init", "mixing_temperature"):
+        if not (is_number and 0 < value < math.inf):
             raise _out_of_range(name, value, "a finite number above 0")
+    elif name == "identity_floor":
+        if not (is_number and 0 <= value <= 1):
+            raise _out_of_range(name, value, "a share from 0 to 1")
     elif not isinstance(value, bool):
         raise _out_of_range(name, value, "true or false")
 

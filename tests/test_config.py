@@ -17,6 +17,16 @@ BAD_OPTIONS = [
     ({"checkpoint": "yes"}, "true or false"),
     ({"expansion_rat": 2}, "Did you mean 'expansion_rate'"),
     ({"manifold": "sphere"}, "sphere"),
+    ({"manifold": ["simplex"]}, "Unknown manifold"),
+    ({"identity_floor": 1.5}, "from 0 to 1"),
+    ({"identity_floor": -0.1}, "from 0 to 1"),
+    ({"mixing_temperature": 0}, "above 0"),
+    ({"history_size": 0}, "whole number from 1"),
+    ({"manifold": "permutations", "expansion_rate": 6}, "at most 5 streams"),
+    ({"connection": "history", "manifold": "sinkhorn"}, "single row of weights"),
+    ({"connection": "history", "manifold": "permutations"}, "single row of weights"),
+    ({"connection": "history", "boundary": "learned"}, "has one"),
+    ({"manifold": "softmax"}, "is for connection='history'"),
     ({"use_mixture_of_depths": True}, "single residual stream"),
 ]
 
@@ -31,6 +41,20 @@ def test_every_way_in_refuses_a_bad_option(plain_folder, options, message):
     with pytest.raises(ValueError, match=message):
         retrofit(plain, **options)
     assert not models.connections(plain)
+
+
+@pytest.mark.parametrize(
+    ("kind", "idle"),
+    [
+        ({}, {"history_size": 2}),
+        ({"connection": "history"}, {"expansion_rate": 2}),
+        ({"manifold": "unconstrained"}, {"mixing_temperature": 2.0}),
+    ],
+)
+def test_an_option_without_effect_draws_a_warning_and_is_not_stored(kind, idle):
+    with pytest.warns(UserWarning, match=f"{next(iter(idle))}=.* has no effect"):
+        config = MHCConfig(models.config(), **kind | idle)
+    assert config.mhc_options == MHCConfig(models.config(), **kind).mhc_options
 
 
 def test_mixture_of_depths_in_the_base_config_is_refused():

@@ -26,6 +26,8 @@ class Settings:
     lora: bool = False
     with_reference: bool = False
     options: dict[str, Any] = field(default_factory=dict)
+    # The mHC contenders of a whole-model benchmark, each with options of its own.
+    variants: dict[str, dict[str, Any]] = field(default_factory=lambda: {"mHC": {}})
 
 
 def on_reference(work: Work) -> Work:
@@ -36,6 +38,6 @@ def on_reference(work: Work) -> Work:
 def move(connection: nn.Module) -> nn.Module:
     """Take a connection away from its start, where zeros could flatter a kernel."""
     for name, parameter in connection.named_parameters():
-        scale = parameter.shape[-1] ** -0.5 if name.startswith("phi") else 0.1
+        scale = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.1
         parameter.add_(torch.randn_like(parameter), alpha=scale)
     return connection

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrai
 from hf_mhc import compat
 from hf_mhc.bench.contenders import Settings, move, on_reference
 from hf_mhc.bench.measure import Figure, Work, memory_figures, peak_bytes, race
-from hf_mhc.connections import CONNECTION_NAMES
+from hf_mhc.connections import Connection
 from hf_mhc.integrations.peft import get_peft_model
 from hf_mhc.models import retrofit
 
@@ -88,15 +88,15 @@ def _models(settings: Settings) -> dict[str, PreTrainedModel]:
             plain = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.model), dtype=settings.dtype)
     else:
         plain = AutoModelForCausalLM.from_pretrained(settings.model, dtype=settings.dtype).to(settings.device)
-    # Both use the same base weights, so neither gains from where they lie in memory.
-    mhc = retrofit(copy.deepcopy(plain, {id(p): p for p in plain.parameters()}), **settings.options)
-    for name, module in mhc.named_modules():
-        if name.endswith(CONNECTION_NAMES):
-            move(module)
-    if settings.lora:
-        lora = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
-        mhc, plain = get_peft_model(mhc, lora), peft.get_peft_model(plain, lora)
-    return {"plain": plain, "mHC": mhc}
+    lora, variants = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"), {}
+    for variant, options in settings.variants.items():
+        # All use the same base weights, so none gains from where they lie in memory.
+        mhc = retrofit(copy.deepcopy(plain, {id(p): p for p in plain.parameters()}), **settings.options | options)
+        for module in mhc.modules():
+            if isinstance(module, Connection):
+                move(module)
+        variants[variant] = get_peft_model(mhc, lora) if settings.lora else mhc
+    return {"plain": peft.get_peft_model(plain, lora) if settings.lora else plain, **variants}
 
 
 def _trainer(model: PreTrainedModel, ids: Tensor) -> Work:

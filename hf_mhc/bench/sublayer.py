@@ -42,6 +42,8 @@ def forward_and_backward(function: Callable[[Tensor], Tensor], streams: Tensor, 
 
 
 def _ours(settings: Settings, compiled: bool = False) -> Work:
+    if settings.options.get("connection") == "history":
+        raise ValueError("The benchmarks sublayer and scaling are for stream connections. Leave them out of --only.")
     connection = move(StreamConnection(_config(settings), 0, 1e-5, settings.device))
 
     def connect(streams: Tensor) -> Tensor:

@@ -1,7 +1,20 @@
 """The modules that stand in for a layer's residual additions."""
 
-from hf_mhc.connections.base import CONNECTION_NAMES, Connection, is_connection_key
-from hf_mhc.connections.boundary import collapse, expand
+from hf_mhc.connections.base import CONNECTION_NAMES, SUBLAYER_NAMES, Connection, is_connection_key, set_temperature
+from hf_mhc.connections.boundary import LearnedEntry, LearnedExit, collapse, expand
+from hf_mhc.connections.history import HistoryConnection
 from hf_mhc.connections.streams import StreamConnection
 
-__all__ = ["CONNECTION_NAMES", "Connection", "StreamConnection", "collapse", "expand", "is_connection_key"]
+__all__ = [
+    "CONNECTION_NAMES",
+    "SUBLAYER_NAMES",
+    "Connection",
+    "HistoryConnection",
+    "LearnedEntry",
+    "LearnedExit",
+    "StreamConnection",
+    "collapse",
+    "expand",
+    "is_connection_key",
+    "set_temperature",
+]

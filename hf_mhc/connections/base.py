@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization
 
-CONNECTION_NAMES = ("attn_hc", "ffn_hc")
+SUBLAYER_NAMES = ("attn_hc", "ffn_hc")
+CONNECTION_NAMES = (*SUBLAYER_NAMES, "entry_hc", "exit_hc")
 
 
 def is_connection_key(key: str) -> bool:
@@ -19,8 +20,14 @@ def is_connection_key(key: str) -> bool:
 class Connection(nn.Module):
     """At its initial values, the model computes what it would with plain residual connections."""
 
+    temperature = 1.0  # Divides the mixing logits.
+
     def start(self) -> dict[str, Tensor]:
         """Each parameter's initial value, on the CPU. A constant is expanded, and takes no memory."""
+        raise NotImplementedError
+
+    def start_gates(self) -> Tensor:
+        """For a sublayer's connection, the coefficients that it gives at its initial values, on the CPU."""
         raise NotImplementedError
 
     def create_parameters(self, device: torch.device | None) -> None:
@@ -58,6 +65,14 @@ class Connection(nn.Module):
         # FSDP2's last act is to change the class. accelerate gives every shard group the model's precision.
         if name == "__class__" and hasattr(value, "_get_fsdp_state"):
             _stop_casting(self._get_fsdp_state())  # type: ignore[operator]
+
+
+def set_temperature(model: Any, temperature: float) -> None:
+    """In the config and in the connections, except those that PEFT keeps for when its adapter is disabled."""
+    model.config.mixing_temperature = temperature
+    for name, module in model.named_modules():
+        if isinstance(module, Connection) and not name.endswith(".original_module"):
+            module.temperature = temperature
 
 
 def _stop_casting(state: Any) -> None:

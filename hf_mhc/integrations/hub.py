@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import EntryNotFoundError
 
+from hf_mhc import options
 from hf_mhc.config import AUTO_CLASSES, MHCConfig
 from hf_mhc.integrations.adapter_files import SIDECAR
 
@@ -86,7 +87,7 @@ def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: 
 def _section(config: MHCConfig, repo_id: str, adapted_class: str | None) -> str:
     family = config.text_config.model_type
     origin = f"retrofitted from {_as_code(config.base_model_name)}" if config.base_model_name else "built from a config"
-    rows = "\n".join(f"| `{name}` | {value} |" for name, value in config.mhc_options.items())
+    rows = "\n".join(f"| `{name}` | {value} |" for name, value in options.in_effect(config.mhc_options).items())
     if adapted_class:
         loader, imports = adapted_class, f"from hf_mhc import {adapted_class}"
         remark = "This is an adapter: the call loads its base too, and returns a `PeftModel`."

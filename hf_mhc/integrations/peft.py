@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import CONNECTION_NAMES, is_connection_key
+from hf_mhc.connections import CONNECTION_NAMES, is_connection_key, set_temperature
 from hf_mhc.integrations import adapter_files, hub, quantization
 from hf_mhc.mixins import mix_into
 
@@ -66,6 +66,7 @@ class _MHCAdapters:
         config = peft_config if self._is_loading else _with_connections(peft_config)
         with _seen_as_family(self.get_base_model()):
             self.host_class.add_adapter(self, adapter_name, config, *args, **kwargs)
+        set_temperature(self, self.config.mixing_temperature)
         _adopt(self)
 
     def load_adapter(self: Any, model_id: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:

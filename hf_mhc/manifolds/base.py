@@ -1,10 +1,14 @@
 """What every manifold provides."""
 
+import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+
+from hf_mhc import options
 
 
 class Manifold(ABC):
@@ -23,11 +27,18 @@ class Manifold(ABC):
 
     @abstractmethod
     def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
-        """The gradient of the logits, from that of the matrix."""
+        """The gradient of the logits, from that of the matrix. With unit sums, each column may be off by a constant."""
 
     def __call__(self, logits: Tensor, n: int) -> Tensor:
         """The matrix, in fp32 or wider. Autograd keeps only the logits."""
         return _OnManifold.apply(logits.to(torch.promote_types(logits.dtype, torch.float32)), n, self)
+
+
+def create(chosen: Mapping[str, Any]) -> Manifold:
+    """The manifold that these options name."""
+    name = chosen["manifold"]
+    kind = getattr(importlib.import_module(f"{__package__}.{name}"), name.title())
+    return kind(*(chosen[argument] for argument in options.STREAM_MANIFOLDS[name].arguments))
 
 
 class _OnManifold(torch.autograd.Function):

@@ -13,7 +13,7 @@ from hf_mhc.config import MHCConfig
 from hf_mhc.connections import CONNECTION_NAMES, is_connection_key
 from hf_mhc.integrations.adapter_files import HUB_ARGUMENTS, describe_base
 from hf_mhc.models.families import layout_of
-from hf_mhc.models.layer import add_connections
+from hf_mhc.models.wiring import add_connections
 
 Source = str | os.PathLike[str] | None
 
@@ -59,14 +59,13 @@ def resolve_config(source: Source, kwargs: dict[str, Any]) -> tuple[MHCConfig, b
     else:
         raise ValueError(f"{str(source)!r} has no config.json with a model_type. Give a model's Hub name or folder.")
 
-    wanted = config.mhc_options | chosen
     if has_connections:
-        options.refuse_contradiction(source, MHCConfig.from_dict(stored).mhc_options, wanted)
+        options.refuse_contradiction(source, MHCConfig.from_dict(stored).mhc_options, config.mhc_options | chosen)
     else:
         config.base_model_name = config.base_model_name or public_name(source)
     # As in Transformers, an argument that names a setting of the config overrides it.
     settings = [name for name in kwargs if hasattr(config, name) and name not in _LOADER_SETTINGS]
-    config.update(wanted | {name: kwargs.pop(name) for name in settings})
+    config.update(options.merge(config.mhc_options, chosen) | {name: kwargs.pop(name) for name in settings})
     return config, has_connections or any(map(is_connection_key, kwargs.get("state_dict") or ()))
 
 

@@ -25,12 +25,13 @@ from transformers import (
 from hf_mhc import compat
 from hf_mhc import options as mhc_options
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import CONNECTION_NAMES, Connection, collapse
+from hf_mhc.connections import CONNECTION_NAMES, Connection, collapse, set_temperature
 from hf_mhc.integrations import adapter_files, hub, peft, serving, slow_rate_warning
 from hf_mhc.mixins import combine, mix_into
 from hf_mhc.models import loading
 from hf_mhc.models.families import layout_of
-from hf_mhc.models.layer import MHCLayer, add_connections, backbone_of
+from hf_mhc.models.layer import MHCLayer
+from hf_mhc.models.wiring import add_connections, backbone_of
 
 
 class MHCPreTrainedModel(PreTrainedModel):
@@ -98,10 +99,15 @@ class MHCPreTrainedModel(PreTrainedModel):
         for_adapter = {name: kwargs[name] for name in (*adapter_files.HUB_ARGUMENTS, "is_trainable") if name in kwargs}
         for_base = {name: value for name, value in kwargs.items() if name not in ("subfolder", "is_trainable")}
         for_base = base["options"] | base["settings"] | for_base | {"revision": base["revision"]}
+        # A schedule may have left the adapter at another temperature than its base.
+        temperature = for_base.pop("mixing_temperature", None)
         model = cls.from_pretrained(base["base_model_name_or_path"], **for_base)
         if base.get("vocab_size", model.config.vocab_size) != model.config.vocab_size:
             model.resize_token_embeddings(base["vocab_size"])
-        return peft.load_adapter(model, source, **for_adapter)
+        adapted = peft.load_adapter(model, source, **for_adapter)
+        if temperature is not None:
+            set_temperature(adapted, temperature)
+        return adapted
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         """As in Transformers, but by default under the keys of `state_dict()`, the only ones that Trainer resumes."""
@@ -191,11 +197,18 @@ class MHCModel(MHCPreTrainedModel):
     def forward(self, *args: Any, output_streams: bool = False, **kwargs: Any) -> Any:
         return_dict = kwargs.pop("return_dict", None)
         if output_streams:
+            if self.config.connection == "history":
+                raise ValueError("A history model has a single stream. Use output_hidden_states=True.")
             kwargs["output_hidden_states"] = True
         outputs = self.host_class.forward(self, *args, return_dict=True, **kwargs)
         if outputs.hidden_states is not None and not output_streams:
-            outputs.hidden_states = tuple(_collapsed(state) for state in outputs.hidden_states)
+            outputs.hidden_states = tuple(self._as_one_state(state) for state in outputs.hidden_states)
         return outputs if (self.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
+
+    def _as_one_state(self, state: Tensor | None) -> Tensor | None:
+        if state is None or state.ndim < 4:
+            return state
+        return state[..., 0, :] if self.config.connection == "history" else collapse(state)
 
 
 class MHCForCausalLM(MHCPreTrainedModel, GenerationMixin):
@@ -243,10 +256,6 @@ def retrofit(model: PreTrainedModel, **options: Any) -> MHCPreTrainedModel:
         f"retrofit does not support {type(model).__name__}. Load the model with AutoModelForCausalLM, AutoModel, "
         "AutoModelForSequenceClassification or AutoModelForTokenClassification."
     )
-
-
-def _collapsed(state: Tensor | None) -> Tensor | None:
-    return collapse(state) if state is not None and state.ndim == 4 else state
 
 
 AutoConfig.register(MHCConfig.model_type, MHCConfig)

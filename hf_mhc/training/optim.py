@@ -11,6 +11,9 @@ from hf_mhc.connections import is_connection_key
 
 RATES_ALONE = {"phi": 3e-3, "bias": 3e-2, "alpha": 1e-2}
 RATES_BESIDE_OTHER_WEIGHTS = {"phi": 1e-3, "bias": 3e-3, "alpha": 1e-3}
+# A learned boundary trains at the base's rate. Where any of the base is frozen, the optimizer's may be far higher.
+_BOUNDARY_RATE_ON_FROZEN_BASE = 2e-5
+_KINDS = (*RATES_ALONE, "boundary")
 
 
 def param_groups(
@@ -19,7 +22,7 @@ def param_groups(
     """The trainable parameters of `model`, grouped for an Adam-like optimizer.
 
     Connections get rates of their own, and the rest the optimizer's `lr`. Only matrices get `weight_decay`.
-    `connection_lr` overrides the rate of any of "phi", "bias" and "alpha".
+    `connection_lr` overrides the rate of any of "phi", "bias", "alpha" and "boundary".
     """
     others = [p for name, p in model.named_parameters() if p.requires_grad and not is_connection_key(name)]
     groups: list[dict[str, Any]] = [
@@ -35,8 +38,8 @@ def check_rates(connection_lr: Mapping[str, float]) -> None:
     if not isinstance(connection_lr, Mapping):
         raise ValueError(f"connection_lr gives a rate to each kind, as in {RATES_ALONE}; it is not {connection_lr!r}.")
     for kind, rate in connection_lr.items():
-        if kind not in RATES_ALONE:
-            raise options.unknown("key of connection_lr", kind, RATES_ALONE)
+        if kind not in _KINDS:
+            raise options.unknown("key of connection_lr", kind, _KINDS)
         if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
             raise ValueError(f"The connection_lr of {kind} must be a finite number, 0 or more, not {rate!r}.")
 
@@ -46,16 +49,23 @@ def _connection_groups(
 ) -> list[dict[str, Any]]:
     check_rates(connection_lr or {})
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    defaults = RATES_ALONE if all(map(is_connection_key, trainable)) else RATES_BESIDE_OTHER_WEIGHTS
+    rates = dict(RATES_ALONE if all(map(is_connection_key, trainable)) else RATES_BESIDE_OTHER_WEIGHTS)
+    if not all(p.requires_grad for name, p in model.named_parameters() if not is_connection_key(name)):
+        rates["boundary"] = _BOUNDARY_RATE_ON_FROZEN_BASE
+    rates |= connection_lr or {}
     return [
         {
-            "params": [p for name, p in trainable.items() if is_connection_key(name) and kind in name.split(".")[-1]],
-            "lr": rate,
+            "params": [p for name, p in trainable.items() if is_connection_key(name) and _kind_of(name) == kind],
             # Decay would pull the biases, and so the mixing matrix, away from the identity.
-            "weight_decay": weight_decay if kind == "phi" else 0.0,
+            "weight_decay": weight_decay if kind in ("phi", "boundary") else 0.0,
         }
-        for kind, rate in {**defaults, **(connection_lr or {})}.items()
+        | ({"lr": rates[kind]} if kind in rates else {})
+        for kind in _KINDS
     ]
+
+
+def _kind_of(name: str) -> str:
+    return next((kind for kind in RATES_ALONE if kind in name.rpartition(".")[2]), "boundary")
 
 
 def regroup(optimizer: Any, model: nn.Module, weight_decay: float, connection_lr: Mapping[str, float] | None) -> None:

@@ -18,6 +18,14 @@ def refuse_occupied(folder: Path, overwrite: bool) -> None:
         raise ValueError(f"{str(folder)!r} is not empty. Choose another folder, or pass --overwrite.")
 
 
+def refuse_existing_file(path: Path, overwrite: bool) -> None:
+    refuse_occupied(path.parent, overwrite=True)
+    if path.is_dir():
+        raise ValueError(f"{str(path)!r} is a folder. Give the name of a file.")
+    if path.exists() and not overwrite:
+        raise ValueError(f"{str(path)!r} exists. Choose another name, or pass --overwrite.")
+
+
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A scratch folder, whose files move into `folder` only once all of them are written."""

@@ -87,6 +87,7 @@ class ModelSection(_Section):
             raise ValueError("Training from scratch needs a tokenizer. Give its Hub name or folder as model.tokenizer.")
         _refuse_unknown(self.mhc, ["enabled", *options.NAMES])
         chosen = options.validate(self.mhc_options)
+        options.merge(options.DEFAULTS, chosen)
         enabled = self.mhc.get("enabled")
         if enabled is None and chosen:
             raise ValueError(
@@ -113,6 +114,14 @@ class DataSection(_Section):
     max_eval_rows: pydantic.PositiveInt | None = None
 
 
+class ScheduleSection(_Section):
+    """The arguments of a `TemperatureSchedule`."""
+
+    start: float = pydantic.Field(2.0, gt=0, allow_inf_nan=False)
+    end: float = pydantic.Field(1.0, gt=0, allow_inf_nan=False)
+    steps: pydantic.PositiveInt | None = None
+
+
 class Recipe(_Section):
     """Everything that a training run needs."""
 
@@ -121,6 +130,8 @@ class Recipe(_Section):
     tune: Literal["connections", "lora", "full"] = "full"
     lora: dict[str, Any] = {}
     connection_lr: dict[str, float] = {}
+    temperature_schedule: ScheduleSection | None = None
+    diagnostics: bool = False
     training: dict[str, Any] = {}
 
     @pydantic.model_validator(mode="after")

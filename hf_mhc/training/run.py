@@ -26,6 +26,7 @@ from hf_mhc.integrations import hub
 from hf_mhc.integrations.peft import get_peft_model
 from hf_mhc.models import MHCForCausalLM, loading
 from hf_mhc.training import data, optim, output
+from hf_mhc.training.callbacks import DiagnosticsCallback, TemperatureSchedule
 from hf_mhc.training.evaluation import mean_loss
 from hf_mhc.training.recipe import ModelSection, Recipe
 from hf_mhc.training.trainer import prepare_trainer
@@ -61,7 +62,7 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
     model = _load_model(recipe.model, tokenizer)
     use_cache = model.config.use_cache
     if recipe.model.mhc_enabled:
-        recipe.model.mhc |= model.config.mhc_options
+        recipe.model.mhc |= options.in_effect(model.config.mhc_options)
     if recipe.tune == "connections":
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(is_connection_key(name))
@@ -77,6 +78,10 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
     )
     if recipe.model.mhc_enabled:
         prepare_trainer(trainer, recipe.connection_lr)
+        if recipe.temperature_schedule is not None:
+            trainer.add_callback(TemperatureSchedule(**recipe.temperature_schedule.model_dump()))
+        if recipe.diagnostics:
+            trainer.add_callback(DiagnosticsCallback(trainer))
 
     metrics: dict[str, Any] = {"trained_parameters": trainer.get_num_trainable_parameters()}
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled

@@ -72,6 +72,15 @@ def test_two_processes_match_one(engine, base, tune, request, tmp_path):
         assert metrics(two)[name] == pytest.approx(metrics(one)[name], abs=1e-4)
 
 
+@pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
+@pytest.mark.parametrize("option", ["connection=history", "boundary=learned"])
+def test_other_connections_shard_too(engine, option, plain_folder, tmp_path):
+    command = [*recipe(tmp_path, plain_folder, "full"), f"model.mhc.{option}", "diagnostics=true"]
+    command.append("temperature_schedule.start=2")
+    two, one = on_two_processes(engine, command, tmp_path / "two"), on_one_process(command, tmp_path / "one")
+    torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_in_bf16_the_connections_learn_and_a_run_resumes(engine, moved_folder, tmp_path):
     command = [*recipe(tmp_path, moved_folder, "connections"), "model.dtype=bfloat16", "training.bf16=true"]

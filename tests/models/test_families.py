@@ -60,6 +60,16 @@ def test_a_supported_type(model_type, tmp_path):
     assert_near(generated(loaded), generated(loaded, use_cache=False))
 
 
+@pytest.mark.parametrize("model_type", SUPPORTED)
+def test_a_supported_type_with_history_connections(model_type):
+    plain = families.plain(model_type)
+    model = retrofit(copy.deepcopy(plain), connection="history")
+    assert_near(logits(model), logits(plain))
+    models.move_connections(model)
+    assert_near(generated(model), generated(model, use_cache=False))
+    assert models.connections(model).keys() <= models.gradients(model.train()).keys()
+
+
 def test_every_other_type_is_refused_by_name_before_any_weight_is_read(tmp_path):
     for model_type in REFUSED:
         (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')

@@ -5,7 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_mhc import retrofit
+from hf_mhc.manifolds.identity import Identity
+from hf_mhc.manifolds.permutations import Permutations
+from hf_mhc.manifolds.simplex import Simplex
 from hf_mhc.manifolds.sinkhorn import Sinkhorn
+from hf_mhc.manifolds.unconstrained import Unconstrained
 from tests.support import models, ops
 from tests.support.models import assert_near, assert_same
 
@@ -67,6 +71,13 @@ class KernelChecks:
     @pytest.mark.parametrize("iters", [1, 2, 20])
     def test_any_round_count(self, iters):
         ops.assert_matches_reference(self.backend, self.inputs(tokens=(1, 3)), Sinkhorn(iters))
+
+    @pytest.mark.parametrize("dynamic", [True, False])
+    @pytest.mark.parametrize("manifold", [Permutations(), Simplex(0.1), Identity(), Unconstrained()], ids=repr)
+    def test_every_manifold(self, manifold, dynamic):
+        for dtype in self.dtypes[:2]:
+            leaves = self.inputs(tokens=(1, 5), n=3, width=20, dtype=dtype, manifold=manifold, dynamic=dynamic)
+            ops.assert_matches_reference(self.backend, leaves, manifold)
 
     def test_strided_inputs(self):
         leaves = self.inputs()

@@ -13,6 +13,18 @@ VOCABULARY = 258
 IDS = torch.randint(2, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
+VARIANTS = {
+    "sinkhorn": {},
+    **{name: {"manifold": name} for name in ("permutations", "simplex", "identity", "unconstrained")},
+    "history": {"connection": "history"},
+    "softmax": {"connection": "history", "manifold": "softmax"},
+    "learned": {"boundary": "learned"},
+    "static": {"dynamic": False},
+    "static simplex": {"dynamic": False, "manifold": "simplex", "identity_floor": 0.4, "mixing_temperature": 0.5},
+    "warm": {"mixing_temperature": 2.0},
+}
+
+
 def config(family="llama", **fields):
     sizes = {
         "vocab_size": VOCABULARY,
@@ -52,7 +64,7 @@ def move_connections(model, seed=2):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in connections(model).items():
         noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
-        if "phi" in name:
+        if "phi" in name or name.endswith(".weight"):
             parameter.copy_(noise * parameter.shape[-1] ** -0.5)
         else:
             parameter.add_(0.5 + 0.1 * noise if "alpha" in name else 0.5 * noise)

@@ -29,6 +29,7 @@ def trainer(model, folder, callbacks=None, **arguments):
         model=model,
         args=TrainingArguments(output_dir=str(folder), **defaults | arguments),
         train_dataset=rows(),
+        eval_dataset=rows(),
         data_collator=collate,
         processing_class=models.tokenizer(),
         callbacks=callbacks,

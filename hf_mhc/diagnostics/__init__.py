@@ -1,0 +1,38 @@
+"""What a model's connections have learned."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mhc.diagnostics.record import Recorder
+from hf_mhc.diagnostics.report import Report
+
+
+def inspect(model: Any, input_ids: Tensor | Iterable[Tensor], attention_mask: Tensor | None = None) -> Report:
+    """Run an mHC model, or a PeftModel of one, and report on each sublayer's connection. The model is left as it is.
+
+    `input_ids` is one batch `[B, S]`, or any number of batches. With one batch, `attention_mask` leaves padding out.
+    """
+    recorder = Recorder(model)
+    if attention_mask is not None and not isinstance(input_ids, Tensor):
+        raise ValueError("attention_mask goes with a single batch. Give several batches without padding.")
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with recorder, torch.no_grad():
+            for batch in [input_ids] if isinstance(input_ids, Tensor) else input_ids:
+                if not isinstance(batch, Tensor) or batch.is_floating_point() or not batch.numel():
+                    raise ValueError(f"inspect needs a tensor of token ids, with one or more, not {batch!r:.60}.")
+                ids, mask = (x if x is None else torch.atleast_2d(x).to(model.device) for x in (batch, attention_mask))
+                recorder.backbone(input_ids=ids, attention_mask=mask, use_cache=False)
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+    if not recorder.tokens:
+        raise ValueError("inspect got no tokens. Give a batch in which some are not masked.")
+    return recorder.report()
+
+
+__all__ = ["Recorder", "Report", "inspect"]

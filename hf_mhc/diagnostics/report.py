@@ -1,0 +1,135 @@
+"""The recorded figures, their verdict, and the forms in which they are shown."""
+
+import json
+from dataclasses import asdict, dataclass
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import numpy as np
+import pandas
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+VERDICTS = {
+    "gain_growing": (
+        "The gain is growing.",
+        "The mixing amplifies signals over depth. Lower the connections' rates, or use a doubly stochastic manifold.",
+    ),
+    "not_moved": (
+        "The connections have not moved.",
+        "The model still mixes as at its start. Train it with hf_mhc.prepare_trainer or hf_mhc.param_groups, leave the "
+        "connections unfrozen, and raise connection_lr if they still stand.",
+    ),
+    "collapsed": (
+        "The streams have collapsed into one.",
+        "They carry the same state in every sublayer. Lower the rate of the biases, or use manifold='identity'.",
+    ),
+    "well": ("All is well.", "The connections have moved, the gain is bounded, and nothing has collapsed."),
+}
+_MOST_GAIN, _LEAST_MOVEMENT, _MOST_SIMILARITY = 2.0, 0.01, 0.9999
+# How each figure of a sublayer is taken over depth.
+_OVER_DEPTH: dict[str, Any] = {
+    "movement": np.max,
+    "identity_distance": np.mean,
+    "row_error": np.max,
+    "column_error": np.max,
+    "similarity": np.min,
+    "entropy": np.mean,
+    "zero_share": np.mean,
+    "forward_gain": np.max,
+    "backward_gain": np.max,
+    "pre": np.mean,
+    "post": np.mean,
+    "stream_norms": np.max,
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `hf_mhc.inspect` found. `print` shows a table, and a notebook shows the page."""
+
+    model: str
+    options: dict[str, Any]
+    tokens: int
+    sublayers: list[dict[str, Any]]
+    text: str | None = None
+
+    @property
+    def summary(self) -> dict[str, float]:
+        """Each figure over all sublayers."""
+        present = {name: reduce for name, reduce in _OVER_DEPTH.items() if name in self.sublayers[0]}
+        return {name: float(reduce([each[name] for each in self.sublayers])) for name, reduce in present.items()}
+
+    @property
+    def verdict(self) -> str:
+        """One of "gain_growing", "not_moved", "collapsed" and "well"."""
+        summary = self.summary
+        if not np.max([summary["forward_gain"], summary["backward_gain"]]) <= _MOST_GAIN:
+            return "gain_growing"
+        if not np.isfinite(summary["stream_norms"]):
+            return "gain_growing"
+        if summary["movement"] < _LEAST_MOVEMENT:
+            return "not_moved"
+        return "collapsed" if summary.get("similarity", 0) > _MOST_SIMILARITY else "well"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON: a figure that is not finite is None."""
+        values = {"verdict": self.verdict, "summary": self.summary, **asdict(self)}
+        return dict(json.loads(json.dumps(values), parse_constant=lambda _: None))
+
+    def figures(self) -> dict[str, "Figure"]:
+        """Heat maps and curves, as Matplotlib figures, by title."""
+        from hf_mhc.diagnostics import plots  # Matplotlib is slow to import.
+
+        return plots.draw(self.sublayers)
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        from hf_mhc.diagnostics import plots
+
+        source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+        images = {title: plots.as_data_address(figure) for title, figure in self.figures().items()}
+        page = jinja2.Environment(autoescape=True).from_string(source)
+        return page.render(report=self, verdict=VERDICTS[self.verdict], images=images, table=self._table())
+
+    def __str__(self) -> str:
+        summary = ", ".join(f"{name} {value:.4g}" for name, value in self.summary.items())
+        table = self._table().to_string(index=False)
+        return f"{' '.join(VERDICTS[self.verdict])}\n\n{table}\n\nOver depth, from {self.tokens} tokens: {summary}"
+
+    def __repr__(self) -> str:
+        return f"Report(model={self.model!r}, verdict={self.verdict!r}, sublayers={len(self.sublayers)})"
+
+    def _repr_html_(self) -> str:
+        frame = '<iframe srcdoc="{{ page }}" style="width: 100%; height: 50em; border: 0"></iframe>'
+        return jinja2.Environment(autoescape=True).from_string(frame).render(page=self.to_html())
+
+    def _table(self) -> pandas.DataFrame:
+        def row(sublayer: dict[str, Any]) -> dict[str, str]:
+            cells = {name: _cell(name, sublayer[name]) for name in _OVER_DEPTH if name in sublayer}
+            return {"sublayer": sublayer["name"].removeprefix("layers."), **cells}
+
+        return pandas.DataFrame(map(row, self.sublayers)).rename(columns=_HEADINGS)
+
+
+_HEADINGS = {
+    "movement": "moved",
+    "identity_distance": "from I",
+    "row_error": "row err",
+    "column_error": "col err",
+    "similarity": "cosine",
+    "zero_share": "zeros",
+    "forward_gain": "fwd gain",
+    "backward_gain": "bwd gain",
+    "stream_norms": "norm",
+}
+
+
+def _cell(name: str, value: Any) -> str:
+    if name == "stream_norms":
+        return f"{np.max(value):.3g}"
+    if isinstance(value, list):
+        return " ".join(f"{each:.2f}" for each in value)
+    return format(value, ".0e" if name.endswith("error") else ".4f" if name == "similarity" else ".3f")

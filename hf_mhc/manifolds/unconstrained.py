@@ -1,0 +1,22 @@
+"""Any matrix, as in the original hyper-connections: a control for studies of stability."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_mhc.manifolds.base import Manifold
+
+
+@dataclass(frozen=True)
+class Unconstrained(Manifold):
+    unit_sums = False
+
+    def start(self, n: int) -> Tensor:
+        return torch.eye(n).flatten()
+
+    def forward(self, logits: Tensor, n: int) -> Tensor:
+        return logits.unflatten(-1, (n, n))
+
+    def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
+        return grad.flatten(-2)
