@@ -37,7 +37,7 @@ def on_reference(work: Work) -> Work:
 @torch.no_grad()
 def move(connection: nn.Module) -> nn.Module:
     """Take a connection away from its start, where zeros could flatter a kernel."""
-    for name, parameter in connection.named_parameters():
+    for parameter in connection.parameters():
         scale = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.1
         parameter.add_(torch.randn_like(parameter), alpha=scale)
     return connection

@@ -109,6 +109,9 @@ class Report:
     def _table(self) -> pandas.DataFrame:
         def row(sublayer: dict[str, Any]) -> dict[str, str]:
             cells = {name: _cell(name, sublayer[name]) for name in _OVER_DEPTH if name in sublayer}
+            h_res = np.array(sublayer["h_res"])
+            mixing = {"H_res diagonal": h_res.diagonal()} if len(h_res) == h_res.shape[1] else {"weights": h_res[0]}
+            cells |= {name: _cell(name, values.tolist()) for name, values in mixing.items()}
             return {"sublayer": sublayer["name"].removeprefix("layers."), **cells}
 
         return pandas.DataFrame(map(row, self.sublayers)).rename(columns=_HEADINGS)

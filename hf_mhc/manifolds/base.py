@@ -16,6 +16,8 @@ class Manifold(ABC):
 
     # Whether the weights that make up each new stream sum to 1.
     unit_sums: ClassVar[bool] = True
+    # Multiplies the learning rates of the parameters that set the logits.
+    rate_factor: ClassVar[float] = 1.0
 
     @abstractmethod
     def start(self, n: int) -> Tensor:

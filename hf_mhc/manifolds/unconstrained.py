@@ -11,6 +11,8 @@ from hf_mhc.manifolds.base import Manifold
 @dataclass(frozen=True)
 class Unconstrained(Manifold):
     unit_sums = False
+    # Nothing damps a step, and its effect compounds over depth. At the full rates, SmolLM2 diverges.
+    rate_factor = 0.1
 
     def start(self, n: int) -> Tensor:
         return torch.eye(n).flatten()

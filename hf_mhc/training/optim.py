@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hf_mhc import options
-from hf_mhc.connections import is_connection_key
+from hf_mhc.connections import StreamConnection, is_connection_key
 
 RATES_ALONE = {"phi": 3e-3, "bias": 3e-2, "alpha": 1e-2}
 RATES_BESIDE_OTHER_WEIGHTS = {"phi": 1e-3, "bias": 3e-3, "alpha": 1e-3}
@@ -53,14 +53,16 @@ def _connection_groups(
     if not all(p.requires_grad for name, p in model.named_parameters() if not is_connection_key(name)):
         rates["boundary"] = _BOUNDARY_RATE_ON_FROZEN_BASE
     rates |= connection_lr or {}
+    mixing_factor = next((m.manifold.rate_factor for m in model.modules() if isinstance(m, StreamConnection)), 1.0)
+    members: dict[tuple[str, float], list[nn.Parameter]] = {}
+    for name, parameter in trainable.items():
+        if is_connection_key(name):
+            members.setdefault((_kind_of(name), mixing_factor if name.endswith("_res") else 1.0), []).append(parameter)
     return [
-        {
-            "params": [p for name, p in trainable.items() if is_connection_key(name) and _kind_of(name) == kind],
-            # Decay would pull the biases, and so the mixing matrix, away from the identity.
-            "weight_decay": weight_decay if kind in ("phi", "boundary") else 0.0,
-        }
-        | ({"lr": rates[kind]} if kind in rates else {})
-        for kind in _KINDS
+        # Decay would pull the biases, and so the mixing matrix, away from the identity.
+        {"params": parameters, "weight_decay": weight_decay if kind in ("phi", "boundary") else 0.0}
+        | ({"lr": factor * rates[kind]} if kind in rates else {})
+        for (kind, factor), parameters in members.items()
     ]
 
 

@@ -111,3 +111,12 @@ def test_resuming_in_a_new_process_equals_an_unbroken_run(tmp_path):
     resumed = hf_mhc.MHCForCausalLM.from_pretrained(tmp_path / "resumed")
     assert_same(resumed.state_dict(), model.state_dict())
     assert_same(models.logits(resumed), models.logits(model.eval()))
+
+
+@pytest.mark.parametrize(("is_frozen", "boundary_rate"), [(False, 1e-4), (True, 2e-5)])
+def test_the_rates_of_a_learned_boundary_and_of_an_unconstrained_matrix(is_frozen, boundary_rate):
+    model = models.moved(boundary="learned", manifold="unconstrained")
+    optimizer = torch.optim.AdamW(hf_mhc.param_groups(models.freeze_base(model) if is_frozen else model), lr=1e-4)
+    rates, layer = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}, model.model.layers[0]
+    assert rates[layer.entry_hc.weight] == boundary_rate
+    assert rates[layer.attn_hc.bias_res] == pytest.approx(0.1 * rates[layer.attn_hc.bias])
