@@ -18,8 +18,7 @@ FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), rounds=11)
 SETUPS = {
     "fp32": FP32,
     "LoRA": dataclasses.replace(FP32, lora=True),
-    # Without bf16 instructions, a plain bf16 training step of 512 tokens takes minutes.
-    "bf16": dataclasses.replace(FP32, dtype=torch.bfloat16, tokens=32, rounds=5),
+    "bf16": dataclasses.replace(FP32, dtype=torch.bfloat16),
 }
 
 
