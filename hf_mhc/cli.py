@@ -105,6 +105,8 @@ def _generate(args: argparse.Namespace) -> Result:
 def _inspect(args: argparse.Namespace) -> Result:
     if not loading.is_mhc_checkpoint(args.model):
         raise ValueError(f"{args.model!r} has no mHC to inspect. Give a model from hf-mhc train or hf-mhc retrofit.")
+    if not args.prompt:
+        raise ValueError("The prompt is empty. Give some text, or leave --prompt out.")
     if args.html is not None:
         output.refuse_existing_file(args.html, args.overwrite)
     if args.data is not None:

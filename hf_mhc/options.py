@@ -68,7 +68,7 @@ def merge(current: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, An
     merged = {**current, **chosen}
     if "manifold" not in chosen and merged["connection"] != current["connection"]:
         merged["manifold"] = _DEFAULT_MANIFOLD[merged["connection"]]
-    check_combination(merged)
+    _check_combination(merged)
     used = in_effect(merged)
     for name in merged.keys() - used.keys():
         if merged[name] != DEFAULTS[name]:
@@ -90,7 +90,7 @@ def in_effect(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in names}
 
 
-def check_combination(options: Mapping[str, Any]) -> None:
+def _check_combination(options: Mapping[str, Any]) -> None:
     manifold, n = options["manifold"], options["expansion_rate"]
     if options["connection"] == "history":
         if manifold not in _HISTORY_MANIFOLDS:

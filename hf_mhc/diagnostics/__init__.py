@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_mhc.diagnostics.record import Recorder
 from hf_mhc.diagnostics.report import Report
+from hf_mhc.integrations.offload import execution_device
 
 
 def inspect(model: Any, input_ids: Tensor | Iterable[Tensor], attention_mask: Tensor | None = None) -> Report:
@@ -15,7 +16,7 @@ def inspect(model: Any, input_ids: Tensor | Iterable[Tensor], attention_mask: Te
 
     `input_ids` is one batch `[B, S]`, or any number of batches. With one batch, `attention_mask` leaves padding out.
     """
-    recorder = Recorder(model)
+    recorder, device = Recorder(model), execution_device(model)
     if attention_mask is not None and not isinstance(input_ids, Tensor):
         raise ValueError("attention_mask goes with a single batch. Give several batches without padding.")
     modes = {module: module.training for module in model.modules()}
@@ -25,7 +26,7 @@ def inspect(model: Any, input_ids: Tensor | Iterable[Tensor], attention_mask: Te
             for batch in [input_ids] if isinstance(input_ids, Tensor) else input_ids:
                 if not isinstance(batch, Tensor) or batch.is_floating_point() or not batch.numel():
                     raise ValueError(f"inspect needs a tensor of token ids, with one or more, not {batch!r:.60}.")
-                ids, mask = (x if x is None else torch.atleast_2d(x).to(model.device) for x in (batch, attention_mask))
+                ids, mask = (x if x is None else torch.atleast_2d(x).to(device) for x in (batch, attention_mask))
                 recorder.backbone(input_ids=ids, attention_mask=mask, use_cache=False)
     finally:
         for module, was_training in modes.items():

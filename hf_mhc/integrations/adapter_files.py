@@ -9,8 +9,8 @@ from peft.utils import CONFIG_NAME
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
-from hf_mhc import options
-from hf_mhc.config import FORMAT_VERSION, MHCConfig, check_format
+from hf_mhc.config import FORMAT_VERSION, check_format
+from hf_mhc.connections import HistoryConnection, StreamConnection
 
 # Under the name config.json, loaders would take the folder for a whole model.
 SIDECAR = "mhc_config.json"
@@ -24,7 +24,9 @@ _SETTINGS = ("id2label", "label2id", "pad_token_id", "problem_type")
 def complete(folder: Path, base: PreTrainedModel) -> None:
     """Add to what PEFT has saved."""
     write_sidecar(folder, base)
-    if vars(base)["name_or_path"] == PLAIN_BASE_GUARD:
+    # Auto classes would also miss a temperature other than the base's.
+    temperatures = {m.temperature for m in base.modules() if isinstance(m, StreamConnection | HistoryConnection)}
+    if vars(base)["name_or_path"] == PLAIN_BASE_GUARD or len(temperatures) > 1:
         stored = json.loads((folder / CONFIG_NAME).read_text(encoding="utf-8"))
         _write(folder / CONFIG_NAME, stored | {"base_model_name_or_path": PLAIN_BASE_GUARD})
 
@@ -58,10 +60,9 @@ def describe_base(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> dic
     return found | {"revision": adapter.get("revision")}
 
 
-def refuse_other_options(source: str | os.PathLike[str], config: MHCConfig, kwargs: dict[str, Any]) -> None:
-    sidecar = _read_sidecar(source, kwargs)
-    if sidecar is not None:
-        options.refuse_contradiction(source, sidecar["options"], config.mhc_options)
+def saved_options(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Empty for an adapter that was trained without mHC."""
+    return dict((_read_sidecar(source, kwargs) or {}).get("options", {}))
 
 
 def _read_sidecar(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any] | None:

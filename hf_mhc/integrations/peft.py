@@ -14,6 +14,7 @@ from peft.utils.other import set_additional_trainable_modules
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_mhc import options
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import CONNECTION_NAMES, is_connection_key, set_temperature
 from hf_mhc.integrations import adapter_files, hub, quantization
@@ -69,14 +70,20 @@ class _MHCAdapters:
         set_temperature(self, self.config.mixing_temperature)
         _adopt(self)
 
-    def load_adapter(self: Any, model_id: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        adapter_files.refuse_other_options(model_id, self.config, kwargs)
+    def load_adapter(self: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        saved, wanted = adapter_files.saved_options(model_id, kwargs), self.config.mhc_options
+        # Where it replaces the only adapter, as in a resumed run, it brings its temperature along.
+        if "mixing_temperature" in saved and list(self.peft_config) == [adapter_name]:
+            wanted["mixing_temperature"] = saved["mixing_temperature"]
+        options.refuse_contradiction(model_id, saved, wanted)
         self._is_loading = True
         try:
             with _whole(model_id):
-                return self.host_class.load_adapter(self, model_id, *args, **kwargs)
+                result = self.host_class.load_adapter(self, model_id, adapter_name, *args, **kwargs)
         finally:
             self._is_loading = False
+        set_temperature(self, wanted["mixing_temperature"])
+        return result
 
     def _enable_peft_forward_hooks(self: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("adapter_names") is not None:

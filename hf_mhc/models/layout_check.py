@@ -17,6 +17,10 @@ def check_layout(model: PreTrainedModel) -> None:
 
     The model is left as it is, and its matrices are not copied.
     """
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError(
+            "check_layout needs every weight in memory. Give a model that is not offloaded, however small."
+        )
     generator = torch.Generator().manual_seed(0)
     plain = copy.deepcopy(model, {id(p): p for p in model.parameters() if p.ndim > 1}).eval()
     # At their initial values, norms and gains can be swapped or skipped without a trace.

@@ -17,6 +17,7 @@ from hf_mhc.connections import (
     LearnedExit,
     StreamConnection,
 )
+from hf_mhc.integrations.offload import execution_device
 from hf_mhc.integrations.quantization import is_bitnet
 from hf_mhc.mixins import mix_into
 from hf_mhc.models.families import Layout, layout_of, norm_epsilon
@@ -30,7 +31,8 @@ def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
 
 def add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
     """Give every decoder layer of `model` its connections, at their initial values."""
-    options.check_combination(config.mhc_options)
+    # Options that were set one by one have not been checked as a whole.
+    config.update(options.merge(options.DEFAULTS, config.mhc_options))
     backbone, model_type = backbone_of(model), config.text_config.model_type
     layout = layout_of(model_type, config.text_config)
     if not config.full_prec_under_bitnet and not is_bitnet(config.text_config):
@@ -41,7 +43,7 @@ def add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
     # Every layer is checked before any is changed.
     layouts = [_resolve(layout, layer, model_type) for layer in layers]
     for index, layer in enumerate(layers):
-        for name, connection in _connections(config, layout, index, len(layers), _execution_device(layer)).items():
+        for name, connection in _connections(config, layout, index, len(layers), execution_device(layer)).items():
             layer.add_module(name, connection.train(layer.training))
         layer.mhc_layout, layer.mhc_config, layer.mhc_index = layouts[index], config, index
         layer.mhc_argument_names = tuple(inspect.signature(type(layer).forward).parameters)[2:]
@@ -83,12 +85,3 @@ def _first_present(module: nn.Module, names: str | tuple[str, ...], model_type: 
         f"The layout of the model type {model_type!r} names {names!r}, but {type(module).__name__} has only "
         f"{', '.join(dict(module.named_children()))}. Correct it with hf_mhc.register_layout."
     )
-
-
-def _execution_device(layer: nn.Module) -> torch.device:
-    # An offloaded layer's weights are on the meta device. Its connections stay where it runs.
-    for module in layer.modules():
-        device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-        if device is not None:
-            return torch.device(device)
-    return next(layer.parameters()).device

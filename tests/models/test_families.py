@@ -126,7 +126,8 @@ def test_other_wirings_have_the_references_gradients_with_checkpointing(model_ty
     [
         (Layout(before_ffn="input_layernorm"), "moves the logits"),
         (Layout(ffn="feed_forward"), "names 'feed_forward', but .* has only self_attn, mlp"),
-        (Layout(attention="mlp"), "fails with TypeError"),
+        (Layout(attention="mlp"), "moves the logits"),
+        (Layout(ffn="self_attn"), "fails with TypeError"),
     ],
 )
 def test_check_layout_finds_a_wrong_layout_even_on_fresh_weights(layout, message, monkeypatch):
@@ -137,6 +138,11 @@ def test_check_layout_finds_a_wrong_layout_even_on_fresh_weights(layout, message
     with pytest.raises(ValueError, match=message):
         hf_mhc.check_layout(model)
     assert_same(model.state_dict(), weights)
+
+
+def test_check_layout_refuses_weights_that_it_cannot_reach():
+    with pytest.raises(ValueError, match="not offloaded"):
+        hf_mhc.check_layout(AutoModelForCausalLM.from_config(models.config()).to("meta"))
 
 
 def test_a_users_own_model(monkeypatch, tmp_path):

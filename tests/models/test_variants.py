@@ -74,6 +74,16 @@ def test_an_adapter_holds_every_connection(variant, plain_folder, tmp_path):
         assert_same(logits(model), start)
 
 
+def test_it_runs_with_disk_offload(variant, tmp_path):
+    model = models.moved(**VARIANTS[variant])
+    model.save_pretrained(tmp_path / "out")
+    placement = {"device_map": "auto", "max_memory": {"cpu": "100KB"}, "offload_folder": tmp_path / "offload"}
+    loaded = MHCForCausalLM.from_pretrained(tmp_path / "out", **placement)
+    assert "disk" in loaded.hf_device_map.values()
+    assert_near(logits(loaded), logits(model))
+    assert hf_mhc.inspect(loaded, IDS).summary == pytest.approx(hf_mhc.inspect(model, IDS).summary, rel=1e-3, abs=1e-5)
+
+
 def test_it_copies_pickles_and_compiles(variant):
     model = models.moved(**VARIANTS[variant])
     for duplicate in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):

@@ -2,6 +2,7 @@ import json
 import warnings
 
 import pytest
+from peft import AutoPeftModelForCausalLM
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import TrainerCallback
 
@@ -59,6 +60,19 @@ def test_an_adapter_keeps_its_temperature_apart_from_its_bases(moved_folder, tmp
     assert_same(logits(loaded), logits(model))
     with loaded.disable_adapter():
         assert_near(logits(loaded), logits(models.moved()))
+    with pytest.raises((OSError, ValueError), match="this is an mHC adapter"):
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+
+
+def test_an_adapter_resumes_its_schedule(plain_folder, tmp_path):
+    def run(checkpoint=None):
+        model = hf_mhc.get_peft_model(MHCForCausalLM.from_pretrained(plain_folder))
+        trainer = training.trainer(model, tmp_path, [TemperatureSchedule(3, 1)], save_strategy="steps", save_steps=2)
+        hf_mhc.prepare_trainer(trainer).train(checkpoint)
+        return logits(model)
+
+    unbroken = run()
+    assert_same(run(str(tmp_path / "checkpoint-2")), unbroken)
 
 
 def test_the_best_model_comes_back_at_its_own_temperature(tmp_path):
