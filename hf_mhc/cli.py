@@ -16,7 +16,7 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
-from hf_mhc import bench, diagnostics, options
+from hf_mhc import bench, comparison, diagnostics, options
 from hf_mhc.integrations import hub
 from hf_mhc.models import MHCForCausalLM, loading
 from hf_mhc.training import data, evaluation, output, run
@@ -82,6 +82,13 @@ def _train(args: argparse.Namespace) -> Result:
     state.wait_for_everyone()
     state.destroy_process_group()
     return metrics if state.is_main_process else None
+
+
+def _compare(args: argparse.Namespace) -> Result:
+    table = comparison.compare(comparison.load_plan(args.recipe, args.overrides))
+    if args.json:
+        return str(table.to_json(orient="records"))
+    return str(table.to_string(index=False, float_format="{:.4f}".format))
 
 
 def _evaluate(args: argparse.Namespace) -> Result:
@@ -172,6 +179,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     shared: dict[str, dict[str, Any]] = {
         "model": {"help": "a Hub name or a folder; plain, mHC or an adapter"},
+        "recipe": {"type": Path, "help": "a YAML file"},
+        "overrides": {"nargs": "*", "default": [], "metavar": "key=value", "help": "such as training.max_steps=100"},
         "--dtype": {"default": "auto", "choices": ["auto", "float32", "bfloat16", "float16"]},
         "--json": {"action": "store_true", "help": "print the figures as JSON"},
         "--overwrite": {"action": "store_true", "help": "replace an earlier result"},
@@ -190,9 +199,8 @@ def _parser() -> argparse.ArgumentParser:
     add("out", type=Path, help="the folder for the result")
     _add_options(add)
 
-    add = command(_train, "Train from a recipe.", "--json", "--overwrite")
-    add("recipe", type=Path, help="a YAML file")
-    add("overrides", nargs="*", default=[], metavar="key=value", help="such as training.max_steps=100")
+    command(_train, "Train from a recipe.", "recipe", "overrides", "--json", "--overwrite")
+    command(_compare, "Train a recipe with and without mHC, over several seeds.", "recipe", "overrides", "--json")
 
     add = command(_evaluate, "Measure the loss per token on some text.", "model", "--dtype", "--json")
     add("--data", required=True, help="a file, or a Hub data set")

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import pydantic
 from peft import LoraConfig
@@ -24,10 +24,15 @@ _TEXT_KEYS = {
     "model.name_or_path",
     "model.tokenizer",
     "training.output_dir",
+    "compare.baseline",
+    "compare.second_text.source",
+    "compare.second_text.template",
 }
 
 
-class _Section(pydantic.BaseModel):
+class Section(pydantic.BaseModel):
+    """A mapping in a recipe. An unknown key is refused, with the nearest known one."""
+
     model_config = pydantic.ConfigDict(extra="forbid")
 
     @pydantic.model_validator(mode="before")
@@ -45,7 +50,10 @@ class _Section(pydantic.BaseModel):
         return {key: value for key, value in values.items() if value is not None}
 
 
-class ModelSection(_Section):
+_AnySection = TypeVar("_AnySection", bound=Section)
+
+
+class ModelSection(Section):
     """A pretrained model by `name_or_path`, or a new one by `config`."""
 
     name_or_path: str | None = None
@@ -100,7 +108,7 @@ class ModelSection(_Section):
         return self
 
 
-class DataSection(_Section):
+class DataSection(Section):
     """`train` and `eval` are files or Hub data sets."""
 
     train: str
@@ -114,7 +122,7 @@ class DataSection(_Section):
     max_eval_rows: pydantic.PositiveInt | None = None
 
 
-class ScheduleSection(_Section):
+class ScheduleSection(Section):
     """The arguments of a `TemperatureSchedule`."""
 
     start: float = pydantic.Field(2.0, gt=0, allow_inf_nan=False)
@@ -122,7 +130,7 @@ class ScheduleSection(_Section):
     steps: pydantic.PositiveInt | None = None
 
 
-class Recipe(_Section):
+class Recipe(Section):
     """Everything that a training run needs."""
 
     model: ModelSection
@@ -162,6 +170,13 @@ class Recipe(_Section):
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read and check a recipe. Each override is `dotted.key=value`."""
+    values = read_values(path, overrides)
+    if "compare" in values:
+        raise ValueError(f"{path} describes a comparison. Run hf-mhc compare, or remove the key compare.")
+    return validate(Recipe, values, str(path))
+
+
+def read_values(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     if not path.is_file():
         raise ValueError(f"There is no recipe at {str(path)!r}. Give the path of a YAML file.")
     values = _parse(path, str(path))
@@ -169,20 +184,30 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         raise ValueError(f"{path} is not a recipe: it must hold the keys model, data and training.")
     for override in overrides:
         _apply_override(values, override)
+    return values
+
+
+def validate(section: type[_AnySection], values: Any, where: str) -> _AnySection:
     try:
-        return Recipe.model_validate(values)
+        return section.model_validate(values)
     except pydantic.ValidationError as error:
         problems = (
             ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")]))
             for e in error.errors()
         )
-        raise ValueError(f"{path}: {'; '.join(problems)}") from None
+        raise ValueError(f"{where}: {'; '.join(problems)}") from None
 
 
 def _apply_override(values: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
         raise ValueError(f"Cannot read the override {override!r}. Write key=value, as in training.max_steps=100.")
+    is_text = key in _TEXT_KEYS and text != "null" and not text.startswith('"')
+    set_value(values, key, text if is_text else _parse(text, f"The value of {key}"))
+
+
+def set_value(values: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key. None removes it, which restores its default."""
     *parents, name = key.split(".")
     for parent in parents:
         # A copy, since YAML aliases can share one mapping between sections.
@@ -190,8 +215,10 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
         if not isinstance(section, dict):
             raise ValueError(f"Cannot set {key}: {parent} is a single value. Set {parent} itself.")
         values[parent] = values = dict(section)
-    is_text = key in _TEXT_KEYS and text != "null" and not text.startswith('"')
-    values[name] = text if is_text else _parse(text, f"The value of {key}")
+    if value is None and name in values:
+        del values[name]
+    else:
+        values[name] = value
 
 
 def _parse(source: Path | str, what: str) -> Any:

@@ -46,70 +46,89 @@ _TRAINING_DEFAULTS: dict[str, Any] = {
 
 def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
     """Train, and leave the model, `recipe.yaml` and `metrics.json` in the output folder. Returns the metrics."""
-    recipe = _with_defaults(recipe)
     folder = Path(recipe.training["output_dir"])
     output.refuse_occupied(folder, overwrite or bool(recipe.training.get("resume_from_checkpoint")))
-    # The push comes at the end, and is of the exported model.
-    args = TrainingArguments(**recipe.training | {"push_to_hub": False})
-    lora = peft.LoraConfig(**recipe.lora) if recipe.tune == "lora" else None
-
-    with args.main_process_first():
-        texts = data.load_splits(recipe.data)
-        tokenizer = AutoTokenizer.from_pretrained(recipe.model.tokenizer or recipe.model.name_or_path)
-        train_set, held_out = (data.tokenize(t, tokenizer, recipe.data.max_length, recipe.data.pack) for t in texts)
-
-    set_seed(args.seed)
-    model = _load_model(recipe.model, tokenizer)
-    use_cache = model.config.use_cache
-    if recipe.model.mhc_enabled:
-        recipe.model.mhc |= options.in_effect(model.config.mhc_options)
-    if recipe.tune == "connections":
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(is_connection_key(name))
-    if lora:
-        model = (get_peft_model if recipe.model.mhc_enabled else peft.get_peft_model)(model, lora)
-    trainer = Trainer(
-        model=model,
-        args=args,
-        train_dataset=train_set,
-        eval_dataset=held_out,
-        data_collator=data.collate,
-        processing_class=tokenizer,
-    )
-    if recipe.model.mhc_enabled:
-        prepare_trainer(trainer, recipe.connection_lr)
-        if recipe.temperature_schedule is not None:
-            trainer.add_callback(TemperatureSchedule(**recipe.temperature_schedule.model_dump()))
-        if recipe.diagnostics:
-            trainer.add_callback(DiagnosticsCallback(trainer))
-
-    metrics: dict[str, Any] = {"trained_parameters": trainer.get_num_trainable_parameters()}
-    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-    if is_sharded:
-        trainer.add_callback(_LossBefore(trainer, held_out, metrics))
-    else:
-        metrics["eval_loss_before"] = mean_loss(model, held_out, args.per_device_eval_batch_size)
-    metrics |= trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
-    # Shards cannot be merged, so there the result is the adapter.
-    if lora and not is_sharded:
-        model = model.merge_and_unload()
-    metrics["eval_loss"] = mean_loss(model, held_out, args.per_device_eval_batch_size)
+    run = Run(recipe)
+    metrics = run.fit()
     if not math.isfinite(metrics["eval_loss"]):
         raise ValueError("Training diverged: the held-out loss is not finite, so nothing was saved. Lower the rates.")
-
-    # Every process takes part in gathering the shards.
-    weights = trainer.accelerator.get_state_dict(trainer.model_wrapped) if is_sharded else None
-    if trainer.is_world_process_zero():
-        # Trainer turns the cache off in the config, where it would be saved.
-        model.config.use_cache = use_cache
-        with output.staged(folder) as scratch:
-            model.save_pretrained(scratch, state_dict=weights)
-            tokenizer.save_pretrained(scratch)
-            recipe.save(scratch / "recipe.yaml")
-            (scratch / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
-        if recipe.training.get("push_to_hub"):
-            hub.push_folder(folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.hub_token)
+    run.export(folder, metrics)
     return metrics
+
+
+class Run:
+    """A recipe's data, model and Trainer."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe = with_defaults(recipe)
+        # The push comes at the end, and is of the exported model.
+        args = TrainingArguments(**recipe.training | {"push_to_hub": False})
+        lora = peft.LoraConfig(**recipe.lora) if recipe.tune == "lora" else None
+
+        with args.main_process_first():
+            texts = data.load_splits(recipe.data)
+            self.tokenizer = AutoTokenizer.from_pretrained(recipe.model.tokenizer or recipe.model.name_or_path)
+            train_set, self.held_out = (
+                data.tokenize(split, self.tokenizer, recipe.data.max_length, recipe.data.pack) for split in texts
+            )
+
+        set_seed(args.seed)
+        self.model = _load_model(recipe.model, self.tokenizer)
+        self.use_cache = self.model.config.use_cache
+        if recipe.model.mhc_enabled:
+            recipe.model.mhc |= options.in_effect(self.model.config.mhc_options)
+        if recipe.tune == "connections":
+            for name, parameter in self.model.named_parameters():
+                parameter.requires_grad_(is_connection_key(name))
+        if lora:
+            self.model = (get_peft_model if recipe.model.mhc_enabled else peft.get_peft_model)(self.model, lora)
+        self.trainer = trainer = Trainer(
+            model=self.model,
+            args=args,
+            train_dataset=train_set,
+            eval_dataset=self.held_out,
+            data_collator=data.collate,
+            processing_class=self.tokenizer,
+        )
+        self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if recipe.model.mhc_enabled:
+            prepare_trainer(trainer, recipe.connection_lr)
+            if recipe.temperature_schedule is not None:
+                trainer.add_callback(TemperatureSchedule(**recipe.temperature_schedule.model_dump()))
+            if recipe.diagnostics:
+                trainer.add_callback(DiagnosticsCallback(trainer))
+
+    def loss(self, tokens: datasets.Dataset) -> float:
+        return mean_loss(self.model, tokens, self.trainer.args.per_device_eval_batch_size)
+
+    def fit(self) -> dict[str, Any]:
+        trainer = self.trainer
+        metrics: dict[str, Any] = {"trained_parameters": trainer.get_num_trainable_parameters()}
+        if self.is_sharded:
+            trainer.add_callback(_LossBefore(trainer, self.held_out, metrics))
+        else:
+            metrics["eval_loss_before"] = self.loss(self.held_out)
+        metrics |= trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics
+        # Shards cannot be merged, so there the result is the adapter.
+        if self.recipe.tune == "lora" and not self.is_sharded:
+            self.model = self.model.merge_and_unload()
+        return metrics | {"eval_loss": self.loss(self.held_out)}
+
+    def export(self, folder: Path, metrics: dict[str, Any]) -> None:
+        trainer, args = self.trainer, self.trainer.args
+        # Every process takes part in gathering the shards.
+        weights = trainer.accelerator.get_state_dict(trainer.model_wrapped) if self.is_sharded else None
+        if not trainer.is_world_process_zero():
+            return
+        # Trainer turns the cache off in the config, where it would be saved.
+        self.model.config.use_cache = self.use_cache
+        with output.staged(folder) as scratch:
+            self.model.save_pretrained(scratch, state_dict=weights)
+            self.tokenizer.save_pretrained(scratch)
+            self.recipe.save(scratch / "recipe.yaml")
+            (scratch / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+        if self.recipe.training.get("push_to_hub"):
+            hub.push_folder(folder, args.hub_model_id or folder.resolve().name, args.hub_private_repo, args.hub_token)
 
 
 class _LossBefore(TrainerCallback):
@@ -122,7 +141,7 @@ class _LossBefore(TrainerCallback):
         self.metrics["eval_loss_before"] = mean_loss(self.trainer.model, self.held_out, args.per_device_eval_batch_size)
 
 
-def _with_defaults(recipe: Recipe) -> Recipe:
+def with_defaults(recipe: Recipe) -> Recipe:
     """The recipe with every rate written out, so that its saved copy repeats the run."""
     recipe = recipe.model_copy(deep=True)
     rate = _RATE_FROM_SCRATCH if recipe.model.config is not None else _LEARNING_RATES[recipe.tune]

@@ -1,5 +1,6 @@
 import pytest
 
+from hf_mhc.comparison import load_plan
 from hf_mhc.training.recipe import load_recipe
 from tests.support.processes import ROOT
 
@@ -66,5 +67,6 @@ RECIPES = sorted(path for path in ROOT.glob("recipes/*/*.yaml") if path.parent.n
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_shipped_recipes_are_valid(path):
-    source = load_recipe(path).data.train
+    recipe = load_plan(path).trials[0].recipe if path.stem == "compare" else load_recipe(path)
+    source = recipe.data.train
     assert (ROOT / source).is_file() == source.startswith("recipes/")

@@ -1,0 +1,29 @@
+"""Train several methods on the same batches, over several seeds, and say which differ."""
+
+import os
+
+import pandas
+
+from hf_mhc.comparison import results, trials
+from hf_mhc.comparison.plan import Plan, load_plan
+from hf_mhc.training import output
+
+
+def compare(plan: Plan) -> pandas.DataFrame:
+    """Finish the plan's runs, and write `runs.csv`, `table.csv` and `plot.png`. Returns the table."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ValueError("A comparison starts its own processes, on one device. Run it without a launcher.")
+    finished = plan.folder / "finished-runs"
+    output.refuse_occupied(plan.folder, overwrite=True)
+    if plan.folder.is_dir() and any(plan.folder.iterdir()) and not finished.is_dir():
+        raise ValueError(f"{str(plan.folder)!r} holds something other than a comparison. Set training.output_dir.")
+    runs = pandas.DataFrame(trials.run_unfinished(plan, finished))
+    table = results.summarise(runs, plan.baseline)
+    with output.staged(plan.folder) as scratch:
+        runs.to_csv(scratch / "runs.csv", index=False)
+        table.to_csv(scratch / "table.csv", index=False)
+        results.plot(table, plan.baseline, scratch / "plot.png")
+    return table
+
+
+__all__ = ["compare", "load_plan"]
