@@ -17,7 +17,7 @@ def summarise(runs: pandas.DataFrame, baseline: str) -> pandas.DataFrame:
     rows = []
     for method, own in runs.groupby("method", sort=False):
         row: dict[str, Any] = {"method": method}
-        for loss in runs.columns.intersection(list(_TITLES)):
+        for loss in _losses(runs):
             by_seed = runs.pivot(index="seed", columns="method", values=loss).astype(float)
             row[loss] = by_seed[method].mean(skipna=False)
             row |= _paired(loss.removesuffix("_loss"), by_seed[method] - by_seed[baseline])
@@ -26,6 +26,10 @@ def summarise(runs: pandas.DataFrame, baseline: str) -> pandas.DataFrame:
         row |= {"trained_parameters": own.trained_parameters.iloc[0], "verdict": _verdict(row, baseline)}
         rows.append(row)
     return pandas.DataFrame(rows)
+
+
+def _losses(table: pandas.DataFrame) -> list[str]:
+    return [name for name in _TITLES if name in table]
 
 
 def _paired(name: str, differences: pandas.Series) -> dict[str, float]:
@@ -46,13 +50,14 @@ def _verdict(row: dict[str, Any], baseline: str) -> str:
 
 
 def plot(table: pandas.DataFrame, baseline: str, path: Path) -> None:
-    losses = table.columns.intersection(list(_TITLES))
+    losses = _losses(table)
     figure = Figure(figsize=(2 + 4 * len(losses), 1.6 + 0.35 * len(table)), layout="constrained")
     panels = figure.subplots(1, len(losses), sharey=True, squeeze=False)[0]
     for axes, loss in zip(panels, losses, strict=True):
         mean, high = (table[f"{loss.removesuffix('_loss')}_{part}"] for part in ("difference", "high"))
         axes.errorbar(mean, table.index, xerr=high - mean, fmt="o", capsize=3)
         axes.axvline(0, color="black", linewidth=1)
+        axes.locator_params("x", nbins=5)
         axes.set_title(_TITLES[loss], fontsize="medium")
     panels[0].set_yticks(table.index, table.method, parse_math=False)
     panels[0].set_ylim(len(table) - 0.5, -0.5)
