@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import Connection, constant
-from hf_mhc.manifolds.simplex import centred, excess
+from hf_mhc.manifolds.simplex import Excess, centred
 from hf_mhc.ops.library import is_watched
 
 States = tuple[Tensor, ...]  # The latest comes first.
@@ -70,17 +70,11 @@ def _weights(logits: Tensor, is_sparse: bool, floor: float, temperature: float) 
     return torch.cat([1 - earlier.sum(0, keepdim=True), earlier])
 
 
-class _NeverDead(torch.autograd.Function):
+class _NeverDead(Excess):
     """The simplex projection, in which a zero gets the gradient that it would have just above 0.
 
     The start is a vertex, where the true gradient is 0 for good. On the support, the gradient is the true one.
     """
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, reserved: Tensor) -> Tensor:
-        result = excess(values, reserved)
-        ctx.save_for_backward(result > 0)
-        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

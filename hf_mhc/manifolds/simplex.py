@@ -22,7 +22,7 @@ def simplex(logits: Tensor, temperature: float = 1.0, floor: float = 0.0) -> Ten
         raise ValueError(f"simplex needs logits of shape [..., k], with k of 1 or more, not {list(logits.shape)}.")
     values = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
     reserved = torch.nn.functional.pad(values.new_full((1,), floor), (values.shape[-1] - 1, 0))
-    return reserved + _Excess.apply(values, reserved)
+    return reserved + Excess.apply(values, reserved)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def centred(grad: Tensor, support: Tensor) -> Tensor:
     return grad - (grad * support).sum(-1, keepdim=True) / support.sum(-1, keepdim=True).clamp(min=1)
 
 
-class _Excess(torch.autograd.Function):
+class Excess(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, reserved: Tensor) -> Tensor:
         result = excess(values, reserved)
