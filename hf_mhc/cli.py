@@ -16,7 +16,7 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
-from hf_mhc import bench, comparison, diagnostics, options
+from hf_mhc import bench, diagnostics, options
 from hf_mhc.integrations import hub
 from hf_mhc.models import MHCForCausalLM, loading
 from hf_mhc.training import data, evaluation, output, run
@@ -85,6 +85,8 @@ def _train(args: argparse.Namespace) -> Result:
 
 
 def _compare(args: argparse.Namespace) -> Result:
+    from hf_mhc import comparison  # Matplotlib and SciPy are slow to import.
+
     table = comparison.compare(comparison.load_plan(args.recipe, args.overrides))
     if args.json:
         return str(table.to_json(orient="records"))

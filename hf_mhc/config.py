@@ -142,6 +142,11 @@ class MHCConfig(PreTrainedConfig):
         """Do nothing: registration would make every later save copy this package's source."""
 
 
+def require_mhc(model: Any, subject: str = "This model") -> None:
+    if not isinstance(getattr(model, "config", None), MHCConfig):
+        raise ValueError(f"{subject} has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it.")
+
+
 def check_format(version: Any) -> None:
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise ValueError(

@@ -1,5 +1,6 @@
 """A recipe with a `compare` section, spread out into one run for each method and seed."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -49,6 +50,7 @@ class Trial:
     recipe: Recipe
     second_text: SecondText | None
 
+    @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """All that decides the result. A data file counts by its contents, so it may move."""
         values = self.recipe.model_dump(exclude={"training": {"output_dir", "hub_token"}})
@@ -58,7 +60,7 @@ class Trial:
         return values
 
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

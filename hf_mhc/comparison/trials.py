@@ -24,7 +24,7 @@ def run_unfinished(plan: Plan, folder: Path) -> list[dict[str, Any]]:
     for trial in tqdm(plan.trials, desc="Runs"):
         path = folder / f"{trial.key()}.json"
         if not path.is_file():
-            record = {"settings": trial.settings()}
+            record = {"settings": trial.settings}
             # A new process for each, so that its peak memory is its own.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 record["figures"] = process.submit(_measure, trial).result()
@@ -57,6 +57,6 @@ def _measure(trial: Trial) -> dict[str, Any]:
 def _peak_bytes(device: torch.device) -> int:
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(device)
-    import resource  # Here, because Windows lacks it, and every command imports this module.
+    import resource  # Here, because Windows lacks it.
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

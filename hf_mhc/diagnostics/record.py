@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mhc import options
-from hf_mhc.config import MHCConfig
+from hf_mhc.config import require_mhc
 from hf_mhc.connections import HistoryConnection, StreamConnection
 from hf_mhc.diagnostics import metrics
 from hf_mhc.diagnostics.report import Report
@@ -19,8 +19,7 @@ class Recorder:
     """Records while it is entered. With `once`, only the first pass. Outside, the model carries no hook."""
 
     def __init__(self, model: Any, once: bool = False) -> None:
-        if not isinstance(getattr(model, "config", None), MHCConfig):
-            raise ValueError("This model has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it.")
+        require_mhc(model)
         self.backbone = next(module for module in model.modules() if isinstance(module, MHCModel))
         self.once, self.tokens = once, 0
         self._totals: dict[str, metrics.Figures] = {}

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_mhc import options
-from hf_mhc.config import MHCConfig
+from hf_mhc.config import MHCConfig, require_mhc
 from hf_mhc.connections import CONNECTION_NAMES, is_connection_key, set_temperature
 from hf_mhc.integrations import adapter_files, hub, quantization
 from hf_mhc.mixins import mix_into
@@ -30,8 +30,7 @@ def get_peft_model(
     """`peft.get_peft_model`, with the connections in the adapter. Without a config, they alone train."""
     if isinstance(model, peft.PeftModel):
         raise ValueError("This model already has an adapter. Give it another with model.add_adapter(name, config).")
-    if not isinstance(getattr(model, "config", None), MHCConfig):
-        raise ValueError("This model has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it.")
+    require_mhc(model)
     config = _with_connections(peft_config or peft.LoraConfig(target_modules=DUMMY_TARGET_MODULES))
     config.task_type = config.task_type or model.peft_task_type
     config.base_model_name_or_path = None

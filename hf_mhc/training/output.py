@@ -5,8 +5,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from hf_mhc.integrations.adapter_files import SIDECAR
+
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "config.json")
-_ADAPTER = ("adapter_model.safetensors", "adapter_config.json", "mhc_config.json")
+_ADAPTER = ("adapter_model.safetensors", "adapter_config.json", SIDECAR)
 
 
 def refuse_occupied(folder: Path, overwrite: bool) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import peft
 
-from hf_mhc.config import MHCConfig
+from hf_mhc.config import MHCConfig, require_mhc
 from hf_mhc.connections import Connection, is_connection_key
 from hf_mhc.integrations import adapter_files, hub
 from hf_mhc.integrations.peft import include_connections
@@ -24,10 +24,7 @@ def prepare_trainer(trainer: "Trainer", connection_lr: Mapping[str, float] | Non
 
     Call it before `train`. Everything else follows the trainer's arguments. Returns `trainer`.
     """
-    if not isinstance(getattr(trainer.model, "config", None), MHCConfig):
-        raise ValueError(
-            "This trainer's model has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it."
-        )
+    require_mhc(trainer.model, "This trainer's model")
     if trainer.optimizer is not None:
         raise ValueError(
             "This trainer already has an optimizer. Call prepare_trainer before training and pass no optimizer, "
