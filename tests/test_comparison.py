@@ -12,6 +12,7 @@ from scipy import stats
 
 from hf_mhc.cli import main
 from hf_mhc.comparison import load_plan, results
+from hf_mhc.comparison.plan import key_of
 from tests.support import processes
 
 DATA = processes.ROOT / "recipes/data"
@@ -25,7 +26,7 @@ def recipe(plain_folder, tmp_path):
             "model": {"name_or_path": str(plain_folder), "use_mhc": True},
             "data": {"train": str(DATA / "harbour-log-train.txt"), "max_length": 32},
             "tune": "lora",
-            "training": training | {"learning_rate": 1e-2, "use_cpu": True},
+            "training": training | {"learning_rate": 1e-2, "use_cpu": True, "logging_steps": 3},
             "compare": compare,
         }
         (tmp_path / "recipe.yaml").write_text(json.dumps(values | sections))
@@ -36,7 +37,7 @@ def recipe(plain_folder, tmp_path):
 
 def test_a_killed_comparison_resumes_and_pairs_its_runs(recipe, tmp_path, capsys):
     # With its connections held still, the mHC model can differ from the plain one only by its batches or LoRA's start.
-    still = {"connection_lr": {"phi": 0, "bias": 0, "alpha": 0}}
+    still = {"connection_lr": {"phi": 0, "bias": 0, "alpha": 0}, "diagnostics": True}
     methods = {"plain": {"model.mhc.enabled": False}, "$\\still$": still}
     path = recipe({"methods": methods, "seeds": [3, 4], "second_text": {"source": str(DATA / "harbour-log-test.txt")}})
     out, command = tmp_path / "out", [sys.executable, "-m", "hf_mhc", "compare", path]
@@ -61,7 +62,11 @@ def test_a_killed_comparison_resumes_and_pairs_its_runs(recipe, tmp_path, capsys
     assert abs(losses.plain[3] - losses.plain[4]) > 1e-3
     assert [row["eval_loss"] for row in table] == pytest.approx([losses[name].mean() for name in methods])
     assert table[0]["trained_parameters"] < table[1]["trained_parameters"] and 100 < table[0]["peak_mib"] < 100_000
-    assert (out / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert all((out / name).read_bytes().startswith(b"\x89PNG") for name in ("plot.png", "curves.png"))
+    assert len(list(out.glob("finished-runs/untrained/*.json"))) == 1
+    curves = pandas.read_csv(out / "curves.csv").set_index(["method", "seed", "step"]).sort_index()
+    assert curves.loss["$\\still$"].tolist() == pytest.approx(curves.loss["plain"].tolist(), abs=1e-3)
+    assert curves.gain["$\\still$"].tolist() == pytest.approx([1] * 4, abs=1e-4) and curves.gain["plain"].isna().all()
 
     whole = finished()
     assert main(["compare", str(path), "compare.baseline=$\\still$", "compare.seeds=[4]"]) == 0
@@ -95,11 +100,17 @@ def test_connections_alone_are_compared_with_lora_at_its_own_rate(recipe):
 def test_a_run_is_known_by_its_settings_and_its_datas_contents(recipe, tmp_path):
     def keys(name, text, *overrides):
         (tmp_path / name).write_text(text)
-        return {trial.key() for trial in load_plan(recipe(), [f"data.train={tmp_path / name}", *overrides]).trials}
+        return {key_of(t.settings) for t in load_plan(recipe(), [f"data.train={tmp_path / name}", *overrides]).trials}
 
     first = keys("a.txt", "one\ntwo")
     assert len(first) == 6 and keys("b.txt", "one\ntwo", "training.output_dir=elsewhere") == first
     assert not first & (keys("a.txt", "one\nthree") | keys("a.txt", "one\ntwo", "lora.r=1"))
+
+
+def test_models_from_scratch_have_a_start_for_each_seed(recipe, plain_folder):
+    model = {"config": {"model_type": "llama"}, "tokenizer": str(plain_folder), "use_mhc": True}
+    starts = {(t.seed, key_of(t.start_settings)) for t in load_plan(recipe(model=model, tune="full")).trials}
+    assert len(starts) == len({key for _, key in starts}) == 3
 
 
 def test_train_does_not_ignore_a_comparison(recipe, capsys):

@@ -4,25 +4,30 @@ import os
 
 import pandas
 
-from hf_mhc.comparison import results, trials
+from hf_mhc.comparison import plots, results, trials
 from hf_mhc.comparison.plan import Plan, load_plan
 from hf_mhc.training import output
 
 
 def compare(plan: Plan) -> pandas.DataFrame:
-    """Finish the plan's runs, and write `runs.csv`, `table.csv` and `plot.png`. Returns the table."""
+    """Finish the plan's runs, and write their figures and pictures. Returns the table."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("A comparison starts its own processes, on one device. Run it without a launcher.")
     finished = plan.folder / "finished-runs"
     output.refuse_occupied(plan.folder, overwrite=True)
     if plan.folder.is_dir() and any(plan.folder.iterdir()) and not finished.is_dir():
         raise ValueError(f"{str(plan.folder)!r} holds something other than a comparison. Set training.output_dir.")
-    runs = pandas.DataFrame(trials.run_unfinished(plan, finished))
+    records = trials.run_unfinished(plan, finished)
+    runs = pandas.DataFrame(records).drop(columns="curve")
+    curves = pandas.json_normalize(records, "curve", ["method", "seed"])
     table = results.summarise(runs, plan.baseline)
     with output.staged(plan.folder) as scratch:
         runs.to_csv(scratch / "runs.csv", index=False)
         table.to_csv(scratch / "table.csv", index=False)
-        results.plot(table, plan.baseline, scratch / "plot.png")
+        plots.differences(table, plan.baseline, scratch / "plot.png")
+        if len(curves):
+            curves.to_csv(scratch / "curves.csv", index=False)
+            plots.curves(curves, scratch / "curves.png")
     return table
 
 

@@ -59,8 +59,16 @@ class Trial:
             values["second_text"] = second.model_dump() | {"source": _contents(second.source)}
         return values
 
-    def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:16]
+    @property
+    def start_settings(self) -> dict[str, Any]:
+        """All that decides the losses before training. mHC and LoRA start exact, so methods share these."""
+        values = {name: self.settings.get(name) for name in ("data", "second_text")}
+        values["model"] = self.recipe.model.model_dump(exclude={"mhc"})
+        return values | ({} if self.recipe.model.config is None else {"seed": self.seed})
+
+
+def key_of(settings: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

@@ -102,17 +102,23 @@ class Run:
         return mean_loss(self.model, tokens, self.trainer.args.per_device_eval_batch_size)
 
     def fit(self) -> dict[str, Any]:
-        trainer = self.trainer
-        metrics: dict[str, Any] = {"trained_parameters": trainer.get_num_trainable_parameters()}
+        """Train, and measure the held-out loss before and after."""
+        metrics: dict[str, Any] = {}
         if self.is_sharded:
-            trainer.add_callback(_LossBefore(trainer, self.held_out, metrics))
+            self.trainer.add_callback(_LossBefore(self.trainer, self.held_out, metrics))
         else:
             metrics["eval_loss_before"] = self.loss(self.held_out)
+        metrics.update(self.train())
+        return metrics | {"eval_loss": self.loss(self.held_out)}
+
+    def train(self) -> dict[str, Any]:
+        trainer = self.trainer
+        metrics = {"trained_parameters": trainer.get_num_trainable_parameters()}
         metrics |= trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics
         # Shards cannot be merged, so there the result is the adapter.
         if self.recipe.tune == "lora" and not self.is_sharded:
             self.model = self.model.merge_and_unload()
-        return metrics | {"eval_loss": self.loss(self.held_out)}
+        return metrics
 
     def export(self, folder: Path, metrics: dict[str, Any]) -> None:
         trainer, args = self.trainer, self.trainer.args
