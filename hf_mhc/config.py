@@ -46,6 +46,7 @@ class MHCConfig(PreTrainedConfig):
         connection: "streams", or "history" for a single stream whose skip mixes its last states.
         boundary: "mean", or "learned" for projections into and out of the streams.
         dynamic: False makes each connection the same for every token.
+        channel_gains: Whether each channel of what a sublayer reads and writes has a gain. For a frozen base.
         history_size: The number of states that a history connection mixes.
         mixing_temperature: Divides the mixing logits.
         identity_floor: The least share of a stream's own state, or of the latest one.

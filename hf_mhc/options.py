@@ -16,6 +16,7 @@ DEFAULTS: dict[str, Any] = {
     "connection": "streams",
     "boundary": "mean",
     "dynamic": True,
+    "channel_gains": False,
     "history_size": 4,
     "mixing_temperature": 1.0,
     "identity_floor": 0.1,
@@ -79,7 +80,7 @@ def merge(current: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, An
 
 def in_effect(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the options that this kind of connection uses."""
-    names = {"checkpoint", "connection", "manifold"}
+    names = {"checkpoint", "connection", "manifold", "channel_gains"}
     if options["connection"] == "history":
         names |= {"history_size", "mixing_temperature", "identity_floor"}
     else:

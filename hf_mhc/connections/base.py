@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers import initialization
 
 SUBLAYER_NAMES = ("attn_hc", "ffn_hc")
-CONNECTION_NAMES = (*SUBLAYER_NAMES, "entry_hc", "exit_hc")
+GAIN_NAMES = ("attn_read_hc", "attn_write_hc", "ffn_read_hc", "ffn_write_hc")
+CONNECTION_NAMES = (*SUBLAYER_NAMES, *GAIN_NAMES, "entry_hc", "exit_hc")
 
 
 def is_connection_key(key: str) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hf_mhc import ops
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import HistoryConnection, StreamConnection, collapse, expand
+from hf_mhc.connections import ChannelGain, HistoryConnection, StreamConnection, collapse, expand
 from hf_mhc.connections.history import States
 from hf_mhc.models.families import Layout
 
@@ -20,6 +20,11 @@ class MHCLayer(nn.Module):
     mhc_index: int
     mhc_argument_names: tuple[str, ...]
     mhc_renamed: dict[str, str | None]
+    mhc_has_gains: bool
+    attn_read_hc: ChannelGain
+    attn_write_hc: ChannelGain
+    ffn_read_hc: ChannelGain
+    ffn_write_hc: ChannelGain
 
     def _is_last(self) -> bool:
         # Read at each call, because generation with early exit lowers the number of layers.
@@ -31,11 +36,17 @@ class MHCLayer(nn.Module):
             kwargs.update(zip(self.mhc_argument_names, args, strict=False))
         if self.mhc_renamed:
             kwargs = {new: value for name, value in kwargs.items() if (new := self.mhc_renamed.get(name, name))}
-        return self._update(hidden, layout.before_attention, layout.attention, layout.after_attention, kwargs)
+        steps = (layout.before_attention, layout.attention, layout.after_attention, kwargs)
+        if self.mhc_has_gains:
+            return self.attn_write_hc(self._update(self.attn_read_hc(hidden), *steps))
+        return self._update(hidden, *steps)
 
     def _ffn_update(self, hidden: Tensor) -> Tensor:
-        layout = self.mhc_layout
-        return self._update(hidden, layout.before_ffn, layout.ffn, layout.after_ffn, {})
+        layout: Any = self.mhc_layout
+        steps: Any = (layout.before_ffn, layout.ffn, layout.after_ffn, {})
+        if self.mhc_has_gains:
+            return self.ffn_write_hc(self._update(self.ffn_read_hc(hidden), *steps))
+        return self._update(hidden, *steps)
 
     def _update(self, hidden: Tensor, before: str | None, core: str, after: str | None, kwargs: Any) -> Tensor:
         update = getattr(self, core)(hidden if before is None else getattr(self, before)(hidden), **kwargs)

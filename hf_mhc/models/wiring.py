@@ -10,7 +10,9 @@ from transformers import PreTrainedModel
 from hf_mhc import compat, options
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import (
+    GAIN_NAMES,
     SUBLAYER_NAMES,
+    ChannelGain,
     Connection,
     HistoryConnection,
     LearnedEntry,
@@ -46,6 +48,7 @@ def add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
         for name, connection in _connections(config, layout, index, len(layers), execution_device(layer)).items():
             layer.add_module(name, connection.train(layer.training))
         layer.mhc_layout, layer.mhc_config, layer.mhc_index = layouts[index], config, index
+        layer.mhc_has_gains = config.channel_gains
         layer.mhc_argument_names = tuple(inspect.signature(type(layer).forward).parameters)[2:]
         attention = getattr(layer, str(layouts[index].attention))
         layer.mhc_renamed = compat.renamed_arguments(attention, layer.mhc_argument_names)
@@ -58,10 +61,13 @@ def _connections(
 ) -> dict[str, Connection]:
     names = SUBLAYER_NAMES[:1] if layout.parallel else SUBLAYER_NAMES
     sublayers = enumerate(names, len(names) * layer)
+    found: dict[str, Connection] = {}
+    if config.channel_gains:
+        found |= {name: ChannelGain(config.hidden_size, device) for name in GAIN_NAMES}
     if config.connection == "history":
-        return {name: HistoryConnection(config, index, device) for index, name in sublayers}
+        return found | {name: HistoryConnection(config, index, device) for index, name in sublayers}
     eps = norm_epsilon(config.text_config)
-    found: dict[str, Connection] = {name: StreamConnection(config, index, eps, device) for index, name in sublayers}
+    found |= {name: StreamConnection(config, index, eps, device) for index, name in sublayers}
     if config.boundary == "learned" and layer == 0:
         found["entry_hc"] = LearnedEntry(config.expansion_rate, config.hidden_size, device)
     if config.boundary == "learned" and layer == layers - 1:

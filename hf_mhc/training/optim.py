@@ -9,8 +9,8 @@ from torch import nn
 from hf_mhc import options
 from hf_mhc.connections import StreamConnection, is_connection_key
 
-RATES_ALONE = {"phi": 3e-3, "bias": 3e-2, "alpha": 1e-2}
-RATES_BESIDE_OTHER_WEIGHTS = {"phi": 1e-3, "bias": 3e-3, "alpha": 1e-3}
+RATES_ALONE = {"phi": 3e-3, "bias": 3e-2, "alpha": 1e-2, "gain": 1e-2}
+RATES_BESIDE_OTHER_WEIGHTS = {"phi": 1e-3, "bias": 3e-3, "alpha": 1e-3, "gain": 3e-3}
 # A learned boundary trains at the base's rate. Where any of the base is frozen, the optimizer's may be far higher.
 _BOUNDARY_RATE_ON_FROZEN_BASE = 2e-5
 _KINDS = (*RATES_ALONE, "boundary")
@@ -22,7 +22,7 @@ def param_groups(
     """The trainable parameters of `model`, grouped for an Adam-like optimizer.
 
     Connections get rates of their own, and the rest the optimizer's `lr`. Only matrices get `weight_decay`.
-    `connection_lr` overrides the rate of any of "phi", "bias", "alpha" and "boundary".
+    `connection_lr` overrides the rate of any of "phi", "bias", "alpha", "gain" and "boundary".
     """
     others = [p for name, p in model.named_parameters() if p.requires_grad and not is_connection_key(name)]
     groups: list[dict[str, Any]] = [

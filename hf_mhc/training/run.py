@@ -73,6 +73,8 @@ class Run:
             )
 
         set_seed(args.seed)
+        if recipe.tune == "connections" and not loading.is_mhc_checkpoint(str(recipe.model.name_or_path)):
+            recipe.model.mhc.setdefault("channel_gains", True)
         self.model = _load_model(recipe.model, self.tokenizer)
         self.use_cache = self.model.config.use_cache
         if recipe.model.mhc_enabled:

@@ -19,6 +19,8 @@ VARIANTS = {
     "history": {"connection": "history"},
     "softmax": {"connection": "history", "manifold": "softmax"},
     "learned": {"boundary": "learned"},
+    "gains": {"channel_gains": True},
+    "history with gains": {"connection": "history", "channel_gains": True},
     "static": {"dynamic": False},
     "static simplex": {"dynamic": False, "manifold": "simplex", "identity_floor": 0.4, "mixing_temperature": 0.5},
     "warm": {"mixing_temperature": 2.0},

@@ -1,0 +1,43 @@
+"""A gain for each channel of what a sublayer reads or writes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mhc.connections.base import Connection, constant
+
+
+class ChannelGain(Connection):
+    log_gain: Tensor
+
+    def __init__(self, width: int, device: torch.device | None = None) -> None:
+        super().__init__()
+        self.width = width
+        self.create_parameters(device)
+
+    def start(self) -> dict[str, Tensor]:
+        return {"log_gain": constant(0, self.width)}
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (_Scale.apply if torch.is_grad_enabled() else _scaled)(values, self.log_gain)
+
+
+def _scaled(values: Tensor, log_gain: Tensor) -> Tensor:
+    # The gain is taken as its excess over 1, since bf16 would round a gain of 1.003 to 1.
+    return torch.addcmul(values, values, log_gain.expm1().to(values.dtype))
+
+
+class _Scale(torch.autograd.Function):
+    """Keeps its result for the backward pass, as the next step does anyway. Autograd would keep the input as well."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, log_gain: Tensor) -> Tensor:
+        result = _scaled(values, log_gain)
+        ctx.save_for_backward(result, log_gain)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        result, log_gain = ctx.saved_tensors
+        return _scaled(grad, log_gain), (grad * result).flatten(0, -2).sum(0, dtype=log_gain.dtype)
