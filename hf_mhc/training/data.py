@@ -1,35 +1,24 @@
-"""From files or Hub data sets to batches of tokens."""
+"""From rows of data to batches of tokens."""
 
-import glob
+import json
 import logging
 import string
+from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import datasets
-import pandas
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
+from hf_mhc.training import sources
 from hf_mhc.training.recipe import DataSection
 
 IGNORED_LABEL = -100
 
 _LOGGER = logging.getLogger(__name__)
-_BOM_OR_UTF8 = {"encoding": "utf-8-sig"}
-# Cells stay as typed: no "007" to 7, and no "NA" to a missing value.
-_TABLE = _BOM_OR_UTF8 | {"na_filter": False, "index_col": False}
-_READERS: dict[str, tuple[str, dict[str, Any]]] = {
-    ".jsonl": ("json", _BOM_OR_UTF8),
-    ".json": ("json", _BOM_OR_UTF8),
-    ".csv": ("csv", _TABLE),
-    ".tsv": ("csv", _TABLE | {"sep": "\t"}),
-    ".parquet": ("parquet", {}),
-    ".txt": ("text", _BOM_OR_UTF8),
-}
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 500
 
 
@@ -53,54 +42,53 @@ def first_rows(rows: datasets.Dataset, limit: int | None) -> datasets.Dataset:
 def load_texts(source: str, template: str, split: str, subset: str | None = None) -> datasets.Dataset:
     """A data set with one column, `text`: each row of `source` put into `template`. Blank rows are dropped.
 
-    Conversations stay in their column, `messages`, for the tokenizer's chat template.
+    Conversations go, as JSON, into the column `messages`, for the tokenizer's chat template.
     """
-    fields = _template_fields(template)
-    rows = _load_rows(source, split, subset)
-    if "messages" in rows.column_names and template in (
-        "{messages}",
-        None if "text" in rows.column_names else "{text}",
-    ):
-        return _conversations(rows, source)
-    if absent := [field for field in fields if field not in rows.column_names]:
+    fields, rows = _template_fields(template), sources.open_rows(source, split, subset)
+    _, first = next(rows(), ("", {}))
+    is_chat = "messages" in first and (template == "{messages}" or (template == "{text}" and "text" not in first))
+    column = "messages" if is_chat else "text"
+
+    def render() -> Iterator[dict[str, str]]:
+        is_empty = True
+        for place, row in rows():
+            where = f"{place} of {source}"
+            if text := _conversation(row, where) if is_chat else _text(row, template, fields, where):
+                is_empty = False
+                yield {column: text}
+        if is_empty:
+            raise ValueError(f"{source} holds no text. Give data with at least one row.")
+
+    try:
+        return datasets.Dataset.from_generator(render, datasets.Features({column: datasets.Value("string")}))
+    except datasets.exceptions.DatasetGenerationError as error:
+        if isinstance(error.__cause__, UnicodeError):
+            raise ValueError(f"{source} holds half of a character: {error.__cause__}. Remove it.") from None
+        raise error.__cause__ or error from None
+
+
+def _text(row: dict[str, Any], template: str, fields: list[str], where: str) -> str | None:
+    if absent := [field for field in fields if field not in row]:
         raise ValueError(
-            f"{source} has no column {absent[0]!r}; its columns are {rows.column_names}. "
-            'Name them in the template, as in "Question: {question} Answer: {answer}".'
+            f"{where} has no column {absent[0]!r}; its columns are {list(row)}. Name them in the template, as in "
+            f'"Question: {{question}} Answer: {{answer}}". {sources.HEADER_RULE}'
         )
-
-    def render(batch: dict[str, list[Any]], indices: list[int]) -> dict[str, list[str]]:
-        texts = []
-        for index, *values in zip(indices, *(batch[field] for field in fields), strict=True):
-            if all(value is None or not str(value).strip() for value in values):
-                continue
-            if None in values:
-                raise ValueError(
-                    f"Row {index + 1} of {source} has no {fields[values.index(None)]!r}. Fix or remove it."
-                )
-            texts.append(template.format_map(dict(zip(fields, values, strict=True))))
-        return {"text": texts}
-
-    features = datasets.Features(text=datasets.Value("string"))
-    texts = rows.map(
-        render, batched=True, with_indices=True, remove_columns=rows.column_names, features=features, desc="Reading"
-    )
-    if not len(texts):
-        raise ValueError(f"{source} holds no text. Give data with at least one row.")
-    return texts
+    values = [row[field] for field in fields]
+    if all(value is None or not str(value).strip() for value in values):
+        return None
+    if None in values:
+        raise ValueError(f"{where} has no {fields[values.index(None)]!r}. Fix or remove it.")
+    return template.format_map(row)
 
 
-def _conversations(rows: datasets.Dataset, source: str) -> datasets.Dataset:
-    def has_turns(messages: Any, index: int) -> bool:
-        if messages and not all(isinstance(turn, dict) and turn.get("role") and "content" in turn for turn in messages):
-            raise ValueError(
-                f"Row {index + 1} of {source} is not a conversation. Write messages as a list, in JSON or Parquet, "
-                'such as [{"role": "user", "content": "Hello"}].'
-            )
-        return bool(messages)
-
-    return rows.select_columns("messages").filter(
-        has_turns, input_columns="messages", with_indices=True, desc="Reading"
-    )
+def _conversation(row: dict[str, Any], where: str) -> str | None:
+    turns = row.get("messages", [None])
+    if turns and not all(isinstance(turn, dict) and turn.get("role") and "content" in turn for turn in turns):
+        raise ValueError(
+            f"{where} is not a conversation. Write messages as a list, in JSON or Parquet, "
+            'such as [{"role": "user", "content": "Hello"}].'
+        )
+    return json.dumps(turns, default=str) if turns else None
 
 
 def tokenize(
@@ -117,7 +105,9 @@ def tokenize(
 
     def encode(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         if "messages" in batch:
-            rows = tokenizer.apply_chat_template(batch["messages"], return_dict=True)["input_ids"]
+            rows = tokenizer.apply_chat_template(list(map(json.loads, batch["messages"])), return_dict=True)[
+                "input_ids"
+            ]
         else:
             rows = tokenizer(batch["text"], verbose=False)["input_ids"]
             rows = [ids if ids[-1:] == end else ids + end for ids in rows]
@@ -152,25 +142,3 @@ def _template_fields(template: str) -> list[str]:
     if not fields:
         raise ValueError(f"The template {template!r} uses no column. {remedy}")
     return list(dict.fromkeys(fields))
-
-
-def _load_rows(source: str, split: str, subset: str | None) -> datasets.Dataset:
-    path = Path(source).expanduser()
-    suffix = path.suffix.lower()
-    if not path.is_file():
-        if suffix in _READERS:
-            raise ValueError(f"There is no file {source!r}. Paths are relative to the current folder.")
-        return datasets.load_dataset(source, subset, split=split)
-    if suffix not in _READERS:
-        raise ValueError(f"Cannot tell the format of {source!r}. Give it one of the endings {', '.join(_READERS)}.")
-    builder, settings = _READERS[suffix]
-    try:
-        if builder == "csv":
-            header = pandas.read_csv(path, nrows=0, **settings).columns
-            settings = settings | {"features": datasets.Features(dict.fromkeys(header, datasets.Value("string")))}
-        return datasets.load_dataset(builder, data_files=glob.escape(str(path.resolve())), split="train", **settings)
-    except (datasets.exceptions.DatasetsError, StopIteration, ValueError) as error:
-        cause = str(error.__cause__ or error).strip() or "it is empty"
-        raise ValueError(
-            f"Cannot read {source!r} as {builder}: {cause}. Fix the file, and save it as UTF-8."
-        ) from error
