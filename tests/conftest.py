@@ -1,10 +1,12 @@
+import json
 import os
 
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import models
+from hf_mhc.cli import main
+from tests.support import models, processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -29,3 +31,28 @@ def plain_folder(tmp_path_factory):
 def moved_folder(tmp_path_factory):
     """`models.moved()`, saved with a tokenizer. Tests only read it."""
     return models.save(models.moved(), tmp_path_factory.mktemp("models") / "moved")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """The command, run in the checkout. Returns its output, or with a `status` its errors."""
+    monkeypatch.chdir(processes.ROOT)
+
+    def call(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status, capsys.readouterr().err
+        output = capsys.readouterr()
+        return output.err if status else output.out
+
+    return call
+
+
+@pytest.fixture
+def train(cli, plain_folder, tmp_path):
+    def call(recipe, *overrides, status=0):
+        source = "tokenizer" if "scratch" in recipe else "name_or_path"
+        small = ["training.max_steps=12", "data.max_length=48", "training.use_cpu=true"]
+        places = [f"model.{source}={plain_folder}", f"training.output_dir={tmp_path / 'out'}"]
+        output = cli("train", f"recipes/{recipe}.yaml", *small, *places, "--json", *overrides, status=status)
+        return output if status else json.loads(output)
+
+    return call

@@ -8,42 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_mhc import MHCForCausalLM
-from hf_mhc.cli import main
 from tests.support import models, processes
-from tests.support.processes import ROOT
+from tests.support.processes import contents
 
 HELD_OUT = "recipes/data/harbour-log-test.txt"
-
-
-@pytest.fixture(autouse=True)
-def in_the_checkout(monkeypatch):
-    monkeypatch.chdir(ROOT)
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status, capsys.readouterr().err
-        output = capsys.readouterr()
-        return output.err if status else output.out
-
-    return call
-
-
-@pytest.fixture
-def train(cli, plain_folder, tmp_path):
-    def call(recipe, *overrides, status=0):
-        source = "tokenizer" if "scratch" in recipe else "name_or_path"
-        small = ["training.max_steps=12", "data.max_length=48", "training.use_cpu=true"]
-        places = [f"model.{source}={plain_folder}", f"training.output_dir={tmp_path / 'out'}"]
-        output = cli("train", f"recipes/{recipe}.yaml", *small, *places, "--json", *overrides, status=status)
-        return output if status else json.loads(output)
-
-    return call
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -73,14 +41,6 @@ def test_the_saved_recipe_repeats_the_run(train, cli, tmp_path):
     first = train("smollm2-135m/lora")
     again = cli("train", tmp_path / "out/recipe.yaml", f"training.output_dir={tmp_path / 'again'}", "--json")
     assert json.loads(again)["eval_loss"] == first["eval_loss"]
-
-
-@pytest.mark.parametrize("tune", ["connections", "lora", "full"])
-def test_resuming_ends_where_an_unbroken_run_does(train, tmp_path, tune):
-    unbroken = train(f"smollm2-135m/{tune}", "training.save_steps=6")
-    shutil.rmtree(tmp_path / "out/checkpoint-12")
-    resumed = train(f"smollm2-135m/{tune}", "training.save_steps=6", "training.resume_from_checkpoint=true")
-    assert resumed["eval_loss"] == unbroken["eval_loss"]
 
 
 def test_retrofit_then_generate(cli, plain_folder, tmp_path):

@@ -93,7 +93,7 @@ def test_verdicts_follow_the_paired_interval():
 
 def test_connections_alone_are_compared_with_lora_at_its_own_rate(recipe):
     baseline, mhc = (trial.recipe for trial in load_plan(recipe(tune="connections")).trials[:2])
-    assert (baseline.tune, baseline.model.mhc_enabled, baseline.training["learning_rate"]) == ("lora", False, 1e-3)
+    assert (baseline.tune, baseline.model.mhc_enabled, baseline.training["learning_rate"]) == ("lora", False, 3e-3)
     assert (mhc.tune, mhc.model.mhc_enabled, mhc.training["learning_rate"]) == ("connections", True, 1e-2)
 
 

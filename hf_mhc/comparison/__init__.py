@@ -15,7 +15,7 @@ def compare(plan: Plan) -> pandas.DataFrame:
         raise ValueError("A comparison starts its own processes, on one device. Run it without a launcher.")
     finished = plan.folder / "finished-runs"
     output.refuse_occupied(plan.folder, overwrite=True)
-    if plan.folder.is_dir() and any(plan.folder.iterdir()) and not finished.is_dir():
+    if output.holds_anything(plan.folder) and not finished.is_dir():
         raise ValueError(f"{str(plan.folder)!r} holds something other than a comparison. Set training.output_dir.")
     records = trials.run_unfinished(plan, finished)
     runs = pandas.DataFrame(records).drop(columns="curve")

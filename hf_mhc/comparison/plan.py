@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 import pydantic
 
 from hf_mhc.training import recipe as recipes
+from hf_mhc.training import recipe_file, sources
 from hf_mhc.training.recipe import Recipe, Section
 from hf_mhc.training.run import with_defaults
 
@@ -52,11 +53,10 @@ class Trial:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """All that decides the result. A data file counts by its contents, so it may move."""
-        values = self.recipe.model_dump(exclude={"training": {"output_dir", "hub_token"}})
-        values["data"] |= {key: _contents(values["data"][key]) for key in ("train", "eval")}
+        """All that decides the figures."""
+        values = self.recipe.settings()
         if second := self.second_text:
-            values["second_text"] = second.model_dump() | {"source": _contents(second.source)}
+            values["second_text"] = second.model_dump() | {"source": sources.identity(second.source)}
         return values
 
     @property
@@ -80,7 +80,7 @@ class Plan:
 
 def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan:
     """Read a recipe, and check every method's version of it before any runs."""
-    values = recipes.read_values(path, overrides)
+    values = recipe_file.read_values(path, overrides)
     section = recipes.validate(CompareSection, values.pop("compare", None) or {}, f"{path}: compare")
     shared = recipes.validate(Recipe, values, str(path))
     methods = section.methods or _with_and_without_mhc(shared)
@@ -112,7 +112,7 @@ def _with_and_without_mhc(recipe: Recipe) -> dict[str, dict[str, Any] | None]:
 def _changed(shared: Recipe, changes: dict[str, Any], where: str) -> Recipe:
     values = shared.model_dump()
     for key, value in _dotted(changes):
-        recipes.set_value(values, key, value)
+        recipe_file.set_value(values, key, value)
     recipe = recipes.validate(Recipe, values, where)
     for key in _SET_BY_COMPARE:
         if recipe.training.get(key):
@@ -137,10 +137,3 @@ def _seeded(recipe: Recipe, seed: int) -> Recipe:
     recipe = with_defaults(recipe)
     recipe.training |= {"seed": seed, "data_seed": seed, "save_strategy": "no"}
     return recipe
-
-
-def _contents(source: str | None) -> str | None:
-    if source is None or not (path := Path(source).expanduser()).is_file():
-        return source
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

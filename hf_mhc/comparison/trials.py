@@ -1,6 +1,7 @@
 """Run a plan's trials, and keep the figures of each."""
 
 import json
+import math
 import multiprocessing
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from tqdm.auto import tqdm
 
 from hf_mhc.comparison.plan import Plan, Trial, key_of
 from hf_mhc.training import data, output
-from hf_mhc.training.run import Run
+from hf_mhc.training.run import DivergedError, Run
 
 Figures = dict[str, Any]
 
@@ -38,8 +39,7 @@ def _once(measure: Callable[[Trial], Figures], trial: Trial, settings: dict[str,
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             figures = process.submit(measure, trial).result()
         record = {"settings": settings, "figures": json.loads(json.dumps(figures), parse_constant=lambda _: None)}
-        with output.staged(folder) as scratch:
-            (scratch / path.name).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+        output.write_file(path, json.dumps(record, indent=2) + "\n")
     return dict(json.loads(path.read_text(encoding="utf-8"))["figures"])
 
 
@@ -50,10 +50,14 @@ def _measure_start(trial: Trial) -> Figures:
 
 def _measure_training(trial: Trial) -> Figures:
     with _prepared(trial) as (run, texts):
-        metrics = run.train()
-        return {name: run.loss(tokens) for name, tokens in texts.items()} | {
-            "trained_parameters": metrics["trained_parameters"],
-            "seconds": metrics["train_runtime"],
+        try:
+            seconds = run.train()["train_runtime"]
+            losses = {name: run.loss(tokens) for name, tokens in texts.items()}
+        except DivergedError:
+            seconds, losses = math.nan, dict.fromkeys(texts, math.nan)
+        return losses | {
+            "trained_parameters": run.trained_parameters,
+            "seconds": seconds,
             "peak_mib": _peak_bytes(run.trainer.args.device) / 2**20,
             "curve": [_point(entry) for entry in run.trainer.state.log_history if "loss" in entry],
         }

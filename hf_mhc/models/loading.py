@@ -1,12 +1,14 @@
 """Read a checkpoint with its family's own class, so that the family's key conversions and initialisers apply."""
 
+import contextlib
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from hf_mhc import options
 from hf_mhc.config import MHCConfig
@@ -33,7 +35,43 @@ def is_mhc_checkpoint(source: str) -> bool:
     adapter = describe_base(source, {})
     if adapter is not None:
         return bool(adapter["options"])
-    return bool(PreTrainedConfig.get_config_dict(source)[0].get("model_type") == MHCConfig.model_type)
+    stored = PreTrainedConfig.get_config_dict(source)[0]
+    if "model_type" not in stored:
+        raise _not_a_model(source)
+    if stored["model_type"] == MHCConfig.model_type:
+        MHCConfig.from_dict(stored)  # Refuses a newer format, and options beyond their limits.
+    return bool(stored["model_type"] == MHCConfig.model_type)
+
+
+def load_plain(source: str, **kwargs: Any) -> PreTrainedModel:
+    with naming_damage(source):
+        return AutoModelForCausalLM.from_pretrained(source, trust_remote_code=False, **kwargs)
+
+
+def load_tokenizer(source: str) -> Any:
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+@contextlib.contextmanager
+def naming_damage(source: Source) -> Iterator[None]:
+    """The errors of safetensors do not say which file is at fault."""
+    try:
+        yield
+    except SafetensorError as error:
+        damaged = next(filter(_is_damaged, sorted(Path(source or "").glob("*.safetensors"))), source)
+        raise ValueError(
+            f"The weights in {str(damaged)!r} are cut short or damaged ({error}). Copy or download them again."
+        ) from error
+
+
+def _is_damaged(path: Path) -> bool:
+    with contextlib.suppress(SafetensorError), safe_open(path, "pt"):
+        return False
+    return True
+
+
+def _not_a_model(source: Source) -> ValueError:
+    return ValueError(f"{str(source)!r} has no config.json with a model_type. Give a model's Hub name or folder.")
 
 
 def resolve_config(source: Source, kwargs: dict[str, Any]) -> tuple[MHCConfig, bool]:
@@ -57,7 +95,7 @@ def resolve_config(source: Source, kwargs: dict[str, Any]) -> tuple[MHCConfig, b
         layout_of(stored["model_type"])
         config = MHCConfig(AutoConfig.from_pretrained(source, trust_remote_code=False, **hub))
     else:
-        raise ValueError(f"{str(source)!r} has no config.json with a model_type. Give a model's Hub name or folder.")
+        raise _not_a_model(source)
 
     if has_connections:
         options.refuse_contradiction(source, MHCConfig.from_dict(stored).mhc_options, config.mhc_options | chosen)
@@ -94,7 +132,8 @@ def load_family_model(
 
     # Transformers finds a family's conversions by the name and the module of its class.
     loader: Any = type(family.__name__, (family,), {"__init__": build, "__module__": family.__module__})
-    model, report = loader.from_pretrained(source, config=config.text_config, output_loading_info=True, **kwargs)
+    with naming_damage(source):
+        model, report = loader.from_pretrained(source, config=config.text_config, output_loading_info=True, **kwargs)
     model.__class__ = family
     _refuse_incomplete(source, report, has_connections, f"{model.base_model_prefix}." if new_head else "")
     return model, report

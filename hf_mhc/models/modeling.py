@@ -104,7 +104,8 @@ class MHCPreTrainedModel(PreTrainedModel):
         model = cls.from_pretrained(base["base_model_name_or_path"], **for_base)
         if base.get("vocab_size", model.config.vocab_size) != model.config.vocab_size:
             model.resize_token_embeddings(base["vocab_size"])
-        adapted = peft.load_adapter(model, source, **for_adapter)
+        with loading.naming_damage(source):
+            adapted = peft.load_adapter(model, source, **for_adapter)
         if temperature is not None and "mixing_temperature" in mhc_options.in_effect(model.config.mhc_options):
             set_temperature(adapted, temperature)
         return adapted

@@ -1,4 +1,4 @@
-"""Recipes: a YAML file and `key=value` overrides, parsed into typed objects."""
+"""Recipes, as typed and checked objects."""
 
 import dataclasses
 import math
@@ -8,26 +8,14 @@ from typing import Any, Literal, Self, TypeVar
 
 import pydantic
 from peft import LoraConfig
-from ruamel.yaml import YAML, YAMLError
 from transformers import TrainingArguments
 
 from hf_mhc import options
+from hf_mhc.training import recipe_file, sources
 from hf_mhc.training.optim import check_rates
 
 _FLAT_PREFIX = "mhc_"
-# On the command line these are text as typed, although `Q: {question}` would also parse as YAML.
-_TEXT_KEYS = {
-    "data.template",
-    "data.train",
-    "data.eval",
-    "data.subset",
-    "model.name_or_path",
-    "model.tokenizer",
-    "training.output_dir",
-    "compare.baseline",
-    "compare.second_text.source",
-    "compare.second_text.template",
-}
+_SCALARS: dict[type, Any] = {kind: pydantic.TypeAdapter(kind) for kind in (bool, int, float)}
 
 
 class Section(pydantic.BaseModel):
@@ -144,13 +132,13 @@ class Recipe(Section):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        _refuse_unknown(self.lora, [field.name for field in dataclasses.fields(LoraConfig)], "key of lora")
-        _refuse_unknown(self.training, [f.name for f in dataclasses.fields(TrainingArguments)], "key of training")
+        self.lora = _as_fields(self.lora, LoraConfig, "lora")
+        self.training = _as_fields(self.training, TrainingArguments, "training")
         check_rates(self.connection_lr)
         if not isinstance(self.training.get("output_dir"), str):
             raise ValueError("Set training.output_dir to the folder for the result.")
         rate = self.training.get("learning_rate", 0)
-        if not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+        if not 0 <= rate < math.inf:
             raise ValueError(f"training.learning_rate must be a number such as 1e-4, not {rate!r}.")
         if self.training.get("push_to_hub") and not self.model.mhc_enabled:
             raise ValueError("Only mHC models are pushed. Remove training.push_to_hub, and upload with `hf upload`.")
@@ -162,29 +150,21 @@ class Recipe(Section):
 
     def save(self, path: Path) -> None:
         """Write the recipe as YAML, without any access token."""
-        values = self.model_dump(exclude_none=True, exclude={"training": {"hub_token"}})
-        writer = _yaml()
-        writer.default_flow_style = False
-        writer.dump(values, path)
+        recipe_file.write_values(path, self.model_dump(exclude_none=True, exclude={"training": {"hub_token"}}))
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the result. A data file counts by its contents, so it may move."""
+        values = self.model_dump(exclude={"training": {"output_dir", "hub_token", "resume_from_checkpoint"}})
+        values["data"] |= {key: sources.identity(values["data"][key]) for key in ("train", "eval")}
+        return values
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read and check a recipe. Each override is `dotted.key=value`."""
-    values = read_values(path, overrides)
+    values = recipe_file.read_values(path, overrides)
     if "compare" in values:
         raise ValueError(f"{path} describes a comparison. Run hf-mhc compare, or remove the key compare.")
     return validate(Recipe, values, str(path))
-
-
-def read_values(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
-    if not path.is_file():
-        raise ValueError(f"There is no recipe at {str(path)!r}. Give the path of a YAML file.")
-    values = _parse(path, str(path))
-    if not isinstance(values, dict):
-        raise ValueError(f"{path} is not a recipe: it must hold the keys model, data and training.")
-    for override in overrides:
-        _apply_override(values, override)
-    return values
 
 
 def validate(section: type[_AnySection], values: Any, where: str) -> _AnySection:
@@ -198,39 +178,20 @@ def validate(section: type[_AnySection], values: Any, where: str) -> _AnySection
         raise ValueError(f"{where}: {'; '.join(problems)}") from None
 
 
-def _apply_override(values: dict[str, Any], override: str) -> None:
-    key, equals, text = override.partition("=")
-    if not equals:
-        raise ValueError(f"Cannot read the override {override!r}. Write key=value, as in training.max_steps=100.")
-    is_text = key in _TEXT_KEYS and text != "null" and not text.startswith('"')
-    set_value(values, key, text if is_text else _parse(text, f"The value of {key}"))
-
-
-def set_value(values: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key. None removes it, which restores its default."""
-    *parents, name = key.split(".")
-    for parent in parents:
-        # A copy, since YAML aliases can share one mapping between sections.
-        section = values.get(parent) or {}
-        if not isinstance(section, dict):
-            raise ValueError(f"Cannot set {key}: {parent} is a single value. Set {parent} itself.")
-        values[parent] = values = dict(section)
-    if value is None and name in values:
-        del values[name]
-    else:
-        values[name] = value
-
-
-def _parse(source: Path | str, what: str) -> Any:
-    try:
-        return _yaml().load(source)
-    except YAMLError as error:
-        raise ValueError(f"{what} is not valid YAML: {error}") from None
-
-
-def _yaml() -> YAML:
-    # YAML 1.2, in which 2e-3 is a number.
-    return YAML(typ="safe", pure=True)
+def _as_fields(values: dict[str, Any], target: Any, section: str) -> dict[str, Any]:
+    """Give numbers and switches the types of `target`, which checks none: it would take the text `no` for true."""
+    kinds = {field.name: field.type for field in dataclasses.fields(target)}
+    _refuse_unknown(values, kinds, f"key of {section}")
+    typed = dict(values)
+    for name, value in values.items():
+        for kind, adapter in _SCALARS.items():
+            # LoraConfig's annotations are text.
+            if kinds[name] in (kind, kind.__name__) or (kinds[name] == kind | None and value is not None):
+                try:
+                    typed[name] = value if (kind, type(value)) == (float, int) else adapter.validate_python(value)
+                except pydantic.ValidationError as error:
+                    raise ValueError(f"{section}.{name} is {value!r}. {error.errors()[0]['msg']}.") from None
+    return typed
 
 
 def _refuse_unknown(keys: Iterable[str], known: Iterable[str], kind: str = "key") -> None:

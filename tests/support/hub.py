@@ -18,6 +18,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.large_files = {}
+        self.gated = set()
+        self.is_read_only = False
 
     def client_environment(self, home):
         return {"HF_ENDPOINT": self.url, "HF_HOME": home, "HF_HUB_DISABLE_XET": 1, "HF_TOKEN": "hf_standin"}
@@ -50,6 +52,10 @@ class _Handler(BaseHTTPRequestHandler):
             f"/{_REPO}/resolve/[^/]+/(.+)": self.download,
         }.items():
             if match := re.fullmatch(pattern, path):
+                if self.server.is_read_only and self.command == "POST":
+                    return self.reply({}, 403)
+                if _REPO in pattern and match[1] in self.server.gated:
+                    return self.reply({}, 403, {"X-Error-Code": "GatedRepo"})
                 if _REPO in pattern and match[1] not in self.server.repos:
                     return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
                 return answer(*match.groups())

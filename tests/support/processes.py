@@ -36,3 +36,7 @@ def run(*command, cwd=None, **variables):
 
 def python(code, *arguments, **settings):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **settings)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
