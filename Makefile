@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: quickstart test test-slow test-oldest lint figures gpu-check
+.PHONY: quickstart test test-slow test-oldest test-installs lint figures gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/hf-mhc train recipes/smollm2-135m/connections.yaml training.output_dir=out/quickstart --overwrite
@@ -22,6 +22,9 @@ test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install "$(TORCH)" transformers==5.17.0 peft==0.22.0 -e ".[dev]"
 	.venv-oldest/bin/pytest -n 2
+
+test-installs:
+	TORCH="$(TORCH)" .ci/installs
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -76,7 +76,8 @@ def learning(overrides: list[str]) -> Iterator[dict[str, Any]]:
     for name, options in VARIANTS.items():
         with tempfile.TemporaryDirectory() as folder:
             own = [f"training.output_dir={folder}", *(f"model.mhc.{key}={value}" for key, value in options.items())]
-            recipe = load_recipe(RECIPE, [*overrides, *own, "training.save_strategy=no"])
+            own += ["model.mhc.channel_gains=false", "training.save_strategy=no"]
+            recipe = load_recipe(RECIPE, [*overrides, *own])
             metrics = run.train(recipe)
             rows = data.tokenize(data.load_splits(recipe.data)[1].take(8), AutoTokenizer.from_pretrained(folder), 256)
             report = hf_mhc.inspect(hf_mhc.MHCForCausalLM.from_pretrained(folder), map(torch.tensor, rows["input_ids"]))
