@@ -18,7 +18,7 @@ from hf_mhc.bench.contenders import move
 from hf_mhc.bench.measure import race
 from hf_mhc.connections import Connection
 from hf_mhc.diagnostics import Recorder
-from hf_mhc.training import data, run
+from hf_mhc.training import data, job
 from hf_mhc.training.recipe import load_recipe
 
 MODEL, CPU = "HuggingFaceTB/SmolLM2-135M", torch.device("cpu")
@@ -78,7 +78,7 @@ def learning(overrides: list[str]) -> Iterator[dict[str, Any]]:
             own = [f"training.output_dir={folder}", *(f"model.mhc.{key}={value}" for key, value in options.items())]
             own += ["model.mhc.channel_gains=false", "training.save_strategy=no"]
             recipe = load_recipe(RECIPE, [*overrides, *own])
-            metrics = run.train(recipe)
+            metrics = job.train(recipe)
             rows = data.tokenize(data.load_splits(recipe.data)[1].take(8), AutoTokenizer.from_pretrained(folder), 256)
             report = hf_mhc.inspect(hf_mhc.MHCForCausalLM.from_pretrained(folder), map(torch.tensor, rows["input_ids"]))
         kept = {key: metrics[key] for key in ("trained_parameters", "eval_loss_before", "eval_loss")}

@@ -125,6 +125,12 @@ class MHCConfig(PreTrainedConfig):
         return stored
 
     @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
+        """Read an mHC config or a plain one. Transformers would warn about the latter, as when PEFT saves."""
+        stored, rest = cls.get_config_dict(pretrained_model_name_or_path, **kwargs)
+        return cls.from_dict(stored, **rest)
+
+    @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Read a stored mHC config, or put mHC options around a plain one."""
         if config_dict.get("model_type", cls.model_type) != cls.model_type:

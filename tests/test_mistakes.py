@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from peft import LoraConfig
 from transformers import AutoConfig, AutoTokenizer
 
@@ -98,7 +99,8 @@ def test_no_command_runs_a_checkpoints_code(file, cli, plain_folder, tmp_path, m
     own = {"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M", "AutoTokenizer": ["own.T", "own.T"]}
     edit(base / file, auto_map=own, **{"model_type": "own"} if file == "config.json" else {"tokenizer_class": "T"})
     monkeypatch.setattr("builtins.input", lambda _: "y")
-    for command in (["generate", base, "Tide"], ["retrofit", base, tmp_path / "new"]):
+    quick = ["--only", "prefill", "--rounds", 2, "--tokens", 4, "--threads", torch.get_num_threads()]
+    for command in (["generate", base, "Tide"], ["retrofit", base, tmp_path / "new"], ["bench", base, *quick]):
         main(list(map(str, command)))
     for enabled in (True, False):
         places = [f"model.name_or_path={base}", f"training.output_dir={tmp_path / str(enabled)}"]

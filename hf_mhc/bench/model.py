@@ -15,7 +15,7 @@ from hf_mhc.bench.contenders import Settings, move, on_reference
 from hf_mhc.bench.measure import Figure, Work, memory_figures, peak_bytes, race
 from hf_mhc.connections import Connection
 from hf_mhc.integrations.peft import get_peft_model
-from hf_mhc.models import retrofit
+from hf_mhc.models import loading, retrofit
 
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 16
 
@@ -84,10 +84,11 @@ def _race(measure: str, settings: Settings, prepare: Callable[[PreTrainedModel],
 def _models(settings: Settings) -> dict[str, PreTrainedModel]:
     torch.manual_seed(0)
     if Path(settings.model).is_file():
+        config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
         with settings.device:
-            plain = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(settings.model), dtype=settings.dtype)
+            plain = AutoModelForCausalLM.from_config(config, dtype=settings.dtype, trust_remote_code=False)
     else:
-        plain = AutoModelForCausalLM.from_pretrained(settings.model, dtype=settings.dtype).to(settings.device)
+        plain = loading.load_plain(settings.model, dtype=settings.dtype).to(settings.device)
     lora, variants = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"), {}
     for variant, options in settings.variants.items():
         # All use the same base weights, so none gains from where they lie in memory.

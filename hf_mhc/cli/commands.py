@@ -18,7 +18,7 @@ from hf_mhc import diagnostics, options
 from hf_mhc.bench import BENCHMARKS, Settings
 from hf_mhc.integrations import hub
 from hf_mhc.models import MHCForCausalLM, loading
-from hf_mhc.training import data, evaluation, output, run
+from hf_mhc.training import data, evaluation, job, output
 from hf_mhc.training.recipe import load_recipe
 
 Result = str | dict[str, Any] | list[dict[str, Any]] | None
@@ -46,7 +46,7 @@ def retrofit(args: argparse.Namespace) -> Result:
 
 
 def train(args: argparse.Namespace) -> Result:
-    metrics = run.train(load_recipe(args.recipe, args.overrides), args.overwrite)
+    metrics = job.train(load_recipe(args.recipe, args.overrides), args.overwrite)
     state = PartialState()
     state.wait_for_everyone()
     state.destroy_process_group()

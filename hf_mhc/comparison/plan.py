@@ -12,8 +12,8 @@ import pydantic
 
 from hf_mhc.training import recipe as recipes
 from hf_mhc.training import recipe_file, sources
+from hf_mhc.training.defaults import with_defaults
 from hf_mhc.training.recipe import Recipe, Section
-from hf_mhc.training.run import with_defaults
 
 _SET_BY_COMPARE = ("seed", "data_seed", "push_to_hub", "resume_from_checkpoint")
 _BATCH_KEYS = ("max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps")

@@ -1,8 +1,7 @@
-"""Carry out a recipe."""
+"""A recipe's data, model and Trainer."""
 
 import json
 import math
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +10,14 @@ import peft
 from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from hf_mhc import options
-from hf_mhc.integrations import hub
 from hf_mhc.models import loading
-from hf_mhc.training import checkpoints, data, model, optim, output
+from hf_mhc.training import data, model, output
 from hf_mhc.training.callbacks import DiagnosticsCallback, TemperatureSchedule
+from hf_mhc.training.defaults import with_defaults
 from hf_mhc.training.evaluation import mean_loss
 from hf_mhc.training.recipe import Recipe
 from hf_mhc.training.trainer import prepare_trainer
 
-_LEARNING_RATES = {"connections": optim.RATES_ALONE["phi"], "lora": 3e-3, "full": 1e-4}
-_RATE_FROM_SCRATCH = 1e-3
-_LORA_DEFAULTS = {"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-_TRAINING_DEFAULTS: dict[str, Any] = {
-    "report_to": "none",
-    "logging_steps": 10,
-    "save_strategy": "steps",
-    "save_total_limit": 2,
-    # Batches of token ids are too small to gain from it, and without a GPU it warns.
-    "dataloader_pin_memory": False,
-}
 _FIXED_ARGUMENTS = {
     # The push comes at the end, and is of the exported model. Trainer would pickle a token into each checkpoint.
     "push_to_hub": False,
@@ -46,38 +34,7 @@ class DivergedError(ValueError):
         )
 
 
-def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
-    """Train, and leave the model, `recipe.yaml` and `metrics.json` in the output folder. Returns the metrics.
-
-    An unfinished run of the same recipe in that folder is resumed.
-    """
-    folder = Path(recipe.training["output_dir"])
-    start = checkpoints.starting_point(folder, recipe, overwrite)
-    run = Run(recipe)
-    is_main = run.trainer.is_world_process_zero()
-    if is_main:
-        checkpoints.begin(folder, recipe, start)
-    metrics = run.fit(start)
-    run.export(folder, metrics)
-    if is_main:
-        checkpoints.finish(folder)
-    if is_main and recipe.training.get("push_to_hub"):
-        _push(folder, recipe.training)
-    return metrics
-
-
-def _push(folder: Path, settings: dict[str, Any]) -> None:
-    repo, private = settings.get("hub_model_id") or folder.resolve().name, settings.get("hub_private_repo")
-    try:
-        hub.push_folder(folder, repo, private, settings.get("hub_token"))
-    except Exception as error:
-        retry = shlex.join(["hf-mhc", "push", str(folder), repo, *["--private"] * bool(private)])
-        raise OSError(f"The model is saved, but the push failed: {error}\nTo try again, run: {retry}") from error
-
-
 class Run:
-    """A recipe's data, model and Trainer."""
-
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe = with_defaults(recipe)
         args = TrainingArguments(**recipe.training | _FIXED_ARGUMENTS)
@@ -183,19 +140,3 @@ class _LossBefore(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         self.metrics["eval_loss_before"] = mean_loss(self.trainer.model, self.held_out, args.per_device_eval_batch_size)
-
-
-def with_defaults(recipe: Recipe) -> Recipe:
-    """The recipe with every rate written out, so that its saved copy repeats the run."""
-    recipe = recipe.model_copy(deep=True)
-    rate = _RATE_FROM_SCRATCH if recipe.model.config is not None else _LEARNING_RATES[recipe.tune]
-    recipe.training = _TRAINING_DEFAULTS | {"learning_rate": rate} | recipe.training
-    if recipe.tune == "lora":
-        recipe.lora = _LORA_DEFAULTS | recipe.lora
-    if recipe.tune == "connections":
-        # With nothing else to train, learning_rate is that of phi, and the other rates keep their proportion.
-        scale = recipe.training["learning_rate"] / rate
-        recipe.connection_lr = {kind: scale * lr for kind, lr in optim.RATES_ALONE.items()} | recipe.connection_lr
-    elif recipe.model.mhc_enabled:
-        recipe.connection_lr = optim.RATES_BESIDE_OTHER_WEIGHTS | recipe.connection_lr
-    return recipe
