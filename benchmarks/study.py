@@ -8,7 +8,7 @@ import pandas
 
 from hf_mhc import comparison
 
-STUDIES = ("tuning", "gsm8k", "wikitext", "long", "360m", "from-scratch")
+STUDIES = ("tuning", "gsm8k", "wikitext", "long", "360m", "bf16", "from-scratch")
 DATA = Path("out/study/data")
 # An article begins after this line.
 WIKITEXT_TRAINING_LINES = 2975

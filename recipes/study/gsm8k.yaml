@@ -30,8 +30,3 @@ compare:
     connections with n = 1: {tune: connections, model.mhc.expansion_rate: 1}
     connections with identity: {tune: connections, model.mhc.manifold: identity}
     connections without gains: {tune: connections, model.mhc.channel_gains: false, training.learning_rate: 6e-3}
-    connections without gains, bf16: {tune: connections, model.mhc.channel_gains: false, training.learning_rate: 6e-3, model.dtype: bfloat16}
-    connections, bf16: {tune: connections, model.dtype: bfloat16}
-    connections, autocast: {tune: connections, training.bf16: true, training.use_cpu: true}
-    LoRA r8 + connections, bf16: {model.dtype: bfloat16}
-    LoRA r8 + connections, autocast: {training.bf16: true, training.use_cpu: true}
