@@ -16,6 +16,7 @@ training:
   per_device_train_batch_size: 1
   per_device_eval_batch_size: 1
 compare:
+  seeds: [0, 1]
   methods:
     LoRA r8: {model.mhc.enabled: false}
     LoRA r8 + connections: {}
