@@ -30,6 +30,13 @@ def write_data(gsm8k: Path, wikitext: Path) -> None:
         (DATA / name).write_bytes(b"".join(part))
 
 
+def figures(folder: Path) -> pandas.DataFrame:
+    """Time and memory are left to the benchmarks, which interleave their contenders."""
+    runs = pandas.read_csv(folder / "runs.csv", index_col=["method", "seed"]).drop(columns=["seconds", "peak_mib"])
+    largest = pandas.read_csv(folder / "curves.csv").groupby(["method", "seed"]).max()
+    return runs.join(largest.filter(["grad_norm", "gain"]).add_prefix("largest_"))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="the folder with GSM8K's train.jsonl and test.jsonl")
@@ -40,8 +47,6 @@ if __name__ == "__main__":
     for study in STUDIES:
         plan = comparison.load_plan(Path(f"recipes/study/{study}.yaml"))
         print(comparison.compare(plan).to_string(index=False, float_format="{:.4f}".format))
-        runs[study] = pandas.read_csv(plan.folder / "runs.csv", index_col="method").drop(
-            columns=["seconds", "peak_mib"]
-        )
+        runs[study] = figures(plan.folder)
     pandas.concat(runs, names=["study"]).to_csv(args.out / "study.csv", float_format="%.4f")
     shutil.copyfile("out/study/from-scratch/curves.png", args.out / "from-scratch.png")
