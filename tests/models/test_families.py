@@ -5,7 +5,14 @@ import re
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
@@ -164,6 +171,8 @@ def test_a_users_own_model(monkeypatch, tmp_path):
             for layer in self.model.layers:
                 layer.__class__ = OwnLayer
 
+    for registry in (CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING):  # Transformers has no way to unregister.
+        monkeypatch.setattr(registry, "_extra_content", dict(registry._extra_content))
     AutoConfig.register("own", OwnConfig)
     AutoModelForCausalLM.register(OwnConfig, OwnForCausalLM)
     fields = {name: value for name, value in models.config().to_dict().items() if name != "model_type"}
