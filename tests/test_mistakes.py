@@ -79,10 +79,11 @@ def test_truncated_weights_are_named(kind, cli, plain_folder, moved_folder, tmp_
 
 
 def test_a_missing_or_gated_model_is_named(tmp_path):
-    code = """
+    code = f"""
         from hf_mhc.cli import main
+        out = "training.output_dir={tmp_path / "out"}"
         for name in ("tester/absent", "tester/gated", "recipes", "./no/such/folder"):
-            assert main(["train", "recipes/smollm2-135m/lora.yaml", f"model.name_or_path={name}"]) == 1
+            assert main(["train", "recipes/smollm2-135m/lora.yaml", "model.name_or_path=" + name, out]) == 1
     """
     with hub.serve() as server:
         server.gated.add("tester/gated")
