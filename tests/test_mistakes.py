@@ -79,15 +79,16 @@ def test_truncated_weights_are_named(kind, cli, plain_folder, moved_folder, tmp_
 
 
 def test_a_missing_or_gated_model_is_named(tmp_path):
-    code = f"""
+    code = """
+        import sys
         from hf_mhc.cli import main
-        out = "training.output_dir={tmp_path / "out"}"
         for name in ("tester/absent", "tester/gated", "recipes", "./no/such/folder"):
-            assert main(["train", "recipes/smollm2-135m/lora.yaml", "model.name_or_path=" + name, out]) == 1
+            assert main(["train", "recipes/smollm2-135m/lora.yaml", f"model.name_or_path={name}", sys.argv[1]]) == 1
     """
+    out = f"training.output_dir={tmp_path / 'out'}"
     with hub.serve() as server:
         server.gated.add("tester/gated")
-        errors = processes.python(code, cwd=processes.ROOT, **server.client_environment(tmp_path)).stderr
+        errors = processes.python(code, out, cwd=processes.ROOT, **server.client_environment(tmp_path)).stderr
     _, absent, gated, empty, folder = errors.split("hf-mhc: error:")
     assert "tester/absent is not a local folder" in absent and "gated repo" in gated and "tester/gated" in gated
     assert "no config.json" in empty and "no/such/folder" in folder and "Traceback" not in errors
