@@ -1,38 +1,46 @@
 """Manifold-constrained hyper-connections for Transformers models. Importing this registers the Auto classes."""
 
-from hf_mhc import manifolds
-from hf_mhc.config import MHCConfig
-from hf_mhc.diagnostics import inspect
-from hf_mhc.integrations.peft import get_peft_model
-from hf_mhc.models import (
-    Layout,
-    MHCForCausalLM,
-    MHCForSequenceClassification,
-    MHCForTokenClassification,
-    MHCModel,
-    check_layout,
-    register_layout,
-    retrofit,
-)
-from hf_mhc.training.callbacks import DiagnosticsCallback, TemperatureSchedule
-from hf_mhc.training.optim import param_groups
-from hf_mhc.training.trainer import prepare_trainer
+import importlib
+from typing import Any
 
-__all__ = [
-    "DiagnosticsCallback",
-    "Layout",
-    "MHCConfig",
-    "MHCForCausalLM",
-    "MHCForSequenceClassification",
-    "MHCForTokenClassification",
-    "MHCModel",
-    "TemperatureSchedule",
-    "check_layout",
-    "get_peft_model",
-    "inspect",
-    "manifolds",
-    "param_groups",
-    "prepare_trainer",
-    "register_layout",
-    "retrofit",
-]
+import wrapt
+
+# Each name is imported at its first use, so that the command line and vLLM can start without PyTorch.
+_HOMES = {
+    "classes": "MHCForCausalLM MHCForSequenceClassification MHCForTokenClassification MHCModel retrofit",
+    "checks": "check_connection check_layout",
+    "config": "MHCConfig",
+    "connections": "Connection Role register_connection",
+    "diagnostics": "inspect",
+    "integrations.callbacks": "DiagnosticsCallback TemperatureSchedule",
+    "integrations.optim": "param_groups",
+    "integrations.peft": "get_peft_model",
+    "integrations.trainer": "prepare_trainer",
+    "manifolds": "Manifold register_manifold",
+    "models.families": "register_layout",
+    "models.layout": "Layout",
+    "options": "Options",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+__all__ = [*sorted(_HOME_OF), "manifolds"]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'hf_mhc' has no attribute {name!r}")
+    home = importlib.import_module(f"hf_mhc.{_HOME_OF.get(name, name)}")
+    return getattr(home, name) if name in _HOME_OF else home
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _on_import(outside: str, own: str) -> None:
+    wrapt.register_post_import_hook(lambda _: importlib.import_module(own), outside)
+
+
+_on_import("transformers", "hf_mhc.config")
+_on_import("peft", "hf_mhc.integrations.peft")
+_on_import("trl", "hf_mhc.integrations.trl")

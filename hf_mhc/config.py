@@ -1,12 +1,16 @@
 """`MHCConfig`: the mHC options around a base model's config, and their stored form."""
 
+import importlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import CONFIG_MAPPING, LlamaConfig, PreTrainedConfig
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, LlamaConfig, PreTrainedConfig
 
 from hf_mhc import options
+from hf_mhc.mixins import Alias
 
 FORMAT_VERSION = 1
 
@@ -18,11 +22,15 @@ AUTO_CLASSES = {
     "AutoModelForSequenceClassification": "MHCForSequenceClassification",
     "AutoModelForTokenClassification": "MHCForTokenClassification",
 }
-# A family's own class would find `text_config` and load the base without its connections. It stops at a
+# A family's own class would find the base's config and load the base without its connections. It stops at a
 # weights file that it cannot read, and prints that file's name.
 _PLAIN_LOAD_GUARD = {"transformers_weights": "(this is an mHC checkpoint: load it with hf_mhc.MHCForCausalLM)"}
-_OWN = frozenset(options.DEFAULTS).union(
-    ("text_config", "base_model_name", "architectures", "transformers_version", "_name_or_path", "_heterogeneity_spec")
+_STATE = frozenset({"base_config", "base_model_name", "architectures", "has_plain_base", "option_values"})
+# Everything else is the base's.
+_OWN = _STATE.union(
+    ("mhc_options", "auto_map", "set_options", "update", "update_from_string", "register_for_auto_class"),
+    ("to_dict", "to_diff_dict", "to_json_string", "to_json_file", "save_pretrained", "push_to_hub"),
+    ("from_dict", "from_pretrained", "from_json_file"),
 )
 # Transformers passes these to any config, although a config need not have them as attributes.
 _COMMON_ARGUMENTS = frozenset({"name_or_path", "attn_implementation", "experts_implementation", "quantization_config"})
@@ -31,25 +39,12 @@ _COMMON_ARGUMENTS = frozenset({"name_or_path", "attn_implementation", "experts_i
 class MHCConfig(PreTrainedConfig):
     """The config of an mHC model.
 
-    Any attribute that is not an mHC option is read from, and written to, `text_config`.
+    Any attribute that is not an mHC option is read from, and written to, the base's config, `base_config`.
 
     Args:
         text_config: The base model's config, or its dictionary with a `model_type`.
         base_model_name: The pretrained model that was retrofitted, for the model card.
-        expansion_rate: The number of residual streams.
-        sinkhorn_iters: The rounds of Sinkhorn normalisation.
-        gating_init: The initial gain of the input-dependent part of each connection.
-        checkpoint: Whether to recompute each layer's activations in the backward pass.
-        full_prec_under_bitnet: False makes the projections ternary, in a BitNet model.
-        manifold: What constrains the mixing: "sinkhorn", "permutations", "simplex", "identity" or "unconstrained".
-            With history connections it is "simplex", their default, or "softmax".
-        connection: "streams", or "history" for a single stream whose skip mixes its last states.
-        boundary: "mean", or "learned" for projections into and out of the streams.
-        dynamic: False makes each connection the same for every token.
-        channel_gains: Whether each channel of what a sublayer reads and writes has a gain. For a frozen base.
-        history_size: The number of states that a history connection mixes.
-        mixing_temperature: Divides the mixing logits.
-        identity_floor: The least share of a stream's own state, or of the latest one.
+        **kwargs: The mHC options, and settings of the base's config.
     """
 
     model_type = "mhc"
@@ -62,67 +57,79 @@ class MHCConfig(PreTrainedConfig):
         base_model_name: str | None = None,
         **kwargs: Any,
     ) -> None:
+        # An Auto class looks for a model only once it has a config, so the models need not be imported earlier.
+        importlib.import_module("hf_mhc.classes")
         check_format(kwargs.pop("format_version", FORMAT_VERSION))
-        chosen = options.pop_options(kwargs)
-        super().__init__()
-        self.__dict__.update(options.merge(options.DEFAULTS, chosen), base_model_name=base_model_name)
-        self.text_config = _as_config(text_config)
+        self.base_config = _as_config(kwargs.pop("base_config", text_config))
+        self.base_model_name, self.architectures, self.has_plain_base = base_model_name, None, False
+        self.option_values = options.defaults()
+        self.set_options(options.pop_options(kwargs))
         for name, value in kwargs.items():
-            if name in ("model_type", "auto_map"):
+            if name in ("model_type", "auto_map", "transformers_version"):
                 continue
             if not hasattr(self, name) and name not in _COMMON_ARGUMENTS:
-                raise options.unknown("mHC option", name, options.DEFAULTS)
-            setattr(self, f"_{name}" if name.endswith("_implementation") else name, value)
+                raise options.unknown("mHC option", name, self.option_values)
+            setattr(self, f"_{name}" if name.endswith("_implementation") else name, _from_json(name, value))
 
     @property
     def mhc_options(self) -> dict[str, Any]:
         """Every mHC option, by name."""
-        return {name: getattr(self, name) for name in options.DEFAULTS}
+        return dict(self.option_values)
 
-    @property
-    def per_layer_config(self) -> Any:
-        return self.text_config.per_layer_config
+    def set_options(self, chosen: dict[str, Any]) -> None:
+        """Change some options, and check all of them as a whole."""
+        from hf_mhc.connections import registry
 
-    def validate(self) -> None:
-        """Options are checked as they are set, and the rest is the base's."""
-        self.text_config.validate()
+        self.option_values = registry.resolve(_changed(self.option_values, chosen))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.text_config, name)
+            return object.__getattribute__(self, name)
+        base, values = self.base_config, self.option_values
+        if name in values:
+            return values[name]
+        if name == "model_type":
+            return Alias("mhc", base.model_type)
+        return getattr(base, name, base) if name == "text_config" else getattr(base, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in options.NAMES:
-            self.__dict__.update(options.validate({name: value}))
-        elif name == "text_config":
-            options.validate({"use_mixture_of_depths": getattr(value, "use_mixture_of_depths", False)})
-            self.__dict__[name] = value
-            self._mirror()
-        elif name in _OWN or "text_config" not in vars(self) or isinstance(getattr(type(self), name, None), property):
-            super().__setattr__(name, value)
+        if name in _STATE:
+            vars(self)[name] = value
+        elif name in options.names(self.connection):
+            # A new dictionary, by which a live model notices the change.
+            self.option_values = _changed(self.option_values, {name: value})
+        elif name == "text_config" and self.text_config is self.base_config:
+            self.base_config = _as_config(value)
         else:
-            setattr(self.text_config, name, value)
-            self._mirror()
-
-    def _mirror(self) -> None:
-        # The settings that every config has are class attributes too, out of reach of `__getattr__`.
-        own, base = self.__dict__, vars(self.text_config)
-        own.update({name: base[name] for name in (own.keys() - _OWN) & base.keys()})
+            setattr(self.base_config, name, value)
 
     def __delattr__(self, name: str) -> None:
-        self.__dict__.pop(name, None)
-        if name not in _OWN:
-            delattr(self.text_config, name)
+        delattr(self.base_config, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MHCConfig) and self.to_diff_dict() == other.to_diff_dict()
+
+    def __iter__(self) -> Iterator[str]:
+        yield from (*self.base_config, *self.option_values)
 
     def to_dict(self) -> dict[str, Any]:
-        stored: dict[str, Any] = super().to_dict()
-        stored["text_config"].pop("_name_or_path", None)
-        stored["text_config"].pop("auto_map", None)
-        stored["text_config"].update(_PLAIN_LOAD_GUARD)
-        stored["format_version"] = FORMAT_VERSION
-        stored["auto_map"] = {auto: f"{_SHIM_MODULE}.{name}" for auto, name in AUTO_CLASSES.items()}
-        return stored
+        base = self.base_config.to_dict()
+        # Loaders look for the settings that every config has, such as the dtype, at the top.
+        common = {name: base[name] for name in (*PreTrainedConfig().to_dict(), "quantization_config") if name in base}
+        nested = {k: v for k, v in base.items() if k not in ("_name_or_path", "auto_map", "transformers_version")}
+        return common | self.option_values | {
+            "model_type": MHCConfig.model_type,
+            "architectures": self.architectures,
+            "base_model_name": self.base_model_name,
+            "text_config" if self.text_config is self.base_config else "base_config": nested | _PLAIN_LOAD_GUARD,
+            "format_version": FORMAT_VERSION,
+            "auto_map": {auto: f"{_SHIM_MODULE}.{name}" for auto, name in AUTO_CLASSES.items()},
+        }  # fmt: skip
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        stored, usual = self.to_dict(), PreTrainedConfig().to_dict() | {"transformers_version": None}
+        stored.pop("_name_or_path", None)
+        return {name: value for name, value in stored.items() if name not in usual or value != usual[name]}
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -135,7 +142,7 @@ class MHCConfig(PreTrainedConfig):
         """Read a stored mHC config, or put mHC options around a plain one."""
         if config_dict.get("model_type", cls.model_type) != cls.model_type:
             config_dict = {"text_config": config_dict}
-        chosen = options.pop_options(kwargs)
+        chosen = options.pop_options(kwargs, config_dict.get("connection"))
         return super().from_dict(config_dict | chosen, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
@@ -149,8 +156,12 @@ class MHCConfig(PreTrainedConfig):
         """Do nothing: registration would make every later save copy this package's source."""
 
 
+def has_mhc(model: Any) -> bool:
+    return isinstance(getattr(model, "config", None), MHCConfig)
+
+
 def require_mhc(model: Any, subject: str = "This model") -> None:
-    if not isinstance(getattr(model, "config", None), MHCConfig):
+    if not has_mhc(model):
         raise ValueError(f"{subject} has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it.")
 
 
@@ -162,23 +173,40 @@ def check_format(version: Any) -> None:
         )
 
 
-def _as_config(text_config: PreTrainedConfig | dict[str, Any] | None) -> PreTrainedConfig:
-    if text_config is None:
+def _changed(current: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """Under a new kind, what was at the old kind's default takes the new kind's."""
+    chosen, usual = options.validate(chosen, current["connection"]), options.defaults(current["connection"])
+    new = options.defaults(chosen.get("connection", current["connection"]))
+    return new | {name: value for name, value in current.items() if name in new and value != usual[name]} | chosen
+
+
+def _from_json(name: str, value: Any) -> Any:
+    if name == "id2label" and value:
+        return {int(index): label for index, label in value.items()}
+    return getattr(torch, value, value) if name == "dtype" and isinstance(value, str) else value
+
+
+def _as_config(base: PreTrainedConfig | dict[str, Any] | None) -> PreTrainedConfig:
+    if base is None:
         return LlamaConfig()
-    if isinstance(text_config, dict):
-        model_type = text_config.get("model_type")
+    if isinstance(base, dict):
+        model_type = base.get("model_type")
         if model_type not in CONFIG_MAPPING:
             raise ValueError(
                 f"The base model's type is {model_type!r}, which this version of transformers does not know. "
                 "Give a model_type such as 'llama', or upgrade transformers."
             )
-        fields = {name: value for name, value in text_config.items() if (name, value) not in _PLAIN_LOAD_GUARD.items()}
-        text_config = CONFIG_MAPPING[model_type](**fields)
-    if isinstance(text_config, MHCConfig):
+        fields = {name: value for name, value in base.items() if (name, value) not in _PLAIN_LOAD_GUARD.items()}
+        base = CONFIG_MAPPING[model_type](**fields)
+    if isinstance(base, MHCConfig):
         raise ValueError("This config already has mHC. Use it as it is, or pass its `text_config`.")
-    if not isinstance(text_config, PreTrainedConfig):
+    if not isinstance(base, PreTrainedConfig):
         raise ValueError(
-            f"text_config must be a config such as LlamaConfig(...), not {text_config!r}. "
+            f"text_config must be a config such as LlamaConfig(...), not {base!r}. "
             "To start from a checkpoint, use MHCForCausalLM.from_pretrained."
         )
-    return text_config
+    options.validate({"use_mixture_of_depths": getattr(base, "use_mixture_of_depths", False)})
+    return base
+
+
+AutoConfig.register(MHCConfig.model_type, MHCConfig)

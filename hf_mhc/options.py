@@ -1,129 +1,122 @@
-"""The mHC options: their names, their defaults, and the one place that validates them."""
+"""Every option, once. The config, the recipe keys, the flags and the manual's table are made from these models.
+
+Nothing here needs PyTorch, so that `--help` and a mistyped key are answered at once.
+"""
 
 import difflib
-import math
-import warnings
+import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal
 
-DEFAULTS: dict[str, Any] = {
-    "expansion_rate": 4,
-    "sinkhorn_iters": 20,
-    "gating_init": 0.01,
-    "checkpoint": False,
-    "full_prec_under_bitnet": True,
-    "manifold": "sinkhorn",
-    "connection": "streams",
-    "boundary": "mean",
-    "dynamic": True,
-    "channel_gains": False,
-    "history_size": 4,
-    "mixing_temperature": 1.0,
-    "identity_floor": 0.1,
+import pydantic
+from pydantic import Field
+from pydantic.fields import FieldInfo
+
+
+class Options(pydantic.BaseModel):
+    """The options that every kind of connection has. A kind adds its own as the fields of a subclass."""
+
+    model_config = pydantic.ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+    connection: str = Field("streams", description="the kind of connection: streams, history, or a registered one")
+    channel_gains: bool = Field(False, description="a gain for each channel that a sublayer reads and writes")
+    first_layer: int = Field(0, ge=0, description="the first layer with connections; those before it stay plain")
+    checkpoint: bool = Field(False, description="recompute each layer in the backward pass")
+
+
+_MANIFOLD = "what constrains the mixing: sinkhorn, permutations, simplex, identity, unconstrained, or a registered one"
+Temperature = Annotated[float, Field(gt=0, description="divides the mixing logits")]
+Floor = Annotated[float, Field(ge=0, le=1, description="on the simplex, the least share of the own or latest state")]
+
+
+class StreamOptions(Options):
+    expansion_rate: int = Field(4, ge=1, le=32, description="the number of streams")
+    manifold: str = Field("sinkhorn", description=_MANIFOLD)
+    sinkhorn_iters: int = Field(20, ge=1, le=1000, description="the rounds of Sinkhorn's normalisation")
+    gating_init: float = Field(0.01, gt=0, description="the start of alpha")
+    boundary: Literal["mean", "learned"] = Field("mean", description="how the streams begin and end")
+    dynamic: bool = Field(True, description="whether a connection depends on the token")
+    full_prec_under_bitnet: bool = Field(True, description="false makes phi ternary, in a BitNet model")
+    mixing_temperature: Temperature = 1.0
+    identity_floor: Floor = 0.1
+
+
+class HistoryOptions(Options):
+    history_size: int = Field(4, ge=1, le=64, description="the number of states that a history connection mixes")
+    manifold: str = Field("simplex", description="simplex, or softmax")
+    mixing_temperature: Temperature = 1.0
+    identity_floor: Floor = 0.1
+
+
+KINDS: dict[str, type[Options]] = {"streams": StreamOptions, "history": HistoryOptions}
+# Every config names all of these, whatever its kind.
+BUILT_IN: dict[str, FieldInfo] = StreamOptions.model_fields | {
+    "history_size": HistoryOptions.model_fields["history_size"]
 }
-NAMES = frozenset({*DEFAULTS, "use_mixture_of_depths"})
 # These change how a model runs, not what it computes, so they may differ from a checkpoint's.
 RUN_TIME = frozenset({"checkpoint"})
+# No stored tensor depends on these, so a live model follows a change.
+ADJUSTABLE = frozenset({"gating_init", "sinkhorn_iters", "mixing_temperature", "identity_floor"})
+_DEPTH_ROUTING = "use_mixture_of_depths"
 
 
-class ManifoldEntry(NamedTuple):
-    """For the class `Name` in `hf_mhc/manifolds/name.py`, which is built from the options in `arguments`."""
-
-    arguments: tuple[str, ...] = ()
-    has_temperature: bool = True
-    most_streams: float = math.inf
-
-
-STREAM_MANIFOLDS = {
-    "sinkhorn": ManifoldEntry(("sinkhorn_iters",)),
-    "permutations": ManifoldEntry(most_streams=5),
-    "simplex": ManifoldEntry(("identity_floor",)),
-    "identity": ManifoldEntry(has_temperature=False),
-    "unconstrained": ManifoldEntry(has_temperature=False),
-}
-_HISTORY_MANIFOLDS = ("simplex", "softmax")
-
-_DEFAULT_MANIFOLD = {"streams": "sinkhorn", "history": "simplex"}
-_CHOICES = {
-    "connection": tuple(_DEFAULT_MANIFOLD),
-    "boundary": ("mean", "learned"),
-    "manifold": tuple(dict.fromkeys([*STREAM_MANIFOLDS, *_HISTORY_MANIFOLDS])),
-}
-_LARGEST = {"expansion_rate": 32, "sinkhorn_iters": 1000, "history_size": 64}
+def fields(kind: Any = None) -> dict[str, FieldInfo]:
+    """The options that a config of this kind has."""
+    if kind is None:
+        return BUILT_IN
+    if not isinstance(kind, str) or kind not in KINDS:
+        remedy = "If it is a kind of your own, register it first with hf_mhc.register_connection, or pass --plugin."
+        raise ValueError(f"{unknown('connection', kind, KINDS)} {remedy}")
+    return BUILT_IN | KINDS[kind].model_fields
 
 
-def validate(options: Mapping[str, Any]) -> dict[str, Any]:
+def defaults(kind: Any = None) -> dict[str, Any]:
+    return {name: field.default for name, field in fields(kind).items()} | ({"connection": kind} if kind else {})
+
+
+def names(kind: Any = None) -> list[str]:
+    """What counts as an option among other arguments."""
+    return [*fields(kind), _DEPTH_ROUTING]
+
+
+def validate(chosen: Mapping[str, Any], kind: str | None = None) -> dict[str, Any]:
     """Check each option by itself, and return those that a config stores."""
-    for name, value in options.items():
-        _check(name, value)
-    return {name: value for name, value in options.items() if name in DEFAULTS}
+    known, valid = fields(chosen.get("connection", kind)), {}
+    for name, value in chosen.items():
+        if name in known:
+            valid[name] = _checked(name, known[name], value)
+        elif name != _DEPTH_ROUTING:
+            raise unknown("mHC option", name, known)
+        elif value:
+            raise ValueError(
+                "Mixture-of-depths cannot be combined with mHC: its routing needs a single residual stream. "
+                "Turn use_mixture_of_depths off, or use the plain model."
+            )
+    return valid
 
 
-def pop_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+def pop_options(kwargs: dict[str, Any], kind: str | None = None) -> dict[str, Any]:
     """Take the mHC options out of `kwargs`, validated."""
-    return validate({name: kwargs.pop(name) for name in sorted(NAMES & kwargs.keys())})
+    return validate({name: kwargs.pop(name) for name in names(kwargs.get("connection", kind)) if name in kwargs}, kind)
 
 
-def merge(current: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Every option, checked as a whole. One that has no effect beside the others draws a warning, and is reset."""
-    merged = {**current, **chosen}
-    if "manifold" not in chosen and merged["connection"] != current["connection"]:
-        merged["manifold"] = _DEFAULT_MANIFOLD[merged["connection"]]
-    _check_combination(merged)
-    used = in_effect(merged)
-    for name in merged.keys() - used.keys():
-        if merged[name] != DEFAULTS[name]:
-            kind = ", ".join(f"{key}={used[key]!r}" for key in ("connection", "manifold", "dynamic") if key in used)
-            warnings.warn(f"{name}={merged[name]!r} has no effect with {kind}. Leave it out.", stacklevel=1)
-    return DEFAULTS | used
+def schema(field: FieldInfo) -> dict[str, Any]:
+    """The field's type and limits, as JSON Schema."""
+    return _adapter(field).json_schema()
 
 
-def in_effect(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the options that this kind of connection uses."""
-    names = {"checkpoint", "connection", "manifold", "channel_gains"}
-    if options["connection"] == "history":
-        names |= {"history_size", "mixing_temperature", "identity_floor"}
-    else:
-        entry = STREAM_MANIFOLDS[options["manifold"]]
-        names |= {"expansion_rate", "boundary", "dynamic", *entry.arguments}
-        names |= {"gating_init", "full_prec_under_bitnet"} if options["dynamic"] else set()
-        names |= {"mixing_temperature"} if entry.has_temperature else set()
-    return {name: value for name, value in options.items() if name in names}
+def allowed(field: FieldInfo) -> str:
+    """The values of an option, in words."""
+    limits = schema(field)
+    if "enum" in limits:
+        return " or ".join(map(str, limits["enum"]))
+    nouns = {"boolean": "true or false", "integer": "a whole number", "number": "a finite number", "string": "a name"}
+    bounds = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "to", "exclusiveMaximum": "below"}
+    words = (f"{word} {limits[key]:g}" for key, word in bounds.items() if key in limits)
+    return " ".join([nouns.get(limits.get("type", ""), str(field.annotation)), *words])
 
 
-def _check_combination(options: Mapping[str, Any]) -> None:
-    manifold, n = options["manifold"], options["expansion_rate"]
-    if options["connection"] == "history":
-        if manifold not in _HISTORY_MANIFOLDS:
-            raise ValueError(
-                f"manifold={manifold!r} gives a square matrix, but a history connection mixes its states by a single "
-                "row of weights. Use manifold='simplex' or 'softmax', or connection='streams'."
-            )
-        if options["boundary"] == "learned":
-            raise ValueError("boundary='learned' projects into streams, and a history connection has one. Remove it.")
-    elif manifold not in STREAM_MANIFOLDS:
-        raise ValueError(
-            f"manifold={manifold!r} is for connection='history'. Set that, or use {', '.join(STREAM_MANIFOLDS)}."
-        )
-    elif n > (most := STREAM_MANIFOLDS[manifold].most_streams):
-        raise ValueError(
-            f"manifold={manifold!r} needs too many logits for expansion_rate={n}. Use at most {most} streams, "
-            "or manifold='sinkhorn'."
-        )
-
-
-def refuse_contradiction(source: Any, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-    """Refuse options under which the connections saved in `source` would compute something else."""
-    used = in_effect({**DEFAULTS, **saved}) if saved else {}
-    for name, value in wanted.items():
-        if name not in RUN_TIME and value != used.get(name, value):
-            raise ValueError(
-                f"{str(source)!r} was saved with {name}={used[name]!r}, and its connections do not fit "
-                f"{name}={value!r}. Leave the option out, or retrofit the plain base model with it."
-            )
-
-
-def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
+def unknown(kind: str, name: Any, known: Iterable[str]) -> ValueError:
     """The error for a name that does not exist, with the nearest one that does."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name), choices, n=1)
@@ -131,31 +124,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> ValueError:
     return ValueError(f"Unknown {kind} {name!r}. {remedy}")
 
 
-def _check(name: str, value: Any) -> None:
-    if name not in NAMES:
-        raise unknown("mHC option", name, DEFAULTS)
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if name == "use_mixture_of_depths":
-        if value:
-            raise ValueError(
-                "Mixture-of-depths cannot be combined with mHC: its routing needs a single residual stream. "
-                "Turn use_mixture_of_depths off, or use the plain model."
-            )
-    elif name in _CHOICES:
-        if value not in _CHOICES[name]:
-            raise unknown(name, value, _CHOICES[name])
-    elif name in _LARGEST:
-        if type(value) is not int or not 1 <= value <= _LARGEST[name]:
-            raise _out_of_range(name, value, f"a whole number from 1 to {_LARGEST[name]}")
-    elif name in ("gating_init", "mixing_temperature"):
-        if not (is_number and 0 < value < math.inf):
-            raise _out_of_range(name, value, "a finite number above 0")
-    elif name == "identity_floor":
-        if not (is_number and 0 <= value <= 1):
-            raise _out_of_range(name, value, "a share from 0 to 1")
-    elif not isinstance(value, bool):
-        raise _out_of_range(name, value, "true or false")
+@functools.cache
+def _adapter(field: FieldInfo) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(field.rebuild_annotation(), config=Options.model_config)
 
 
-def _out_of_range(name: str, value: Any, expected: str) -> ValueError:
-    return ValueError(f"{name} must be {expected}, not {value!r}. The default is {DEFAULTS[name]!r}.")
+def _checked(name: str, field: FieldInfo, value: Any) -> Any:
+    try:
+        return _adapter(field).validate_python(value)
+    except pydantic.ValidationError:
+        raise ValueError(f"{name} must be {allowed(field)}, not {value!r}. The default is {field.default!r}.") from None

@@ -1,30 +1,7 @@
-"""The modules that stand in for a layer's residual additions."""
+"""The kinds of connection. Each is a file of its own, which registers it by name."""
 
-from hf_mhc.connections.base import (
-    CONNECTION_NAMES,
-    GAIN_NAMES,
-    SUBLAYER_NAMES,
-    Connection,
-    is_connection_key,
-    set_temperature,
-)
-from hf_mhc.connections.boundary import LearnedEntry, LearnedExit, collapse, expand
-from hf_mhc.connections.gains import ChannelGain
-from hf_mhc.connections.history import HistoryConnection
-from hf_mhc.connections.streams import StreamConnection
+from hf_mhc.connections import history, streams  # noqa: F401
+from hf_mhc.connections.base import Connection, ConnectionModule, Role, Site, is_connection_key
+from hf_mhc.connections.registry import register_connection
 
-__all__ = [
-    "CONNECTION_NAMES",
-    "GAIN_NAMES",
-    "SUBLAYER_NAMES",
-    "ChannelGain",
-    "Connection",
-    "HistoryConnection",
-    "LearnedEntry",
-    "LearnedExit",
-    "StreamConnection",
-    "collapse",
-    "expand",
-    "is_connection_key",
-    "set_temperature",
-]
+__all__ = ["Connection", "ConnectionModule", "Role", "Site", "is_connection_key", "register_connection"]

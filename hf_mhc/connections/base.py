@@ -1,46 +1,98 @@
-"""What every kind of connection shares: an exact start, and weights that stay in fp32."""
+"""The interface of a kind of connection."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization
 
-SUBLAYER_NAMES = ("attn_hc", "ffn_hc")
-GAIN_NAMES = ("attn_read_hc", "attn_write_hc", "ffn_read_hc", "ffn_write_hc")
-CONNECTION_NAMES = (*SUBLAYER_NAMES, *GAIN_NAMES, "entry_hc", "exit_hc")
+from hf_mhc import options
+from hf_mhc._upstream.torch import KeepsItsDtype
+from hf_mhc._upstream.transformers import mark_initialised
+
+# Every module of ours is stored under a name with this ending.
+SUFFIX = "_hc"
+
+Figures = dict[str, Tensor]
+# From `[B, S, ...]` to `[tokens, ...]`, without padding.
+Select = Callable[[Tensor], Tensor]
 
 
-def is_connection_key(key: str) -> bool:
-    """Whether a parameter or state-dict key belongs to a connection."""
-    return "_hc." in key
+class Role(NamedTuple):
+    """How a parameter trains.
+
+    Attributes:
+        name: Its key in `connection_lr`.
+        rate: Its learning rate beside other weights. None follows the base's.
+        rate_alone: Its rate where only connections train, if that differs.
+        decays: Whether it gets weight decay.
+        factor: Multiplies its rate, also one that the user has chosen.
+    """
+
+    name: str
+    rate: float | None = None
+    rate_alone: float | None = None
+    decays: bool = False
+    factor: float = 1.0
 
 
-class Connection(nn.Module):
-    """At its initial values, the model computes what it would with plain residual connections."""
+class Site(NamedTuple):
+    """Where a connection sits.
 
-    temperature = 1.0  # Divides the mixing logits.
+    Attributes:
+        options: An instance of the kind's `Options`.
+        width: The model's hidden size, C.
+        position: How many connections come before this one.
+        eps: The epsilon of the base's norms.
+    """
 
-    def start(self) -> dict[str, Tensor]:
-        """Each parameter's initial value, on the CPU. A constant is expanded, and takes no memory."""
-        raise NotImplementedError
+    options: Any
+    width: int
+    position: int
+    eps: float
 
-    def start_gates(self) -> Tensor:
-        """For a sublayer's connection, the coefficients that it gives at its initial values, on the CPU."""
-        raise NotImplementedError
 
-    def create_parameters(self, device: torch.device | None) -> None:
-        for name, value in self.start().items():
+class ConnectionModule(KeepsItsDtype):
+    """A module whose parameters stay in fp32, and have rates of their own."""
+
+    roles: ClassVar[Mapping[str, Role]] = {}
+
+    def __init__(self, site: Site, device: torch.device | None = None) -> None:
+        super().__init__()
+        self.checksum_as_loaded: int | None = None
+        self.follows_config = True
+        self.move_to(site)
+        for name, value in self.initial_values().items():
             self.register_parameter(name, nn.Parameter(torch.empty(value.shape, dtype=torch.float32, device=device)))
         self.reset_parameters()
-        # Keeps a later `post_init`, as in a wrapping model, from resetting trained values.
-        self._is_hf_initialized = not next(self.parameters()).is_meta
+        if not any(parameter.is_meta for parameter in self.parameters()):
+            mark_initialised(self)
+
+    def move_to(self, site: Site) -> None:
+        """Take a new site, as when an option or the model's layers have changed."""
+        self.site = site
+
+    def start(self) -> dict[str, Tensor]:
+        """Each parameter's initial value, by its name. The module gets those parameters as attributes."""
+        raise NotImplementedError
+
+    def initial_values(self) -> dict[str, Tensor]:
+        # A random start repeats, and leaves the base's random numbers alone.
+        with torch.device("cpu"), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self.site.position)
+            return {name: value.float() for name, value in self.start().items()}
+
+    def role(self, parameter: str) -> Role:
+        return self.roles.get(parameter) or Role(parameter)
+
+    def resized(self, parameter: str, shape: torch.Size) -> Tensor:
+        """The parameter in the shape that a new position calls for, with the same effect."""
+        raise ValueError(f"{parameter} of {type(self).__name__} does not fit its layer's new place. Restore the layers.")
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for name, value in self.start().items():
+        for name, value in self.initial_values().items():
             parameter = getattr(self, name)
             if hasattr(parameter, "device_mesh"):
                 from torch.distributed.tensor import distribute_tensor
@@ -48,41 +100,110 @@ class Connection(nn.Module):
                 value = distribute_tensor(value.contiguous(), parameter.device_mesh, parameter.placements)
             initialization.copy_(parameter, value)
 
-    def has_moved(self) -> bool:
-        """Whether any parameter differs from its initial value."""
-        return any(not torch.equal(getattr(self, name).cpu(), value) for name, value in self.start().items())
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow moves between devices, but stay in fp32 when the model is cast."""
-
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
-
-        return super()._apply(keep_dtype, recurse)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # FSDP2's last act is to change the class. accelerate gives every shard group the model's precision.
-        if name == "__class__" and hasattr(value, "_get_fsdp_state"):
-            _stop_casting(self._get_fsdp_state())  # type: ignore[operator]
+    def checksum(self) -> int | None:
+        """Changes with the parameters. None where they are sharded or offloaded."""
+        values = [parameter.detach() for parameter in self.parameters()]
+        if any(type(each) is not Tensor or each.is_meta or not each.numel() for each in values):
+            return None
+        return sum(int(each.float().flatten().view(torch.int32).sum()) for each in values)
 
 
-def set_temperature(model: Any, temperature: float) -> None:
-    """In the config and in the connections, except those that PEFT keeps for when its adapter is disabled."""
-    model.config.mixing_temperature = temperature
-    for name, module in model.named_modules():
-        if isinstance(module, Connection) and not name.endswith(".original_module"):
-            module.temperature = temperature
+class Connection(ConnectionModule):
+    """A kind of connection: what stands in for `x + f(x)` around each sublayer `f`.
+
+    The model computes the following, with one instance for each sublayer. Between layers, the state is one tensor
+    `[B, S, K, C]`, for any K.
+
+        state = kind.enter(embeddings, options)
+        x, pending = connection.read(state)      # for each sublayer
+        state = kind.write(pending, f(x))
+        hidden = kind.exit(state)
+
+    A subclass needs those four methods and `start`. Only `read` may use the parameters, because sharding, offloading
+    and adapters put them in place for that call alone.
+
+    Attributes:
+        Options: A subclass of `hf_mhc.Options`, with the kind's own options as fields with defaults.
+        roles: For each parameter's name, how it trains. One that is left out trains at the base's rate.
+        site: This instance's `options`, `width`, `position` and `eps`.
+    """
+
+    Options: ClassVar[type[options.Options]] = options.Options
+
+    @staticmethod
+    def enter(hidden: Tensor, options: Any) -> Tensor:
+        """The first state, from `[B, S, C]`."""
+        raise NotImplementedError
+
+    def read(self, state: Any) -> tuple[Tensor, Any]:
+        """The sublayer's input `[B, S, C]`, in the state's dtype, and whatever `write` needs."""
+        raise NotImplementedError
+
+    @staticmethod
+    def write(pending: Any, update: Tensor) -> Any:
+        """The state after the sublayer, whose output is `update`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def exit(state: Tensor) -> Tensor:
+        """The state as one `[B, S, C]` tensor: for the model's head, and for `hidden_states`."""
+        raise NotImplementedError
+
+    @classmethod
+    def starts_exactly(cls, options: Any) -> bool:
+        """Whether the model starts out computing what the plain one does. `check_connection` tests the claim."""
+        return False
+
+    @classmethod
+    def boundaries(cls, options: Any) -> dict[str, type[ConnectionModule]]:
+        """Modules with parameters that stand in for `enter`, `exit` or both, by those names. They return as `read`."""
+        return {}
+
+    @classmethod
+    def unused(cls, options: Any) -> set[str]:
+        """The options that have no effect beside the others. Raises a ValueError if they contradict each other."""
+        return set()
+
+    @classmethod
+    def write_in_turn(cls, pending: Any, first: Tensor, second: Tensor) -> Any:
+        """Write the two outputs of a parallel block. Override it to round as `x + first + second` does."""
+        return cls.write(pending, first + second)
+
+    @staticmethod
+    def settle(state: Any) -> Tensor:
+        """What `write` returned, as one tensor. Within a layer, a state may take any form that `read` knows."""
+        return state
+
+    @staticmethod
+    def add(state: Tensor, change: Tensor) -> Tensor:
+        """The state after the backbone has added `change`, `[B, S, C]`, between two layers."""
+        return state + change.unsqueeze(-2)
+
+    def measure(self, hidden: Tensor, pending: Any, select: Select, carried: Any) -> tuple[Figures, Any]:
+        """Figures for `inspect`, from what `read` returned. The second result is `carried` to the next sublayer."""
+        moves = [(getattr(self, name).cpu() - value).abs().max() for name, value in self.initial_values().items()]
+        norm = select(hidden).float().norm(dim=1).mean()
+        return {"movement": torch.stack([torch.tensor(0.0), *moves]).max(), "stream_norms": norm[None]}, None
+
+    def forward(self, state: Any) -> tuple[Tensor, Any]:
+        return self.read(state)
 
 
-def _stop_casting(state: Any) -> None:
-    state._mp_policy = policy = type(state._mp_policy)(cast_forward_inputs=False)
-    for group in state._fsdp_param_groups:
-        group.mp_policy = policy
-    # A connection passes the streams on as a view, which nothing changes in place.
-    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w+Connection\) returned a view")
+def is_connection_key(key: str) -> bool:
+    """Whether a stored tensor belongs to a connection."""
+    return f"{SUFFIX}." in key
+
+
+def connection_modules(model: nn.Module) -> Iterator[tuple[str, ConnectionModule]]:
+    return ((name, module) for name, module in model.named_modules() if isinstance(module, ConnectionModule))
+
+
+def roles_of(model: nn.Module) -> dict[nn.Parameter, Role]:
+    """Every parameter of the model's connections, in the model's order."""
+    modules = (module for _, module in connection_modules(model))
+    return {parameter: module.role(name) for module in modules for name, parameter in module.named_parameters()}
 
 
 def constant(value: float, *shape: int) -> Tensor:
-    return torch.tensor(value, dtype=torch.float32, device="cpu").expand(shape)
+    """It is expanded, and takes no memory."""
+    return torch.tensor(value, dtype=torch.float32).expand(shape)

@@ -1,26 +1,23 @@
 """A gain for each channel of what a sublayer reads or writes."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from hf_mhc.connections.base import Connection, constant
+from hf_mhc._upstream.torch import is_transformed
+from hf_mhc.connections.base import ConnectionModule, Role, constant
 
 
-class ChannelGain(Connection):
+class ChannelGain(ConnectionModule):
+    roles: ClassVar = {"log_gain": Role("gain", 3e-3, rate_alone=1e-2)}
     log_gain: Tensor
 
-    def __init__(self, width: int, device: torch.device | None = None) -> None:
-        super().__init__()
-        self.width = width
-        self.create_parameters(device)
-
     def start(self) -> dict[str, Tensor]:
-        return {"log_gain": constant(0, self.width)}
+        return {"log_gain": constant(0, self.site.width)}
 
     def forward(self, values: Tensor) -> Tensor:
-        return (_Scale.apply if torch.is_grad_enabled() else _scaled)(values, self.log_gain)
+        return (_Scale.apply if torch.is_grad_enabled() and not is_transformed() else _scaled)(values, self.log_gain)
 
 
 def _scaled(values: Tensor, log_gain: Tensor) -> Tensor:

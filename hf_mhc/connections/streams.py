@@ -1,83 +1,191 @@
-"""The parameters that connect one sublayer to the residual streams."""
+"""Hyper-connections: n residual streams, which each sublayer reads, writes and mixes."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from hf_mhc import ops
-from hf_mhc.config import MHCConfig
-from hf_mhc.connections.base import Connection, constant
+from hf_mhc import kernels
+from hf_mhc._upstream.torch import own_parameters
+from hf_mhc.connections import figures
+from hf_mhc.connections.base import Connection, ConnectionModule, Figures, Role, Select, Site, constant
+from hf_mhc.connections.registry import register_connection
+from hf_mhc.kernels import reference
 from hf_mhc.manifolds import base as manifolds
-from hf_mhc.ops import reference
+from hf_mhc.options import StreamOptions
+
+PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True)
+# Decay would pull the biases, and so the mixing matrix, away from the identity.
+BIAS = Role("bias", 3e-3, rate_alone=3e-2)
+ALPHA = Role("alpha", 1e-3, rate_alone=1e-2)
 
 _FAVOURED_SHARE = 0.7
 # Trainer exempts names with "bias" or "rmsnorm" from weight decay; alpha is the gain after the RMS norm.
-_WEIGHT_NAMES = ("phi", "rmsnorm_alpha", "bias", "phi_res", "rmsnorm_alpha_res", "bias_res")
+_ROLES = {"phi": PHI, "rmsnorm_alpha": ALPHA, "bias": BIAS, "phi_res": PHI, "rmsnorm_alpha_res": ALPHA, "bias_res": BIAS}
 
 
 class StreamConnection(Connection):
     """Reads a sublayer's input from the streams, and works out how its output is written back."""
 
-    def __init__(self, config: MHCConfig, index: int, eps: float, device: torch.device | None = None) -> None:
-        super().__init__()
-        self.n, self.width = config.expansion_rate, config.hidden_size
-        self.manifold = manifolds.create(config.mhc_options)
-        self.is_dynamic, self.gating_init = config.dynamic, config.gating_init
-        self.temperature = config.mixing_temperature
-        # A low temperature would saturate the start, where nothing learns.
-        self.start_scale = min(1.0, self.temperature)
-        self.is_ternary = not config.full_prec_under_bitnet
-        self.index = index
-        self.eps = eps
-        self.create_parameters(device)
-        for name in _WEIGHT_NAMES:
-            if name not in self._parameters:
-                self.register_parameter(name, None)
+    Options = StreamOptions
+    roles: ClassVar = _ROLES
+
+    def __init__(self, site: Site, device: torch.device | None = None) -> None:
+        super().__init__(site, device)
+        self.weight_names = tuple(name if name in own_parameters(self) else None for name in _ROLES)
+
+    def move_to(self, site: Site) -> None:
+        self.site, self.manifold = site, manifolds.create(site.options)
+
+    @classmethod
+    def unused(cls, options: StreamOptions) -> set[str]:
+        if options.manifold == "softmax" and "softmax" not in manifolds.MANIFOLDS:
+            raise ValueError(
+                f"manifold='softmax' is for connection='history'. Set that, or use {', '.join(manifolds.MANIFOLDS)}."
+            )
+        manifold = manifolds.named(options.manifold)
+        if options.expansion_rate > manifold.most_streams:
+            raise ValueError(
+                f"manifold={options.manifold!r} needs too many logits for expansion_rate={options.expansion_rate}. "
+                f"Use at most {manifold.most_streams} streams, or manifold='sinkhorn'."
+            )
+        unused = {"sinkhorn_iters", "identity_floor"} - set(manifolds.arguments(manifold))
+        unused |= set() if options.dynamic else {"gating_init", "full_prec_under_bitnet"}
+        return unused if manifold.has_temperature else unused | {"mixing_temperature"}
+
+    @classmethod
+    def starts_exactly(cls, options: StreamOptions) -> bool:
+        manifold, n = manifolds.create(options), options.expansion_rate
+        return manifold.unit_sums or torch.allclose(manifold(manifold.start(n), n).sum(0), torch.ones(n))
+
+    @classmethod
+    def boundaries(cls, options: StreamOptions) -> dict[str, type[ConnectionModule]]:
+        return {"enter": LearnedEntry, "exit": LearnedExit} if options.boundary == "learned" else {}
+
+    def role(self, parameter: str) -> Role:
+        role = super().role(parameter)
+        return role._replace(factor=self.manifold.rate_factor) if parameter.endswith("_res") else role
 
     def start(self) -> dict[str, Tensor]:
-        n = self.n
-        with torch.device("cpu"):
-            bias, bias_res = torch.zeros(2 * n, dtype=torch.float32), self.manifold.start(n).float()
+        options, n = self.site.options, self.site.options.expansion_rate
+        bias = torch.zeros(2 * n, dtype=torch.float32)
         if n > 1:
             # Each sublayer favours another stream. With equal shares, all streams would get the same gradient.
             bias[:n] = (1 - _FAVOURED_SHARE) / (n - 1)
-            bias[self.index % n] = _FAVOURED_SHARE
+            bias[self.site.position % n] = _FAVOURED_SHARE
             bias[:n].logit_()
+        # A low temperature would saturate the start, where nothing learns.
+        bias_res = min(1.0, options.mixing_temperature) * self.manifold.start(n).float()
         values = {}
-        for suffix, biases, gains in (("", bias, 2), ("_res", self.start_scale * bias_res, 1)):
-            if len(biases) and self.is_dynamic:
-                values[f"phi{suffix}"] = constant(0, len(biases), n * self.width)
-                values[f"rmsnorm_alpha{suffix}"] = constant(self.gating_init, gains)
+        for suffix, biases, alphas in (("", bias, 2), ("_res", bias_res, 1)):
+            if len(biases) and options.dynamic:
+                values[f"phi{suffix}"] = constant(0, len(biases), n * self.site.width)
+                values[f"rmsnorm_alpha{suffix}"] = constant(options.gating_init, alphas)
             if len(biases):
                 values[f"bias{suffix}"] = biases
         return values
 
-    def start_gates(self) -> Tensor:
-        start = self.start()
-        weights = self._tempered(ops.Weights(None, None, start["bias"], None, None, start.get("bias_res")))
-        return reference.read(constant(1, self.n, 1), weights, self.eps, self.manifold)[1].gates
+    @staticmethod
+    def enter(hidden: Tensor, options: StreamOptions) -> Tensor:
+        return hidden.unsqueeze(-2).expand(*hidden.shape[:-1], options.expansion_rate, hidden.shape[-1])
 
-    def forward(self, source: Tensor | ops.Route, update: Tensor | None = None) -> tuple[Tensor, ops.Route]:
-        """Read from streams, or from the previous sublayer's route once its `update` is written."""
-        # Attribute lookup on a module is slow enough to show in decoding, but DataParallel's replicas have only that.
-        stored: Any = self._parameters
-        weights = ops.Weights(*[stored[name] if name in stored else getattr(self, name) for name in _WEIGHT_NAMES])
-        if self.is_ternary:
+    def read(self, state: Any) -> tuple[Tensor, kernels.Route]:
+        options, weights = self.site.options, self._weights()
+        if not options.full_prec_under_bitnet:
             weights = weights._replace(phi=_ternary(weights.phi), phi_res=_ternary(weights.phi_res))
-        if self.temperature != 1:
+        if options.mixing_temperature != 1:
             weights = self._tempered(weights)
-        if isinstance(source, Tensor):
-            return ops.read(source, weights, self.eps, self.manifold)
-        assert update is not None
-        return ops.step(source, update, weights, self.eps, self.manifold)
+        if isinstance(state, Tensor):
+            return kernels.read(state, weights, self.site.eps, self.manifold)
+        return kernels.step(*state, weights, self.site.eps, self.manifold)
 
-    def _tempered(self, weights: ops.Weights) -> ops.Weights:
-        alpha, bias = (None if each is None else each / self.temperature for each in weights[-2:])
-        return weights._replace(alpha_res=alpha, bias_res=bias)
+    @staticmethod
+    def write(pending: kernels.Route, update: Tensor) -> Any:
+        return pending, update
+
+    @classmethod
+    def write_in_turn(cls, pending: kernels.Route, first: Tensor, second: Tensor) -> Any:
+        return pending.without_mixing(kernels.write(pending, first)), second
+
+    @staticmethod
+    def settle(state: Any) -> Tensor:
+        return kernels.write(*state)
+
+    @staticmethod
+    def exit(state: Tensor) -> Tensor:
+        return state.mean(-2)
+
+    def measure(self, hidden: Tensor, pending: kernels.Route, select: Select, carried: Any) -> tuple[Figures, Tensor]:
+        """Carries the product of H_res over the sublayers so far."""
+        streams, gates = select(pending.streams).float(), select(pending.gates).float()
+        tokens, n, _ = streams.shape
+        identity = torch.eye(n, device=gates.device).expand(tokens, n, n)
+        h_res = gates[:, 2 * n :].unflatten(1, (n, n)).mT if gates.shape[1] > 2 * n else identity
+        product = h_res if carried is None else h_res @ carried.to(h_res.device)
+        inner = streams @ streams.mT
+        norms = inner.diagonal(dim1=1, dim2=2).sqrt()
+        found = figures.of_mixing(h_res, identity, product) | {
+            "pre": gates[:, :n].mean(0),
+            "post": gates[:, n : 2 * n].mean(0),
+            "column_error": (h_res.sum(1) - 1).abs().amax(),
+            "stream_norms": norms.mean(0),
+            "movement": figures.movement(gates, self._start_gates()),
+        }
+        if n > 1:
+            lengths = norms.unsqueeze(1) * norms.unsqueeze(2)
+            cosines = torch.where(lengths == 0, 1, inner / lengths)
+            found["similarity"] = (cosines.sum((1, 2)).mean() - n) / (n * (n - 1))
+        return found, product
 
     def extra_repr(self) -> str:
-        return f"streams={self.n}, manifold={self.manifold}"
+        return f"streams={self.site.options.expansion_rate}, manifold={self.manifold}"
+
+    def _weights(self) -> kernels.Weights:
+        stored, found = own_parameters(self), []
+        for name in self.weight_names:
+            weight = None if name is None else stored[name] if name in stored else getattr(self, name)
+            if weight is None and name is not None:
+                raise ValueError(f"A connection's {name} is None. Restore it, or set the option that goes without it.")
+            found.append(weight)
+        return kernels.Weights(*found)  # type: ignore[arg-type]
+
+    def _tempered(self, weights: kernels.Weights) -> kernels.Weights:
+        temperature = self.site.options.mixing_temperature
+        alpha, bias = (None if each is None else each / temperature for each in (weights.alpha_res, weights.bias_res))
+        return weights._replace(alpha_res=alpha, bias_res=bias)
+
+    def _start_gates(self) -> Tensor:
+        start = self.initial_values()
+        weights = self._tempered(kernels.Weights(None, None, start["bias"], None, None, start.get("bias_res")))
+        streams = torch.ones(self.site.options.expansion_rate, 1, device="cpu")
+        return reference.read(streams, weights, self.site.eps, self.manifold)[1].gates
+
+
+class _Projection(ConnectionModule):
+    """An addition to the plain boundary, which starts at zero."""
+
+    roles: ClassVar = {"weight": Role("boundary", decays=True)}
+    weight: Tensor
+
+    def project(self, values: Tensor) -> Tensor:
+        return torch.nn.functional.linear(values.to(self.weight.dtype), self.weight)
+
+
+class LearnedEntry(_Projection):
+    def start(self) -> dict[str, Tensor]:
+        return {"weight": constant(0, self.site.options.expansion_rate * self.site.width, self.site.width)}
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        streams = hidden.unsqueeze(-2) + self.project(hidden).unflatten(-1, (-1, hidden.shape[-1]))
+        return streams.to(hidden.dtype), None
+
+
+class LearnedExit(_Projection):
+    def start(self) -> dict[str, Tensor]:
+        return {"weight": constant(0, self.site.width, self.site.options.expansion_rate * self.site.width)}
+
+    def forward(self, streams: Tensor) -> tuple[Tensor, None]:
+        return (streams.mean(-2) + self.project(streams.flatten(-2))).to(streams.dtype), None
 
 
 def _ternary(weight: Tensor | None) -> Tensor | None:
@@ -87,3 +195,6 @@ def _ternary(weight: Tensor | None) -> Tensor | None:
     latent = weight.detach()
     step = latent.abs().mean().clamp(min=1e-5)
     return (latent / step).round().clamp(-1, 1) * step + (weight - latent)
+
+
+register_connection("streams", StreamConnection)

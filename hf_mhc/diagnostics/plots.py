@@ -18,9 +18,11 @@ _CURVES = {
 
 
 def draw(sublayers: list[dict[str, Any]]) -> dict[str, Figure]:
-    series = {name: np.array([each[name] for each in sublayers]) for name in sublayers[0] if name != "name"}
+    names = [name for name in sublayers[0] if name != "name" and len({np.shape(each[name]) for each in sublayers}) == 1]
+    series = {name: np.array([each[name] for each in sublayers]) for name in names}
     series = {name: np.where(np.isfinite(values), values, np.nan) for name, values in series.items()}
-    return {"Coefficients": _heat_maps(series), "Over depth": _curves(series)}
+    maps = {"Coefficients": _heat_maps(series)} if {"h_res", "pre", "post"} <= series.keys() else {}
+    return maps | {"Over depth": _curves(series)}
 
 
 def as_data_address(figure: Figure) -> str:
@@ -69,7 +71,7 @@ def _curves(series: dict[str, np.ndarray]) -> Figure:
         if len(present) > 1:
             axes.legend(fontsize="small")
         if not present:
-            axes.text(0.5, 0.5, "There is a single stream.", ha="center", transform=axes.transAxes)
+            axes.text(0.5, 0.5, "This model has no such figure.", ha="center", transform=axes.transAxes)
         elif (series[present[0]] > 0).any() and np.nanmax(series[present[0]]) > 10:
             axes.set_yscale("log")
         elif "forward_gain" in present:

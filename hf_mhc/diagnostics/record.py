@@ -7,12 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hf_mhc import options
 from hf_mhc.config import require_mhc
-from hf_mhc.connections import HistoryConnection, StreamConnection
-from hf_mhc.diagnostics import metrics
+from hf_mhc.connections import Connection, registry
+from hf_mhc.connections.base import SUFFIX, Figures
 from hf_mhc.diagnostics.report import Report
-from hf_mhc.models import MHCModel
+from hf_mhc.models.decoder import decoder_of
+from hf_mhc.models.layer import ENTRY, EXIT
+
+# Over the tokens, these figures are the worst. All others are the mean.
+_WORST = ("row_error", "column_error")
 
 
 class Recorder:
@@ -20,9 +23,9 @@ class Recorder:
 
     def __init__(self, model: Any, once: bool = False) -> None:
         require_mhc(model)
-        self.backbone = next(module for module in model.modules() if isinstance(module, MHCModel))
+        self.backbone = decoder_of(model)
         self.once, self.tokens = once, 0
-        self._totals: dict[str, metrics.Figures] = {}
+        self._totals: dict[str, Figures] = {}
         self._hooks: list[Any] = []
         self._passes: dict[int, _Pass] = {}  # by thread
         self._lock = threading.Lock()
@@ -33,10 +36,11 @@ class Recorder:
             self.backbone.register_forward_hook(self._end),
         ]
         for name, module in self.backbone.named_modules():
-            if isinstance(module, StreamConnection | HistoryConnection):
+            if isinstance(module, Connection) and not {ENTRY, EXIT} & set(name.split(".")):
                 # PEFT's copies of a connection go by one name, and one of them runs.
-                sublayer = name[: name.index("_hc")]
-                self._hooks.append(module.register_forward_hook(functools.partial(self._record, sublayer)))
+                sublayer = name[: name.index(SUFFIX)]
+                # Ahead of the hook by which FSDP puts the parameters away.
+                self._hooks.append(module.register_forward_hook(functools.partial(self._record, sublayer), prepend=True))
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -45,11 +49,11 @@ class Recorder:
 
     def report(self) -> Report:
         sublayers = [
-            {"name": name} | {k: (v if k in metrics.WORST else v / self.tokens).tolist() for k, v in totals.items()}
+            {"name": name} | {k: (v if k in _WORST else v / self.tokens).tolist() for k, v in totals.items()}
             for name, totals in self._totals.items()
         ]
-        config = self.backbone.config
-        return Report(config.name_or_path, options.in_effect(config.mhc_options), self.tokens, sublayers)
+        config = self.backbone.mhc_config
+        return Report(config.name_or_path, registry.in_effect(config.mhc_options), self.tokens, sublayers)
 
     @torch.compiler.disable
     def _begin(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -61,7 +65,7 @@ class Recorder:
         # Checkpointing runs a layer again once its pass is over.
         current = self._passes.get(threading.get_ident())
         if current is not None:
-            current.add(name, connection, args, output)
+            current.add(name, connection, *output)
 
     @torch.compiler.disable
     def _end(self, *_: Any) -> None:
@@ -75,7 +79,7 @@ class Recorder:
                 for key, figure in figures.items():
                     value = figure.cpu().double()
                     total = totals.get(key, torch.zeros_like(value))
-                    totals[key] = total.maximum(value) if key in metrics.WORST else total + current.tokens * value
+                    totals[key] = total.maximum(value) if key in _WORST else total + current.tokens * value
 
 
 class _Pass:
@@ -83,26 +87,16 @@ class _Pass:
 
     def __init__(self, mask: Any) -> None:
         self.mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
-        self.figures: dict[str, metrics.Figures] = {}
+        self.figures: dict[str, Figures] = {}
         self.tokens = 0
-        self.product: Tensor | None = None
+        self.carried: Any = None
 
     @torch.no_grad()
-    def add(self, name: str, connection: Any, args: Any, output: Any) -> None:
-        is_history = isinstance(connection, HistoryConnection)
-        state = self._unmasked(args[1][0] if is_history else output[1].streams)
-        self.tokens = len(state)
-        if not self.tokens:
-            return
-        with torch.autocast(state.device.type, enabled=False):
-            if is_history:
-                gates = torch.as_tensor(output[1], dtype=torch.float32, device=state.device)
-                figures, self.product = metrics.of_history(state, gates, connection.history_size, self.product)
-            else:
-                gates = self._unmasked(output[1].gates).float()
-                figures, self.product = metrics.of_streams(state, gates, self.product)
-            figures["movement"] = (gates - connection.start_gates().to(gates.device)).abs().amax(-1).mean()
-        self.figures[name] = figures
+    def add(self, name: str, connection: Connection, hidden: Tensor, pending: Any) -> None:
+        self.tokens = len(self._unmasked(hidden))
+        if self.tokens:
+            with torch.autocast(hidden.device.type, enabled=False):
+                self.figures[name], self.carried = connection.measure(hidden, pending, self._unmasked, self.carried)
 
     def _unmasked(self, values: Tensor) -> Tensor:
         if self.mask is None or self.mask.all():

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 import numpy as np
-import pandas
 
 if TYPE_CHECKING:
+    import pandas
     from matplotlib.figure import Figure
 
 VERDICTS = {
@@ -59,18 +59,17 @@ class Report:
     @property
     def summary(self) -> dict[str, float]:
         """Each figure over all sublayers."""
-        present = {name: reduce for name, reduce in _OVER_DEPTH.items() if name in self.sublayers[0]}
-        return {name: float(reduce([each[name] for each in self.sublayers])) for name, reduce in present.items()}
+        return {name: float(reduce([each[name] for each in self.sublayers])) for name, reduce in self._shown().items()}
 
     @property
     def verdict(self) -> str:
         """One of "gain_growing", "not_moved", "collapsed" and "well"."""
         summary = self.summary
-        if not np.max([summary["forward_gain"], summary["backward_gain"]]) <= _MOST_GAIN:
+        if not np.max([summary.get("forward_gain", 1), summary.get("backward_gain", 1)]) <= _MOST_GAIN:
             return "gain_growing"
-        if not np.isfinite(summary["stream_norms"]):
+        if not np.isfinite(summary.get("stream_norms", 0)):
             return "gain_growing"
-        if summary["movement"] < _LEAST_MOVEMENT:
+        if summary.get("movement", 1) < _LEAST_MOVEMENT:
             return "not_moved"
         return "collapsed" if summary.get("similarity", 0) > _MOST_SIMILARITY else "well"
 
@@ -106,12 +105,21 @@ class Report:
         frame = '<iframe srcdoc="{{ page }}" style="width: 100%; height: 50em; border: 0"></iframe>'
         return jinja2.Environment(autoescape=True).from_string(frame).render(page=self.to_html())
 
-    def _table(self) -> pandas.DataFrame:
+    def _shown(self) -> dict[str, Any]:
+        """The figures that fit a table, and how each is taken over depth. A kind's own are averaged."""
+        first = self.sublayers[0]
+        own = {name: np.mean for name, value in first.items() if isinstance(value, float) and name not in _OVER_DEPTH}
+        return {name: reduce for name, reduce in _OVER_DEPTH.items() if name in first} | own
+
+    def _table(self) -> "pandas.DataFrame":
+        import pandas  # Slow to import.
+
         def row(sublayer: dict[str, Any]) -> dict[str, str]:
-            cells = {name: _cell(name, sublayer[name]) for name in _OVER_DEPTH if name in sublayer}
-            h_res = np.array(sublayer["h_res"])
-            mixing = {"H_res diagonal": h_res.diagonal()} if len(h_res) == h_res.shape[1] else {"weights": h_res[0]}
-            cells |= {name: _cell(name, values.tolist()) for name, values in mixing.items()}
+            cells = {name: _cell(name, sublayer[name]) for name in self._shown()}
+            if "h_res" in sublayer:
+                h_res = np.array(sublayer["h_res"])
+                name, values = ("H_res diagonal", h_res.diagonal()) if len(h_res) == len(h_res.T) else ("weights", h_res[0])
+                cells[name] = _cell(name, values.tolist())
             return {"sublayer": sublayer["name"].removeprefix("layers."), **cells}
 
         return pandas.DataFrame(map(row, self.sublayers)).rename(columns=_HEADINGS)

@@ -7,9 +7,11 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import EntryNotFoundError
 
-from hf_mhc import options
 from hf_mhc.config import AUTO_CLASSES, MHCConfig
+from hf_mhc._upstream.transformers import has_native_adapter
+from hf_mhc.connections import registry
 from hf_mhc.integrations.adapter_files import SIDECAR
+from hf_mhc.models.base import Retrofitted
 
 TAGS = ("mhc", "hf-mhc")
 
@@ -19,6 +21,15 @@ _SECTION = re.compile(f"^{_BEGIN}$.*?^{_END}$", re.DOTALL | re.MULTILINE)
 _PLACEHOLDER_TITLE = "# Model Card for Model ID"
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 _WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+class Publishable(Retrofitted):
+    def complete(self, config: MHCConfig) -> None:
+        super().complete(config)
+        self.add_model_tags(list(TAGS))
+
+    def before_upload(self, folder: str | os.PathLike[str], repo_id: str) -> None:
+        update_card_file(folder, self.config, repo_id, self.public_class().__name__ if has_native_adapter(self) else None)
 
 
 def describe(card: ModelCard, config: MHCConfig, repo_id: str, adapted_class: str | None = None) -> ModelCard:
@@ -85,9 +96,9 @@ def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: 
 
 
 def _section(config: MHCConfig, repo_id: str, adapted_class: str | None) -> str:
-    family = config.text_config.model_type
+    family = config.base_config.model_type
     origin = f"retrofitted from {_as_code(config.base_model_name)}" if config.base_model_name else "built from a config"
-    rows = "\n".join(f"| `{name}` | {value} |" for name, value in options.in_effect(config.mhc_options).items())
+    rows = "\n".join(f"| `{name}` | {value} |" for name, value in registry.in_effect(config.mhc_options).items())
     if adapted_class:
         loader, imports = adapted_class, f"from hf_mhc import {adapted_class}"
         remark = "This is an adapter: the call loads its base too, and returns a `PeftModel`."

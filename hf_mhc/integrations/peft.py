@@ -1,148 +1,220 @@
-"""Connections as part of a PEFT adapter."""
+"""PEFT around an mHC model. Every PeftModel of one gets these methods, whoever made it."""
 
 import contextlib
 import copy
+import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import peft
-from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-from peft.utils.constants import DUMMY_TARGET_MODULES
-from peft.utils.other import set_additional_trainable_modules
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_mhc import options
-from hf_mhc.config import MHCConfig, require_mhc
-from hf_mhc.connections import CONNECTION_NAMES, is_connection_key, set_temperature
+from hf_mhc._upstream import peft as upstream
+from hf_mhc.config import has_mhc, require_mhc
+from hf_mhc.connections import is_connection_key, registry
+from hf_mhc.connections.base import SUFFIX, connection_modules, roles_of
 from hf_mhc.integrations import adapter_files, hub, quantization
 from hf_mhc.mixins import mix_into
-
-# For `peft.get_peft_model`, which looks its default up by the model type. Nearly every supported family has this one.
-TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[MHCConfig.model_type] = ["q_proj", "v_proj"]
+from hf_mhc.models.decoder import decoder_of, set_temperature
+from hf_mhc.models.wiring import connection_names
 
 
 def get_peft_model(
     model: PreTrainedModel, peft_config: peft.PeftConfig | None = None, adapter_name: str = "default", **kwargs: Any
 ) -> peft.PeftModel:
-    """`peft.get_peft_model`, with the connections in the adapter. Without a config, they alone train."""
+    """`peft.get_peft_model`, with the connections in the adapter, so that they train and are saved with it.
+
+    Args:
+        model: An mHC model.
+        peft_config: Such as a `LoraConfig`. Without one, the connections alone train.
+        adapter_name: As in PEFT.
+        **kwargs: As in PEFT.
+    """
     if isinstance(model, peft.PeftModel):
         raise ValueError("This model already has an adapter. Give it another with model.add_adapter(name, config).")
     require_mhc(model)
-    config = _with_connections(peft_config or peft.LoraConfig(target_modules=DUMMY_TARGET_MODULES))
+    config = with_connections(peft_config or upstream.empty_lora(), model)
     config.task_type = config.task_type or model.peft_task_type
     config.base_model_name_or_path = None
-    with _seen_as_family(model):
-        wrapped = peft.get_peft_model(model, config, adapter_name, **kwargs)
-    return _adopt(wrapped)
+    return peft.get_peft_model(model, config, adapter_name, **kwargs)
 
 
 def load_adapter(model: PreTrainedModel, source: str | os.PathLike[str], **kwargs: Any) -> peft.PeftModel:
-    with _seen_as_family(model), _whole(source):
-        wrapped = peft.PeftModel.from_pretrained(model, source, **kwargs)
-    return include_connections(wrapped) if kwargs.get("is_trainable") else _adopt(wrapped)
+    wrapped = peft.PeftModel.from_pretrained(model, source, **kwargs)
+    wrapped.adds_connections = True
+    if kwargs.get("is_trainable"):
+        include_connections(wrapped)
+    return wrapped
 
 
-def include_connections(model: peft.PeftModel) -> peft.PeftModel:
-    """Add the connections to the active adapter of a model that PEFT itself has wrapped."""
-    name = model.active_adapter
-    config = model.peft_config[name]
-    if not set(CONNECTION_NAMES) & set(config.modules_to_save or ()):
-        config.modules_to_save = _with_connections(config).modules_to_save
-        addition = peft.LoraConfig(modules_to_save=list(CONNECTION_NAMES), inference_mode=config.inference_mode)
-        set_additional_trainable_modules(model.get_base_model(), addition, {}, name)
-    return _adopt(model)
+def include_connections(model: Any) -> None:
+    """Add the connections to the active adapter, if its method can hold them. Otherwise they train in the base."""
+    is_wrapped = isinstance(model, peft.PeftModel)
+    name = (model.active_adapters if is_wrapped else model.active_adapters())[0]
+    config, base = model.peft_config[name], model.get_base_model() if is_wrapped else model
+    if not _can_hold(config):
+        for parameter in roles_of(model):
+            parameter.requires_grad_(True)
+    elif missing := [each for each in connection_names(base) if each not in (config.modules_to_save or ())]:
+        config.modules_to_save = [*(config.modules_to_save or ()), *missing]
+        upstream.add_modules_to_save(base, missing, name, config.inference_mode)
+    settle(base)
 
 
-class _MHCAdapters:
-    """Goes in front of a PeftModel's class."""
-
-    host_class: Any
-
-    def add_adapter(self: Any, adapter_name: str, peft_config: peft.PeftConfig, *args: Any, **kwargs: Any) -> None:
-        # A stored adapter without connections, which is being loaded, runs on the base's.
-        config = peft_config if self._is_loading else _with_connections(peft_config)
-        with _seen_as_family(self.get_base_model()):
-            self.host_class.add_adapter(self, adapter_name, config, *args, **kwargs)
-        set_temperature(self, self.config.mixing_temperature)
-        _adopt(self)
-
-    def load_adapter(self: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        saved, wanted = adapter_files.saved_options(model_id, kwargs), self.config.mhc_options
-        # Where it replaces the only adapter, as in a resumed run, it brings its temperature along.
-        if "mixing_temperature" in saved and list(self.peft_config) == [adapter_name]:
-            wanted["mixing_temperature"] = saved["mixing_temperature"]
-        options.refuse_contradiction(model_id, saved, wanted)
-        self._is_loading = True
-        try:
-            with _whole(model_id):
-                result = self.host_class.load_adapter(self, model_id, adapter_name, *args, **kwargs)
-        finally:
-            self._is_loading = False
-        set_temperature(self, wanted["mixing_temperature"])
-        return result
-
-    def _enable_peft_forward_hooks(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("adapter_names") is not None:
-            raise ValueError("Connections cannot differ within a batch. Leave adapter_names out, and use set_adapter.")
-        return self.host_class._enable_peft_forward_hooks(self, *args, **kwargs)
-
-    def save_pretrained(
-        self: Any, save_directory: str, safe_serialization: bool = True, selected_adapters: Any = None, **kwargs: Any
-    ) -> None:
-        self.host_class.save_pretrained(self, save_directory, safe_serialization, selected_adapters, **kwargs)
-        if kwargs.get("is_main_process", True):
-            for name in selected_adapters or self.peft_config:
-                adapter_files.complete(Path(save_directory, "" if name == "default" else name), self.get_base_model())
-
-    def create_or_update_model_card(self: Any, output_dir: str) -> None:
-        self.host_class.create_or_update_model_card(self, output_dir)
-        hub.update_card_file(output_dir, self.config, Path(output_dir).name, type(self.get_base_model()).__name__)
-
-    def _upload_modified_files(self: Any, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        hub.update_card_file(working_dir, self.config, repo_id, type(self.get_base_model()).__name__)
-        return self.host_class._upload_modified_files(self, working_dir, repo_id, *args, **kwargs)
-
-
-def _adopt(model: peft.PeftModel) -> peft.PeftModel:
-    if not isinstance(model, _MHCAdapters):
-        mix_into(model, _MHCAdapters)
-        model._is_loading = False
-    base = model.get_base_model()
-    for config in model.peft_config.values():
-        # PEFT reads the base's config while saving.
-        config.base_model_name_or_path = base.name_or_path or None
-    if getattr(base, "is_quantized", False):
-        quantization.hold_in_fp32(p for name, p in model.named_parameters() if is_connection_key(name))
-    return model
-
-
-def _with_connections(config: peft.PeftConfig) -> peft.PeftConfig:
-    if not isinstance(config, peft.PeftConfig) or config.is_prompt_learning or not hasattr(config, "modules_to_save"):
+def with_connections(config: peft.PeftConfig, model: nn.Module) -> peft.PeftConfig:
+    if not _can_hold(config):
         raise ValueError(f"{type(config).__name__} cannot hold the connections. Pass a config such as LoraConfig(...).")
     config = copy.deepcopy(config)
-    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *CONNECTION_NAMES]))
+    config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *connection_names(model)]))
     return config
 
 
-@contextlib.contextmanager
-def _seen_as_family(model: nn.Module) -> Iterator[None]:
-    """PEFT chooses default targets, and finds the weights of experts, by the config's model type."""
-    config: Any = model.config
-    model.config = config.text_config
-    try:
-        yield
-    finally:
-        model.config = config
+def holds_connections(model: Any) -> bool:
+    return any(map(_holds, getattr(model, "peft_config", {}).values()))
+
+
+def settle(base: PreTrainedModel) -> None:
+    """After any change of adapters."""
+    for name, module in connection_modules(base):
+        # What PEFT keeps for when its adapter is disabled stays at the base's temperature.
+        module.follows_config = not name.endswith(".original_module")
+    decoder_of(base).follow_config()
+    for config in getattr(base, "peft_config", {}).values():
+        # PEFT reads the base's config while saving.
+        config.base_model_name_or_path = base.name_or_path or None
+    if getattr(base, "is_quantized", False):
+        quantization.hold_in_fp32(roles_of(base))
 
 
 @contextlib.contextmanager
-def _whole(source: str | os.PathLike[str]) -> Iterator[None]:
+def checked_load(model: Any, source: Any, adapter: str, kwargs: dict[str, Any]) -> Iterator[None]:
+    """Around the loading of an adapter's tensors. It must fit the model, and be whole."""
+    base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    saved = {} if source is None else adapter_files.read_sidecar(source, kwargs).get("options", {})
+    wanted, is_alone = base.config.mhc_options, set(getattr(model, "peft_config", ())) <= {adapter}
+    # Where it is the only adapter, as in a resumed run, it brings its temperature along.
+    if "mixing_temperature" in saved and is_alone:
+        wanted["mixing_temperature"] = saved["mixing_temperature"]
+    registry.refuse_contradiction(source, saved, wanted)
+    if saved:
+        adapter_files.restore_changed(base, source, kwargs, is_alone)
     try:
         yield
     except KeyError as error:
         if not is_connection_key(str(error)):
             raise
         raise ValueError(f"The adapter {str(source)!r} lacks {error}. Copy or download it again, whole.") from error
+    settle(base)
+    set_temperature(base, wanted["mixing_temperature"])
+
+
+class _MHCAdapters(upstream.AdapterModel):
+    """Goes in front of a PeftModel's class."""
+
+    adds_connections = False
+    is_loading = False
+
+    def add_adapter(self: Any, adapter_name: str, peft_config: peft.PeftConfig, *args: Any, **kwargs: Any) -> None:
+        # A stored adapter without connections, which is being loaded, runs on the base's.
+        if not self.is_loading and (self.adds_connections or holds_connections(self)):
+            peft_config = with_connections(peft_config, self)
+        self.host_class.add_adapter(self, adapter_name, peft_config, *args, **kwargs)
+        settle(self.get_base_model())
+
+    def load_adapter(self: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        self.is_loading = True
+        try:
+            with checked_load(self, model_id, adapter_name, kwargs):
+                return self.host_class.load_adapter(self, model_id, adapter_name, *args, **kwargs)
+        finally:
+            self.is_loading = False
+
+    def save_pretrained(
+        self: Any,
+        save_directory: str,
+        safe_serialization: bool = True,
+        selected_adapters: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        names = selected_adapters or self.peft_config
+        folders = {name: Path(save_directory, "" if name == "default" else name) for name in names}
+        for folder in folders.values():
+            adapter_files.refuse_model_folder(folder)
+        decoder_of(self).make_storable()
+        self.host_class.save_pretrained(self, save_directory, safe_serialization, selected_adapters, *args, **kwargs)
+        if kwargs.get("is_main_process", True):
+            for name, folder in folders.items():
+                adapter_files.complete(folder, self.get_base_model(), name, kwargs.get("state_dict"))
+
+    def create_or_update_model_card(self: Any, output_dir: str) -> None:
+        self.host_class.create_or_update_model_card(self, output_dir)
+        self.before_upload(output_dir, Path(output_dir).name)
+
+    def before_upload(self: Any, folder: str, repo_id: str) -> None:
+        hub.update_card_file(folder, self.config, repo_id, self.get_base_model().public_class().__name__)
+
+    def before_mixed_batch(self) -> None:
+        if holds_connections(self):
+            raise ValueError("Connections cannot differ within a batch. Leave adapter_names out, and use set_adapter.")
+
+
+class _MHCTuner:
+    """Goes in front of the class of a tuner that can combine adapters."""
+
+    host_class: Any
+
+    def add_weighted_adapter(self: Any, adapters: list[str], *args: Any, **kwargs: Any) -> None:
+        if holders := [name for name in adapters if _holds(self.peft_config.get(name))]:
+            raise ValueError(
+                f"The adapter {holders[0]!r} holds mHC connections, whose effects do not add up as LoRA's do. "
+                "Use set_adapter to choose one adapter, or combine adapters that were trained without connections."
+            )
+        self.host_class.add_weighted_adapter(self, adapters, *args, **kwargs)
+
+
+def _can_hold(config: Any) -> bool:
+    is_config = isinstance(config, peft.PeftConfig) and hasattr(config, "modules_to_save")
+    return is_config and not (config.is_prompt_learning or config.is_adaption_prompt)
+
+
+def _holds(config: Any) -> bool:
+    return any(name.endswith(SUFFIX) for name in getattr(config, "modules_to_save", None) or ())
+
+
+def _on_config(read: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """PEFT takes default targets and tied weights from the config's dictionary, which for us is the base's."""
+    [model] = (*args, *kwargs.values())
+    return model.config.base_config.to_dict() if has_mhc(model) else read(model)
+
+
+def _on_wrap(init: Callable[..., None], wrapped: peft.PeftModel, args: Any, kwargs: Any) -> None:
+    init(*args, **kwargs)
+    if has_mhc(wrapped.get_base_model()) and not isinstance(wrapped, _MHCAdapters):
+        mix_into(wrapped, _MHCAdapters)
+        if hasattr(type(wrapped.base_model), "add_weighted_adapter"):
+            mix_into(wrapped.base_model, _MHCTuner)
+        settle(wrapped.get_base_model())
+
+
+def _on_load(load: Callable[..., Any], wrapped: peft.PeftModel, args: Any, kwargs: Any) -> Any:
+    """On a plain model, PEFT would pass over the connections without a word."""
+    result = load(*args, **kwargs)
+    if isinstance(wrapped, _MHCAdapters):
+        return result
+    arguments = inspect.signature(load).bind(*args, **kwargs).arguments
+    config, source = wrapped.peft_config.get(arguments["adapter_name"]), arguments["model_id"]
+    if _holds(config) or getattr(config, "base_model_name_or_path", None) == adapter_files.PLAIN_BASE_GUARD:
+        sidecar = adapter_files.read_sidecar(source, kwargs)
+        if sidecar and (_holds(config) or sidecar.get("has_changed_connections")):
+            raise ValueError(
+                f"The adapter {str(source)!r} holds mHC connections, and this model has none. "
+                "Load the adapter with hf_mhc.MHCForCausalLM.from_pretrained."
+            )
+    return result
+
+
+upstream.intercept(_on_config, _on_wrap, _on_load)

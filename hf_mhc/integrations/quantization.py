@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 
 class _HeldInFp32(nn.Parameter):
@@ -17,11 +16,6 @@ class _HeldInFp32(nn.Parameter):
     def data(self, value: Tensor) -> None:
         if value.dtype == self.dtype or value.shape != self.shape or value.device != self.device:
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-
-
-def is_bitnet(config: PreTrainedConfig) -> bool:
-    quantization = dict(getattr(config, "quantization_config", None) or {})
-    return "bitnet" in (config.model_type, quantization.get("quant_method"))
 
 
 def hold_in_fp32(parameters: Iterable[nn.Parameter]) -> None:

@@ -9,7 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hf_mhc.connections import is_connection_key
+from hf_mhc.config import MHCConfig
+from hf_mhc.connections.base import roles_of
+from hf_mhc.models.base import Retrofitted
 
 _SLOWEST_USEFUL_RATE = 3e-4
 
@@ -17,10 +19,12 @@ _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def watch(model: nn.Module) -> None:
-    """Check every optimizer that comes to train the connections of `model`."""
-    _models.add(model)
-    _register_hook()
+class Watched(Retrofitted):
+    def complete(self, config: MHCConfig) -> None:
+        """Check every optimizer that comes to train the connections."""
+        super().complete(config)
+        _models.add(self)
+        _register_hook()
 
 
 @functools.cache
@@ -32,18 +36,13 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if optimizer in _checked:
         return
     _checked.add(optimizer)
-    connections = {
-        id(parameter)
-        for model in _models
-        for name, parameter in model.named_parameters()
-        if is_connection_key(name) and parameter.requires_grad
-    }
+    connections = {id(parameter) for model in _models for parameter in roles_of(model) if parameter.requires_grad}
     trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     for model in _models:
         own = {id(parameter): name for name, parameter in model.named_parameters()}
         if not connections & own.keys() and any(".lora_" in own[key] for key in trained & own.keys()):
             warnings.warn(
-                "LoRA trains, but the mHC connections are frozen and will not be saved. Call "
+                "LoRA trains, but the mHC connections are frozen. Call "
                 "hf_mhc.prepare_trainer(trainer) before training, or wrap the model with hf_mhc.get_peft_model.",
                 stacklevel=1,
             )

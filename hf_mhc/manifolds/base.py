@@ -1,22 +1,32 @@
-"""What every manifold provides."""
+"""What every manifold provides, and their registry."""
 
-import importlib
+import dataclasses
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from hf_mhc import options
+from hf_mhc._upstream.torch import is_transformed
 
 
 class Manifold(ABC):
-    """A map from a connection's logits `[..., size]` to its mixing matrix `[..., n, n]`, the transpose of H_res."""
+    """A map from a connection's logits `[..., size]` to its mixing matrix `[..., n, n]`, the transpose of H_res.
 
-    # Whether the weights that make up each new stream sum to 1.
-    unit_sums: ClassVar[bool] = True
-    # Multiplies the learning rates of the parameters that set the logits.
+    A subclass needs `start` and `forward`. If it is a dataclass, each field gets the option of that name.
+
+    Attributes:
+        unit_sums: Whether each column of the matrix sums to 1. The start is then exact, whatever the logits.
+        has_temperature: Whether `mixing_temperature` divides the logits.
+        most_streams: The largest `expansion_rate` that it takes.
+        rate_factor: Multiplies the learning rates of the parameters that set the logits.
+    """
+
+    unit_sums: ClassVar[bool] = False
+    has_temperature: ClassVar[bool] = True
+    most_streams: ClassVar[float] = math.inf
     rate_factor: ClassVar[float] = 1.0
 
     @abstractmethod
@@ -27,20 +37,50 @@ class Manifold(ABC):
     def forward(self, logits: Tensor, n: int) -> Tensor:
         """The matrix."""
 
-    @abstractmethod
     def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
-        """The gradient of the logits, from that of the matrix. With unit sums, each column may be off by a constant."""
+        """The gradient of the logits, from that of the matrix. By default, autograd derives it from `forward`."""
+        return torch.func.vjp(lambda values: self.forward(values, grad.shape[-1]), logits)[1](grad)[0]
 
     def __call__(self, logits: Tensor, n: int) -> Tensor:
         """The matrix, in fp32 or wider. Autograd keeps only the logits."""
-        return _OnManifold.apply(logits.to(torch.promote_types(logits.dtype, torch.float32)), n, self)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return self.forward(logits, n) if is_transformed() else _OnManifold.apply(logits, n, self)
 
 
-def create(chosen: Mapping[str, Any]) -> Manifold:
-    """The manifold that these options name."""
-    name = chosen["manifold"]
-    kind = getattr(importlib.import_module(f"{__package__}.{name}"), name.title())
-    return kind(*(chosen[argument] for argument in options.STREAM_MANIFOLDS[name].arguments))
+MANIFOLDS: dict[str, type[Manifold]] = {}
+
+
+def register_manifold(name: str, manifold: type[Manifold]) -> None:
+    """Make `manifold=name` available in this process. It runs with the fused kernels as it is.
+
+    Args:
+        name: What configs and recipes call it.
+        manifold: A subclass of `Manifold`.
+    """
+    if not (isinstance(manifold, type) and issubclass(manifold, Manifold)):
+        raise ValueError(f"register_manifold takes a subclass of hf_mhc.Manifold, not {manifold!r}.")
+    if name in MANIFOLDS and MANIFOLDS[name].__module__.startswith(f"{__package__}."):
+        raise ValueError(f"The manifold {name!r} is built in, and checkpoints rely on it. Choose another name.")
+    for argument in arguments(manifold):
+        if argument not in options.StreamOptions.model_fields:
+            raise options.unknown("option as a manifold's field", argument, options.StreamOptions.model_fields)
+    MANIFOLDS[name] = manifold
+
+
+def named(name: str) -> type[Manifold]:
+    if name not in MANIFOLDS:
+        remedy = "If it is a manifold of your own, register it first with hf_mhc.register_manifold, or pass --plugin."
+        raise ValueError(f"{options.unknown('manifold', name, MANIFOLDS)} {remedy}")
+    return MANIFOLDS[name]
+
+
+def arguments(manifold: type[Manifold]) -> list[str]:
+    return [field.name for field in dataclasses.fields(manifold)] if dataclasses.is_dataclass(manifold) else []
+
+
+def create(chosen: options.StreamOptions) -> Manifold:
+    manifold = named(chosen.manifold)
+    return manifold(**{name: getattr(chosen, name) for name in arguments(manifold)})
 
 
 class _OnManifold(torch.autograd.Function):

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_mhc.manifolds.base import Manifold
+from hf_mhc.manifolds.base import Manifold, register_manifold
 
 
 @dataclass(frozen=True)
 class Identity(Manifold):
     """Given no logits, the kernels skip the mixing and never ask for the matrix."""
+
+    unit_sums = True
+    has_temperature = False
 
     def start(self, n: int) -> Tensor:
         return torch.empty(0)
@@ -18,5 +21,5 @@ class Identity(Manifold):
     def forward(self, logits: Tensor, n: int) -> Tensor:
         return torch.eye(n).to(logits).expand(*logits.shape[:-1], n, n)
 
-    def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
-        return torch.zeros_like(logits)
+
+register_manifold("identity", Identity)

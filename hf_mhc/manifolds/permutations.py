@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_mhc.manifolds.base import Manifold
+from hf_mhc.manifolds.base import Manifold, register_manifold
 
 
 @dataclass(frozen=True)
 class Permutations(Manifold):
+    unit_sums = True
+    most_streams = 5
+
     def start(self, n: int) -> Tensor:
         # The identity comes first. Its share gives a diagonal of about 0.7, as Sinkhorn's start has.
         logits = torch.zeros(math.factorial(n))
@@ -37,3 +40,6 @@ def _vertices(n: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 def _stored_vertices(n: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     rows = [[float(to == column) for to in order for column in range(n)] for order in itertools.permutations(range(n))]
     return torch.tensor(rows, device=device, dtype=dtype)
+
+
+register_manifold("permutations", Permutations)

@@ -1,13 +1,13 @@
 """Euclidean projection onto the simplex: weights that sum to 1, and can be exactly 0."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_mhc import options
-from hf_mhc.manifolds.base import Manifold
+from hf_mhc._upstream.torch import is_transformed
+from hf_mhc.manifolds.base import Manifold, register_manifold
 
 _START_GAP = 0.6  # At a gap of 1, the projection is a vertex, and has no gradient.
 
@@ -22,14 +22,15 @@ def simplex(logits: Tensor, temperature: float = 1.0, floor: float = 0.0) -> Ten
         raise ValueError(f"simplex needs logits of shape [..., k], with k of 1 or more, not {list(logits.shape)}.")
     values = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
     reserved = torch.nn.functional.pad(values.new_full((1,), floor), (values.shape[-1] - 1, 0))
-    return reserved + Excess.apply(values, reserved)
+    return reserved + excess(values, reserved)
 
 
 @dataclass(frozen=True)
 class Simplex(Manifold):
-    """Each new stream is a projected mix of the old ones, with at least `floor` of its own."""
+    """Each new stream is a projected mix of the old ones, with at least `identity_floor` of its own."""
 
-    floor: float
+    identity_floor: float
+    unit_sums = True
 
     def start(self, n: int) -> Tensor:
         return _START_GAP * torch.eye(n).flatten()
@@ -41,37 +42,36 @@ class Simplex(Manifold):
     def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
         n = grad.shape[-1]
         support = excess(logits.unflatten(-1, (n, n)), self._reserved(logits, n)) > 0
-        return (centred(grad.mT, support) * support).flatten(-2)
+        mean = (grad.mT * support).sum(-1, keepdim=True) / _size(support)
+        return ((grad.mT - mean) * support).flatten(-2)
 
     def _reserved(self, logits: Tensor, n: int) -> Tensor:
-        return self.floor * torch.eye(n, dtype=logits.dtype, device=logits.device)
+        return self.identity_floor * torch.eye(n, dtype=logits.dtype, device=logits.device)
 
 
-def excess(values: Tensor, reserved: Tensor) -> Tensor:
-    """What the projection of `values` gives each entry beyond the share that is `reserved` for it."""
-    free = values - reserved
+def excess(values: Tensor, reserved: Tensor, revives: bool = False) -> Tensor:
+    """What the projection of `values` gives each entry beyond the share that is `reserved` for it.
+
+    If it `revives`, an entry at zero gets the gradient that it would have just above zero.
+    """
+    free = values.detach() - reserved
     # A common shift changes nothing, and large values would swallow the total.
     free = free - free.amax(-1, keepdim=True)
     total = 1 - reserved.sum(-1, keepdim=True)
     counts = torch.arange(1, free.shape[-1] + 1, device=free.device)
     # The candidate thresholds rise until the last entry of the support, and fall after it.
     threshold = ((free.sort(descending=True).values.cumsum(-1) - total) / counts).amax(-1, keepdim=True)
-    return (free - threshold).clamp(min=0)
-
-
-def centred(grad: Tensor, support: Tensor) -> Tensor:
-    """`grad` less its mean over the support. On the support, that is the projection's gradient."""
-    return grad - (grad * support).sum(-1, keepdim=True) / support.sum(-1, keepdim=True).clamp(min=1)
-
-
-class Excess(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, reserved: Tensor) -> Tensor:
-        result = excess(values, reserved)
-        ctx.save_for_backward(result > 0)
+    result = (free - threshold).clamp(min=0)
+    if not (values.requires_grad or is_transformed()):
         return result
+    # The projection is piecewise linear. This term is 0, and has its slope.
+    support, change = result > 0, (values - values.detach()).nan_to_num()
+    change = change if revives else change * support
+    return result + (change - support * change.sum(-1, keepdim=True) / _size(support))
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (support,) = ctx.saved_tensors
-        return centred(grad, support) * support, None
+
+def _size(support: Tensor) -> Tensor:
+    return support.sum(-1, keepdim=True).clamp(min=1)
+
+
+register_manifold("simplex", Simplex)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_mhc import options
-from hf_mhc.manifolds.base import Manifold
+from hf_mhc.manifolds.base import Manifold, register_manifold
 
 _ROW, _COLUMN = -1, -2
 
@@ -26,7 +26,8 @@ def sinkhorn(logits: Tensor, iters: int = 20) -> Tensor:
 
 @dataclass(frozen=True)
 class Sinkhorn(Manifold):
-    iters: int
+    sinkhorn_iters: int
+    unit_sums = True
 
     def start(self, n: int) -> Tensor:
         # Far from saturation, where the matrix would never learn.
@@ -34,13 +35,13 @@ class Sinkhorn(Manifold):
 
     def forward(self, logits: Tensor, n: int) -> Tensor:
         _, matrix = _first_round(logits.unflatten(-1, (n, n)))
-        for _axis, _sums, normalised in _later_rounds(matrix, self.iters - 1):
+        for _axis, _sums, normalised in _later_rounds(matrix, self.sinkhorn_iters - 1):
             matrix = normalised
         return matrix
 
     def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
         log_rows, first = _first_round(logits.reshape_as(grad))
-        for axis, sums, matrix in reversed(list(_later_rounds(first, self.iters - 1))):
+        for axis, sums, matrix in reversed(list(_later_rounds(first, self.sinkhorn_iters - 1))):
             grad = (grad - (grad * matrix).sum(axis, keepdim=True)) / sums
         grad = first * (grad - (grad * first).sum(_COLUMN, keepdim=True))
         return (grad - log_rows.exp() * grad.sum(_ROW, keepdim=True)).flatten(-2)
@@ -57,3 +58,6 @@ def _later_rounds(matrix: Tensor, rounds: int) -> Iterator[tuple[int, Tensor, Te
         sums = matrix.sum(axis, keepdim=True)
         matrix = matrix / sums
         yield axis, sums, matrix
+
+
+register_manifold("sinkhorn", Sinkhorn)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_mhc.manifolds.base import Manifold
+from hf_mhc.manifolds.base import Manifold, register_manifold
 
 
 @dataclass(frozen=True)
 class Unconstrained(Manifold):
-    unit_sums = False
+    has_temperature = False
     # Nothing damps a step, and its effect compounds over depth. At the full rates, SmolLM2 diverges.
     rate_factor = 0.1
 
@@ -22,3 +22,6 @@ class Unconstrained(Manifold):
 
     def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
         return grad.flatten(-2)
+
+
+register_manifold("unconstrained", Unconstrained)

@@ -3,38 +3,11 @@
 This is an allowlist: a layout guessed from attribute names can run and still be wrong.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-
-@dataclass(frozen=True, kw_only=True)
-class Layout:
-    """How a decoder layer computes `x + scale * after(sublayer(before(x)))`, for attention and then for the FFN.
-
-    The fields name attributes of the layer, and the defaults are Llama's. None skips a step.
-
-    Args:
-        attention: Gets the layer's other arguments. Of several names, each layer uses the first that it has.
-        scale: A number by which both updates are multiplied.
-        parallel: Both sublayers read the layer's input. Their updates are added to it "in turn", or "summed" first.
-        layers: The list of layers, in the backbone.
-        requires: Values that the config must have for this layout to hold.
-    """
-
-    before_attention: str | None = "input_layernorm"
-    attention: str | tuple[str, ...] = "self_attn"
-    after_attention: str | None = None
-    before_ffn: str | None = "post_attention_layernorm"
-    ffn: str = "mlp"
-    after_ffn: str | None = None
-    scale: str | None = None
-    parallel: Literal["in turn", "summed"] | None = None
-    layers: str = "layers"
-    requires: Mapping[str, Any] = field(default_factory=dict)
-
+from hf_mhc.models.layout import Layout
 
 _SANDWICH = Layout(
     after_attention="post_attention_layernorm",
@@ -104,27 +77,32 @@ def register_layout(model_type: str, layout: Layout) -> None:
     FAMILIES[model_type] = layout
 
 
-def layout_of(model_type: str, config: PreTrainedConfig | None = None) -> Layout:
-    """The layout of a supported model type, which must hold for any `config`."""
-    if model_type not in FAMILIES:
-        if model_type.startswith(_WITH_HYPER_CONNECTIONS):
-            raise ValueError(f"The model type {model_type!r} has native hyper-connections. Use it without hf-mhc.")
-        if f"{model_type}_text" in FAMILIES:
-            raise ValueError(
-                f"Of the model type {model_type!r}, hf-mhc supports only the text model, '{model_type}_text'. "
-                "Load that with its own causal class, and pass it to hf_mhc.retrofit."
-            )
-        raise ValueError(
-            f"hf-mhc does not support the model type {model_type!r}. Use one of those in docs/families.md, such as "
-            "llama or qwen3, or describe its layers with hf_mhc.register_layout."
-        )
-    layout = FAMILIES[model_type]
+def layout_of(config: PreTrainedConfig) -> Layout:
+    """The layout of a supported model."""
+    refuse_unsupported(config.model_type)
+    layout = FAMILIES[config.model_type]
     for name, value in layout.requires.items():
         if getattr(config, name, value) != value:
             raise ValueError(
-                f"hf-mhc supports the model type {model_type!r} only with {name}={value}. Use such a model."
+                f"hf-mhc supports the model type {config.model_type!r} only with {name}={value}. Use such a model."
             )
     return layout
+
+
+def refuse_unsupported(model_type: str) -> None:
+    if model_type in FAMILIES:
+        return
+    if model_type.startswith(_WITH_HYPER_CONNECTIONS):
+        raise ValueError(f"The model type {model_type!r} has native hyper-connections. Use it without hf-mhc.")
+    if f"{model_type}_text" in FAMILIES:
+        raise ValueError(
+            f"Of the model type {model_type!r}, hf-mhc supports only the text model, '{model_type}_text'. "
+            "Load that with its own causal class, and pass it to hf_mhc.retrofit."
+        )
+    raise ValueError(
+        f"hf-mhc does not support the model type {model_type!r}. Use one of those in docs/families.md, such as "
+        "llama or qwen3, or describe its layers with hf_mhc.register_layout."
+    )
 
 
 def norm_epsilon(config: PreTrainedConfig) -> float:

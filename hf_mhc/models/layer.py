@@ -1,114 +1,78 @@
 """A family's decoder layer, with connections in place of its residual additions."""
 
+import contextvars
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_mhc import ops
-from hf_mhc.config import MHCConfig
-from hf_mhc.connections import ChannelGain, HistoryConnection, StreamConnection, collapse, expand
-from hf_mhc.connections.history import States
-from hf_mhc.models.families import Layout
+from hf_mhc._upstream.torch import children
+from hf_mhc.connections import Connection
+from hf_mhc.models.layout import Branch, Call, Plan
+
+ENTRY, EXIT = "entry_hc", "exit_hc"
+
+# While hidden states are wanted with gradients: for the id of each state, that state and how it is shown.
+shown_states: contextvars.ContextVar[dict[int, tuple[Tensor, Tensor]] | None] = contextvars.ContextVar(
+    "shown_states", default=None
+)
+
+
+@dataclass
+class Wiring:
+    """What a layer needs to know. Wrappers pass on the reading of an attribute but not its setting, hence one object."""
+
+    kind: type[Connection]
+    options: Any
+    plan: Plan
+    argument_names: tuple[str, ...]
+    is_last: bool = False
 
 
 class MHCLayer(nn.Module):
-    """Runs the sublayers by their layout. A parallel block is a single sublayer, and has only `attn_hc`."""
+    """Takes `[B, S, C]` or a state `[B, S, K, C]`, and returns a state. The last layer returns `[B, S, C]`."""
 
-    mhc_layout: Layout
-    mhc_config: MHCConfig
-    mhc_index: int
-    mhc_argument_names: tuple[str, ...]
-    mhc_renamed: dict[str, str | None]
-    mhc_has_gains: bool
-    attn_read_hc: ChannelGain
-    attn_write_hc: ChannelGain
-    ffn_read_hc: ChannelGain
-    ffn_write_hc: ChannelGain
+    mhc_wiring: Wiring
 
-    def _is_last(self) -> bool:
-        # Read at each call, because generation with early exit lowers the number of layers.
-        return bool(self.mhc_index == self.mhc_config.text_config.num_hidden_layers - 1)
-
-    def _attention_update(self, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        layout: Any = self.mhc_layout
+    def forward(self, hidden_states: Tensor, *args: Any, **call: Any) -> Any:
+        wiring, modules, state = self.mhc_wiring, children(self), hidden_states
+        kind, plan = wiring.kind, wiring.plan
         if args:
-            kwargs.update(zip(self.mhc_argument_names, args, strict=False))
-        if self.mhc_renamed:
-            kwargs = {new: value for name, value in kwargs.items() if (new := self.mhc_renamed.get(name, name))}
-        steps = (layout.before_attention, layout.attention, layout.after_attention, kwargs)
-        if self.mhc_has_gains:
-            return self.attn_write_hc(self._update(self.attn_read_hc(hidden), *steps))
-        return self._update(hidden, *steps)
+            call.update(zip(wiring.argument_names, args, strict=False))
+        if plan.prepare is not None:
+            state = plan.prepare(self, state)
+        if state.ndim == 3:
+            state = modules[ENTRY](state)[0] if ENTRY in modules else kind.enter(state, wiring.options)
 
-    def _ffn_update(self, hidden: Tensor) -> Tensor:
-        layout: Any = self.mhc_layout
-        steps: Any = (layout.before_ffn, layout.ffn, layout.after_ffn, {})
-        if self.mhc_has_gains:
-            return self.ffn_write_hc(self._update(self.ffn_read_hc(hidden), *steps))
-        return self._update(hidden, *steps)
+        for branches in plan.sublayers:
+            hidden, pending = modules[branches[0].name + "_hc"](state)
+            update = self._update(branches[0], hidden, call)
+            if len(branches) == 1:
+                state = kind.write(pending, update)
+            elif plan.sums_first:
+                state = kind.write(pending, update + self._update(branches[1], hidden, call))
+            else:
+                state = kind.write_in_turn(pending, update, self._update(branches[1], hidden, call))
+        state = kind.settle(state)
 
-    def _update(self, hidden: Tensor, before: str | None, core: str, after: str | None, kwargs: Any) -> Tensor:
-        update = getattr(self, core)(hidden if before is None else getattr(self, before)(hidden), **kwargs)
-        if isinstance(update, tuple):
-            update = update[0]
-        if update.ndim != hidden.ndim:  # Some mixtures of experts leave the tokens flattened.
-            update = update.view_as(hidden)
-        if after is not None:
-            update = getattr(self, after)(update)
-        scale = self.mhc_layout.scale
-        return update if scale is None else update * getattr(self, scale)
+        if wiring.is_last:
+            state = modules[EXIT](state)[0] if EXIT in modules else kind.exit(state)
+        return state if plan.finish is None else plan.finish(self, state, call)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().__call__(*args, **kwargs)
+        if torch.compiler.is_compiling() or (shown := shown_states.get()) is None or self.mhc_wiring.is_last:
+            return output
+        state, kind = output[0] if isinstance(output, tuple) else output, self.mhc_wiring.kind
+        # Adding a difference of zero puts the shown state on the path to the loss, as it is in a plain model.
+        hidden = kind.exit(state)
+        onward = kind.add(state, (hidden - kind.exit(state)).nan_to_num())
+        shown.update({id(state): (state, hidden), id(onward): (onward, hidden)})
+        return (onward, *output[1:]) if isinstance(output, tuple) else onward
 
-class StreamLayer(MHCLayer):
-    """Takes and returns streams `[B, S, n, C]`, but for the first layer's input and the last layer's output."""
-
-    attn_hc: StreamConnection
-    ffn_hc: StreamConnection
-
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        streams = hidden_states
-        if self.mhc_index == 0:
-            entry = getattr(self, "entry_hc", None)
-            streams = expand(streams, self.mhc_config.expansion_rate) if entry is None else entry(streams)
-
-        hidden, route = self.attn_hc(streams)
-        update = self._attention_update(hidden, args, kwargs)
-        if self.mhc_layout.parallel is None:
-            hidden, route = self.ffn_hc(route, update)
-            streams = ops.write(route, self._ffn_update(hidden))
-        elif self.mhc_layout.parallel == "summed":
-            streams = ops.write(route, update + self._ffn_update(hidden))
-        else:
-            # Two writes round as the base's two additions do.
-            streams = ops.write(route.without_mixing(ops.write(route, update)), self._ffn_update(hidden))
-        return getattr(self, "exit_hc", collapse)(streams) if self._is_last() else streams
-
-
-class HistoryLayer(MHCLayer):
-    """Takes and returns the last states, but for the first layer's input and the last layer's output.
-
-    In training they are stacked as `[B, S, K, C]`, since reentrant checkpointing gives no gradient to a tuple.
-    """
-
-    attn_hc: HistoryConnection
-    ffn_hc: HistoryConnection
-
-    def forward(self, hidden_states: Tensor | States, *args: Any, **kwargs: Any) -> Tensor | States:
-        states = hidden_states
-        if isinstance(states, Tensor):
-            states = (states,) if self.mhc_index == 0 else states.unbind(-2)
-
-        hidden = states[0]
-        update = self._attention_update(hidden, args, kwargs)
-        if self.mhc_layout.parallel is None:
-            states, _ = self.attn_hc(update, states)
-            states, _ = self.ffn_hc(self._ffn_update(states[0]), states)
-        elif self.mhc_layout.parallel == "summed":
-            states, _ = self.attn_hc(update + self._ffn_update(hidden), states)
-        else:
-            states, _ = self.attn_hc(update, states)
-            states = (states[0] + self._ffn_update(hidden), *states[1:])
-        if self._is_last():
-            return states[0]
-        return torch.stack(states, -2) if self.training else states
+    def _update(self, branch: Branch, hidden: Tensor, call: Call) -> Tensor:
+        if not self.mhc_wiring.options.channel_gains:
+            return branch.compute(self, hidden, call)
+        read, write = (children(self)[f"{branch.name}_{side}_hc"] for side in ("read", "write"))
+        return write(branch.compute(self, read(hidden), call))

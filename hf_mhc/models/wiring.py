@@ -1,93 +1,90 @@
-"""Put connections into a family's model."""
+"""Put connections into a family's layers, and keep them fitting when layers come and go."""
 
-import inspect
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
-from hf_mhc import compat, options
+from hf_mhc._upstream.accelerate import execution_device
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import (
-    GAIN_NAMES,
-    SUBLAYER_NAMES,
-    ChannelGain,
-    Connection,
-    HistoryConnection,
-    LearnedEntry,
-    LearnedExit,
-    StreamConnection,
-)
-from hf_mhc.integrations.offload import execution_device
-from hf_mhc.integrations.quantization import is_bitnet
+from hf_mhc.connections import ConnectionModule, Site, registry
+from hf_mhc.connections.base import connection_modules
+from hf_mhc.connections.gains import ChannelGain
 from hf_mhc.mixins import mix_into
-from hf_mhc.models.families import Layout, layout_of, norm_epsilon
-from hf_mhc.models.layer import HistoryLayer, StreamLayer
+from hf_mhc.models.families import norm_epsilon
+from hf_mhc.models.layer import ENTRY, EXIT, MHCLayer, Wiring
+from hf_mhc.models.layout import Layout, Plan, argument_names
+
+Wanted = dict[str, tuple[type[ConnectionModule], Site]]
 
 
-def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
-    # Llama 4's base_model_prefix names no attribute of its text model.
-    return getattr(model, "model", model) if model.base_model is model else model.base_model
-
-
-def add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
-    """Give every decoder layer of `model` its connections, at their initial values."""
-    # Options that were set one by one have not been checked as a whole.
-    config.update(options.merge(options.DEFAULTS, config.mhc_options))
-    backbone, model_type = backbone_of(model), config.text_config.model_type
-    layout = layout_of(model_type, config.text_config)
-    if not config.full_prec_under_bitnet and not is_bitnet(config.text_config):
+def add_connections(layers: Sequence[Any], layout: Layout, config: MHCConfig) -> None:
+    """Give the layers their connections, at their initial values. Nothing changes unless all of them can."""
+    options = registry.typed(config.mhc_options)
+    if options.first_layer >= len(layers):
         raise ValueError(
-            f"full_prec_under_bitnet=False is for BitNet models, and this is a {model_type}. Leave it out."
+            f"first_layer={options.first_layer} leaves no layer with connections. "
+            f"This model has {len(layers)}, so use 0 to {len(layers) - 1}."
         )
-    layers = getattr(backbone, _first_present(backbone, layout.layers, model_type))
-    # Every layer is checked before any is changed.
-    layouts = [_resolve(layout, layer, model_type) for layer in layers]
-    for index, layer in enumerate(layers):
-        for name, connection in _connections(config, layout, index, len(layers), execution_device(layer)).items():
-            layer.add_module(name, connection.train(layer.training))
-        layer.mhc_layout, layer.mhc_config, layer.mhc_index = layouts[index], config, index
-        layer.mhc_has_gains = config.channel_gains
-        layer.mhc_argument_names = tuple(inspect.signature(type(layer).forward).parameters)[2:]
-        attention = getattr(layer, str(layouts[index].attention))
-        layer.mhc_renamed = compat.renamed_arguments(attention, layer.mhc_argument_names)
+    layers = list(layers)[options.first_layer :]
+    plans = [layout.plan(layer) for layer in layers]
+    built = [
+        {name: module(site, execution_device(layer)).train(layer.training) for name, (module, site) in wanted.items()}
+        for layer, wanted in zip(layers, _wanted(plans, options, config), strict=True)
+    ]
+    for layer, plan, modules in zip(layers, plans, built, strict=True):
+        for name, module in modules.items():
+            layer.add_module(name, module)
+        kind = registry.CONNECTIONS[options.connection]
+        layer.mhc_wiring = Wiring(kind, options, plan, argument_names(layer), is_last=layer is layers[-1])
         # The class keeps its name, by which device maps and FSDP recognise a layer.
-        mix_into(layer, HistoryLayer if config.connection == "history" else StreamLayer)
+        mix_into(layer, MHCLayer)
 
 
-def _connections(
-    config: MHCConfig, layout: Layout, layer: int, layers: int, device: torch.device
-) -> dict[str, Connection]:
-    names = SUBLAYER_NAMES[:1] if layout.parallel else SUBLAYER_NAMES
-    sublayers = enumerate(names, len(names) * layer)
-    found: dict[str, Connection] = {}
-    if config.channel_gains:
-        found |= {name: ChannelGain(config.hidden_size, device) for name in GAIN_NAMES}
-    if config.connection == "history":
-        return found | {name: HistoryConnection(config, index, device) for index, name in sublayers}
-    eps = norm_epsilon(config.text_config)
-    found |= {name: StreamConnection(config, index, eps, device) for index, name in sublayers}
-    if config.boundary == "learned" and layer == 0:
-        found["entry_hc"] = LearnedEntry(config.expansion_rate, config.hidden_size, device)
-    if config.boundary == "learned" and layer == layers - 1:
-        found["exit_hc"] = LearnedExit(config.expansion_rate, config.hidden_size, device)
-    return found
+@torch.no_grad()
+def refit(layers: Sequence[Any], options: Any, config: MHCConfig) -> None:
+    """Give the layers the tensors that a model loaded with them in this order will expect."""
+    plans = [layer.mhc_wiring.plan for layer in layers]
+    for layer, wanted in zip(layers, _wanted(plans, options, config), strict=True):
+        for name in (ENTRY, EXIT):
+            if name in wanted and not hasattr(layer, name):
+                module, site = wanted[name]
+                layer.add_module(name, module(site, execution_device(layer)))
+            elif name not in wanted and hasattr(layer, name):
+                delattr(layer, name)
+        for name, (_, site) in wanted.items():
+            for _, connection in connection_modules(getattr(layer, name)):
+                if connection.site.position != site.position:
+                    _move(connection, site.position)
 
 
-def _resolve(layout: Layout, layer: nn.Module, model_type: str) -> Layout:
-    """The layout with this layer's own attention."""
-    steps = (layout.before_attention, layout.after_attention, layout.before_ffn, layout.ffn, layout.after_ffn)
-    for name in filter(None, (*steps, layout.scale)):
-        _first_present(layer, name, model_type)
-    return replace(layout, attention=_first_present(layer, layout.attention, model_type))
+def _move(connection: ConnectionModule, position: int) -> None:
+    connection.move_to(connection.site._replace(position=position))
+    for name, start in connection.initial_values().items():
+        if (parameter := getattr(connection, name)).shape != start.shape:
+            parameter.data = connection.resized(name, start.shape)
 
 
-def _first_present(module: nn.Module, names: str | tuple[str, ...], model_type: str) -> str:
-    for name in (names,) if isinstance(names, str) else names:
-        if getattr(module, name, None) is not None:
-            return name
-    raise ValueError(
-        f"The layout of the model type {model_type!r} names {names!r}, but {type(module).__name__} has only "
-        f"{', '.join(dict(module.named_children()))}. Correct it with hf_mhc.register_layout."
-    )
+def _wanted(plans: Sequence[Plan], options: Any, config: MHCConfig) -> Iterator[Wanted]:
+    """Each layer's modules. Their order is that of a stored optimizer's state."""
+    kind, text = registry.CONNECTIONS[options.connection], config.base_config.get_text_config()
+    site, boundaries = Site(options, text.hidden_size, 0, norm_epsilon(text)), kind.boundaries(options)
+    for index, plan in enumerate(plans):
+        first, wanted = site, Wanted()
+        for branch in (branch for branches in plan.sublayers for branch in branches if options.channel_gains):
+            wanted |= {f"{branch.name}_{side}_hc": (ChannelGain, site) for side in ("read", "write")}
+        for branches in plan.sublayers:
+            wanted[f"{branches[0].name}_hc"] = (kind, site)
+            site = site._replace(position=site.position + 1)
+        if index == 0 and "enter" in boundaries:
+            wanted[ENTRY] = (boundaries["enter"], first)
+        if index == len(plans) - 1 and "exit" in boundaries:
+            wanted[EXIT] = (boundaries["exit"], site)
+        yield wanted
+
+
+def connection_names(model: nn.Module) -> list[str]:
+    """The attributes of the model's layers that hold connections."""
+    layers = (module for module in model.modules() if isinstance(module, MHCLayer))
+    return list(dict.fromkeys(name for layer in layers for name, _ in layer.named_children() if name.endswith("_hc")))

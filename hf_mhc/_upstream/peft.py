@@ -1,0 +1,48 @@
+"""PEFT's private names."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import peft
+import wrapt
+from peft.utils.constants import DUMMY_TARGET_MODULES
+from peft.utils.other import set_additional_trainable_modules
+from torch import nn
+
+
+class AdapterModel:
+    """Goes in front of a PeftModel's class, `host_class`, and gives the private hooks that we need public names."""
+
+    host_class: Any
+
+    def before_mixed_batch(self) -> None:
+        """A call has named an adapter for each row."""
+
+    def before_upload(self, folder: str, repo_id: str) -> None:
+        """The folder is saved, with its card."""
+
+    def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("adapter_names") is not None:
+            self.before_mixed_batch()
+        return self.host_class._enable_peft_forward_hooks(self, *args, **kwargs)
+
+    def _upload_modified_files(self, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        self.before_upload(working_dir, repo_id)
+        return self.host_class._upload_modified_files(self, working_dir, repo_id, *args, **kwargs)
+
+
+def empty_lora() -> peft.LoraConfig:
+    """An adapter with no layers of its own."""
+    return peft.LoraConfig(target_modules=DUMMY_TARGET_MODULES)
+
+
+def add_modules_to_save(model: nn.Module, names: Iterable[str], adapter: str, inference_mode: bool) -> None:
+    addition = peft.LoraConfig(modules_to_save=list(names), inference_mode=inference_mode)
+    set_additional_trainable_modules(model, addition, {}, adapter)
+
+
+def intercept(on_config: Callable[..., Any], on_wrap: Callable[..., Any], on_load: Callable[..., Any]) -> None:
+    """Wrap the reading of a model's config, and the making and loading of a PeftModel. PEFT has no hook for them."""
+    wrapt.wrap_function_wrapper(peft.tuners.tuners_utils, "BaseTuner.get_model_config", on_config)
+    wrapt.wrap_function_wrapper(peft.peft_model, "PeftModel.__init__", on_wrap)
+    wrapt.wrap_function_wrapper(peft.peft_model, "PeftModel.load_adapter", on_load)

@@ -1,0 +1,65 @@
+"""PyTorch's private names."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import wrapt
+from torch import nn
+from torch.autograd import forward_ad
+
+FSDP_PACKAGE = "torch.distributed.fsdp._fully_shard"
+
+
+def is_watched() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode needs to see each op."""
+    return bool(torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. They need ordinary PyTorch operations."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Attribute lookup on a module is slow enough to show in decoding. A DataParallel replica has none of these."""
+    return module._parameters
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def shared_library() -> ctypes.CDLL:
+    """PyTorch's compiled core, through which its OpenMP runtime can be reached."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+class KeepsItsDtype(nn.Module):
+    """Follows moves between devices, but not casts."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def keep_dtype(tensor: torch.Tensor) -> torch.Tensor:
+            converted = fn(tensor)
+            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+        return super()._apply(keep_dtype, recurse)
+
+
+def intercept_fully_shard(on_state: Callable[..., Any], on_group: Callable[..., Any]) -> None:
+    """Wrap the two constructors that `fully_shard` calls. It offers no hook, and users hold the function itself."""
+
+    def wrap(package: Any) -> None:
+        wrapt.wrap_function_wrapper(package._fsdp_state, "FSDPState.init", on_state)
+        wrapt.wrap_function_wrapper(package._fsdp_param_group, "FSDPParamGroup.__init__", on_group)
+
+    wrapt.register_post_import_hook(wrap, FSDP_PACKAGE)
+
+
+def fsdp_settings(model: nn.Module) -> dict[str, Any]:
+    """The arguments of `fully_shard` that shard another module like those of `model`. Empty if none is sharded."""
+    for module in model.modules():
+        if hasattr(type(module), "_get_fsdp_state") and (group := module._get_fsdp_state()._fsdp_param_group):  # type: ignore[operator]
+            return {"mesh": group.mesh_info.mesh, "offload_policy": group.offload_policy}
+    return {}

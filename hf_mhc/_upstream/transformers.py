@@ -1,0 +1,115 @@
+"""Transformers' private names, and what it has renamed within the supported versions."""
+
+import inspect
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import cached_file, output_capturing
+
+
+class FamilyModel(PreTrainedModel):
+    """Goes in front of a family's class, `host_class`, and gives the private hooks that we need public names."""
+
+    host_class: Any
+
+    def start_module(self, module: nn.Module) -> bool:
+        """Initialise `module` and return True, or leave it to the family."""
+        raise NotImplementedError
+
+    def before_upload(self, folder: str | os.PathLike[str], repo_id: str) -> None:
+        """Both `push_to_hub` and `save_pretrained(push_to_hub=True)` come through here, after writing their card."""
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if not self.start_module(module):
+            super()._init_weights(module)
+
+    def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        self.before_upload(working_dir, repo_id)
+        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
+
+    # Transformers answers these from the module or the name of the class.
+    @classmethod
+    def _can_set_attn_implementation(cls) -> bool:
+        return not hasattr(cls, "host_class") or bool(cls.host_class._can_set_attn_implementation())
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return hasattr(cls, "host_class") and bool(cls.host_class._can_set_experts_implementation())
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        return hasattr(cls, "host_class") and bool(cls.host_class.is_custom_code())
+
+
+def capabilities(model_class: type) -> dict[str, Any]:
+    """What libraries ask of a class before they have an instance."""
+    asked = ("_supports_", "supports_", "_can_compile", "base_model_prefix")
+    found = {name: getattr(model_class, name) for name in dir(model_class) if name.startswith(asked)}
+    return {name: value for name, value in found.items() if isinstance(value, bool | str)}
+
+
+def register_recorders(model: PreTrainedModel) -> None:
+    """What the constructor does for a model's class, so that `output_hidden_states` and its like work."""
+    dict.__setitem__(output_capturing._CAN_RECORD_REGISTRY, str(type(model)), model._can_record_outputs)
+
+
+def keep_in_fp32(model: PreTrainedModel, names: Iterable[str]) -> None:
+    model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *names}
+
+
+def mark_initialised(module: Any) -> None:
+    """Keeps a later `post_init`, as in a wrapping model, from resetting trained values."""
+    module._is_hf_initialized = True
+
+
+def has_native_adapter(model: Any) -> bool:
+    return isinstance(model, PreTrainedModel) and bool(model._hf_peft_config_loaded)
+
+
+def pop_adapter_from_auto_class(kwargs: dict[str, Any]) -> tuple[str | None, str | None]:
+    """Given an adapter, an Auto class calls `from_pretrained` with its base. Returns the adapter and its revision."""
+    passed = kwargs.pop("adapter_kwargs", None) or {}
+    return passed.get("_adapter_model_path"), passed.get("revision")
+
+
+def optional_file(source: str | os.PathLike[str], name: str, **hub_arguments: Any) -> str | None:
+    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return cached_file(source, name, **quiet, **hub_arguments)
+
+
+def is_pipelined(model: Any) -> bool:
+    return hasattr(model, "_pp_stage")
+
+
+def expose(architecture: type) -> None:
+    """`transformers serve` and TRL look a checkpoint's architecture up in the transformers package."""
+    # Transformers replaces its own module object while importing, so the server may hold an earlier one.
+    current = sys.modules["transformers"]
+    loader = sys.modules.get("transformers.cli.serving.model_manager")
+    for package in (current, getattr(loader, "transformers", current)):
+        setattr(package, architecture.__name__, architecture)
+
+
+def enable_checkpointing(model: Any) -> None:
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def cache_argument(model: nn.Module) -> str:
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def renamed_arguments(attention: nn.Module, passed: tuple[str, ...]) -> dict[str, str | None]:
+    """The layer's arguments that its attention knows by another name, or not at all, as in 5.17's hybrid models."""
+    taken = inspect.signature(type(attention).forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+    renamed: dict[str, str | None] = {}
+    if not takes_any:
+        renamed = {name: None for name in (*passed, "use_cache") if name not in taken}
+    if "past_key_values" in passed and "cache_params" in taken:
+        renamed["past_key_values"] = "cache_params"
+    return renamed

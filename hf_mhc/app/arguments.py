@@ -1,0 +1,126 @@
+"""The arguments of each command."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hf_mhc import options
+from hf_mhc.app import commands
+
+_BENCHMARK_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_BENCHMARKS = ("train", "prefill", "decode", "memory", "sublayer", "scaling")
+_SAMPLE_TEXT = "The ferry leaves at nine and takes 45 minutes. If it is 10 minutes late, when does it reach the island?"
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, not {text!r}")
+    return int(text)
+
+
+def early_parser() -> argparse.ArgumentParser:
+    """The flags of every command, which take effect before the others are read."""
+    parser = argparse.ArgumentParser(prog="hf-mhc", add_help=False, allow_abbrev=False)
+    parser.add_argument("--traceback", action="store_true", help="show where an error arose")
+    summary = "a module or a .py file that registers a kind of connection, a manifold or a layout"
+    parser.add_argument("--plugin", action="append", default=[], metavar="MODULE", help=summary)
+    return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = build_parser()
+    args, rest = parser.parse_known_args(argv)
+    # argparse stops collecting overrides at the first flag.
+    if rest and ("overrides" not in args or any(item.startswith("-") for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.overrides += rest
+    return args
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hf-mhc", description="Hyper-connections for pretrained language models.")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    shared: dict[str, dict[str, Any]] = {
+        "model": {"help": "a Hub name or a folder; plain, mHC or an adapter"},
+        "recipe": {"type": Path, "help": "a YAML file"},
+        "overrides": {"nargs": "*", "default": [], "metavar": "key=value", "help": "such as training.max_steps=100"},
+        "--dtype": {"default": "auto", "choices": ["auto", "float32", "bfloat16", "float16"]},
+        "--json": {"action": "store_true", "help": "print the figures as JSON"},
+        "--overwrite": {"action": "store_true", "help": "replace an earlier result"},
+    }
+
+    def command(function: Any, summary: str, *arguments: str) -> Any:
+        sub = subparsers.add_parser(function.__name__, help=summary, description=summary, parents=[early_parser()])
+        sub.set_defaults(command=function)
+        for name in arguments:
+            sub.add_argument(name, **shared[name])
+        return sub.add_argument
+
+    command(commands.recipes, "Write the example recipes and their data into ./recipes.", "--overwrite")
+
+    add = command(commands.retrofit, "Give a pretrained model mHC, and save it.", "--dtype", "--overwrite")
+    add("base", help="a Hub name or a folder")
+    add("out", type=Path, help="the folder for the result")
+    _add_options(add)
+
+    command(commands.train, "Train from a recipe.", "recipe", "overrides", "--json", "--overwrite")
+    command(
+        commands.compare, "Train a recipe with and without mHC, over several seeds.", "recipe", "overrides", "--json"
+    )
+
+    add = command(commands.evaluate, "Measure the loss per token on some text.", "model", "--dtype", "--json")
+    add("--data", required=True, help="a file, or a Hub data set")
+    _add_data_arguments(add, max_rows=None)
+    add("--pack", action="store_true", help="join the texts into blocks of --max-length")
+    add("--batch-size", type=_positive, default=1)
+
+    add = command(commands.generate, "Continue a prompt.", "model", "--dtype")
+    add("prompt")
+    add("--max-new-tokens", type=_positive, default=64)
+    add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    add("--seed", type=int, default=0)
+
+    add = command(
+        commands.inspect, "Show what a model's connections have learned.", "model", "--dtype", "--json", "--overwrite"
+    )
+    add("--prompt", default=_SAMPLE_TEXT, help="the text to run; default: a short sample")
+    add("--data", help="a file or a Hub data set, in place of the prompt")
+    _add_data_arguments(add, max_rows=32)
+    add("--html", type=Path, metavar="FILE", help="also write a page of heat maps and curves")
+
+    add = command(commands.push, "Upload a saved mHC model to the Hub, with a model card.")
+    add("dir", type=Path)
+    add("repo", help="such as your-name/your-model")
+    add("--private", action="store_true")
+
+    add = command(commands.bench, "Measure what mHC costs on this machine, against the plain model.", "--json")
+    add("model", nargs="?", default=_BENCHMARK_MODEL, help="a plain model, or a config's JSON file for random weights")
+    add("--only", nargs="+", choices=_BENCHMARKS, help="default: all that apply")
+    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    add("--threads", type=_positive, help="default: PyTorch's")
+    for name, default in {"tokens": 512, "batch_size": 1, "memory_tokens": 2048, "rounds": 15}.items():
+        add(f"--{name.replace('_', '-')}", type=_positive, default=default, help=f"default: {default}")
+    add("--lora", action="store_true", help="give both models LoRA of rank 8, and freeze the base")
+    add("--reference", action="store_true", help="also run the reference backend; compiling it needs a C++ compiler")
+    _add_options(add)
+    return parser
+
+
+def _add_data_arguments(add: Any, max_rows: int | None) -> None:
+    add("--template", default="{text}", help="how a row's columns make a text; default: {text}")
+    add("--split", default="test", help="of a Hub data set; default: test")
+    add("--subset", help="of a Hub data set")
+    add("--max-length", type=_positive, default=512, help="in tokens; default: 512")
+    add("--max-rows", type=_positive, default=max_rows, help=f"use only the first rows; default: {max_rows or 'all'}")
+
+
+def _add_options(add: Any) -> None:
+    fields = {name: field for kind in options.KINDS for name, field in options.fields(kind).items()} | options.BUILT_IN
+    for name, field in fields.items():
+        parser = {"integer": int, "number": float}.get(options.schema(field).get("type", ""), str)
+        is_switch = isinstance(field.default, bool)
+        kind: Any = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": parser, "metavar": "VALUE"}
+        summary = f"{field.description or options.allowed(field)}; default: {field.default}".replace("%", "%%")
+        add(f"--{name.replace('_', '-')}", dest=f"option:{name}", default=argparse.SUPPRESS, help=summary, **kind)

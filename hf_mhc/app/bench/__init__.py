@@ -1,0 +1,18 @@
+"""What mHC costs in time and memory."""
+
+from collections.abc import Callable
+
+from hf_mhc.app.bench import model, sublayer
+from hf_mhc.app.bench.settings import Settings
+from hf_mhc.app.bench.measure import Figure
+
+BENCHMARKS: dict[str, Callable[[Settings], list[Figure]]] = {
+    "train": model.training_step,
+    "prefill": model.prefill,
+    "decode": model.decoding,
+    "memory": model.memory,
+    "sublayer": sublayer.sublayer,
+    "scaling": sublayer.scaling,
+}
+
+__all__ = ["BENCHMARKS", "Figure", "Settings"]

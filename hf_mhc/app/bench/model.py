@@ -1,0 +1,120 @@
+"""A whole model with mHC, against the plain model."""
+
+import copy
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import peft
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel
+
+from hf_mhc._upstream import transformers as upstream
+from hf_mhc.app import pretrained
+from hf_mhc.app.bench.settings import Settings, move, on_reference
+from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
+from hf_mhc.connections import ConnectionModule
+from hf_mhc.integrations.peft import get_peft_model
+from hf_mhc.classes import retrofit
+
+_PROMPT_TOKENS, _NEW_TOKENS = 32, 16
+
+
+def training_step(settings: Settings) -> list[Figure]:
+    """Forward, backward and AdamW."""
+    return _race("training step", settings, lambda model: _trainer(model, _ids(settings, model, settings.tokens)))
+
+
+def prefill(settings: Settings) -> list[Figure]:
+    """Fill the cache from a prompt, and score the next token."""
+
+    def prepare(model: PreTrainedModel) -> Work:
+        ids = _ids(settings, model, settings.tokens)
+        return torch.no_grad()(functools.partial(model.eval(), input_ids=ids, use_cache=True, logits_to_keep=1))
+
+    return _race("prefill", settings, prepare)
+
+
+def decoding(settings: Settings) -> list[Figure]:
+    """One token at a time after a short prompt, where attention is cheapest and the connections show most."""
+
+    @torch.no_grad()
+    def prepare(model: PreTrainedModel) -> Work:
+        ids = _ids(settings, model, _PROMPT_TOKENS + _NEW_TOKENS)
+        cache = DynamicCache(config=model.config)
+        arguments = {"use_cache": True, upstream.cache_argument(model.get_decoder()): cache}
+        model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], **arguments)
+
+        @torch.no_grad()
+        def decode() -> None:
+            for token in ids[:, _PROMPT_TOKENS:].split(1, dim=1):
+                model(input_ids=token, **arguments)
+            cache.crop(-_NEW_TOKENS)
+
+        return decode
+
+    return _race(f"decoding {_NEW_TOKENS} tokens", settings, prepare)
+
+
+def memory(settings: Settings) -> list[Figure]:
+    """The weights, and the peak of all other tensors over two training steps."""
+
+    def peak(model: PreTrainedModel) -> int:
+        def two_steps() -> None:
+            step = _trainer(model, _ids(settings, model, settings.memory_tokens))
+            step()
+            step()
+
+        return sum(p.nbytes for p in model.parameters()) + peak_bytes(two_steps, settings.device)
+
+    models = _models(settings)
+    figures = memory_figures("training memory", {name: peak(model) for name, model in models.items()})
+    for model in models.values():
+        upstream.enable_checkpointing(model)
+    return figures + memory_figures("checkpointed memory", {name: peak(model) for name, model in models.items()})
+
+
+def _race(measure: str, settings: Settings, prepare: Callable[[PreTrainedModel], Work]) -> list[Figure]:
+    contenders = {name: prepare(model) for name, model in _models(settings).items()}
+    if settings.with_reference:
+        contenders["mHC, reference"] = on_reference(contenders["mHC"])
+    return race(measure, contenders, settings.rounds, settings.device)
+
+
+def _models(settings: Settings) -> dict[str, PreTrainedModel]:
+    torch.manual_seed(0)
+    if Path(settings.model).is_file():
+        config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
+        with settings.device:
+            plain = AutoModelForCausalLM.from_config(config, dtype=settings.dtype, trust_remote_code=False)
+    else:
+        plain = pretrained.load_plain(settings.model, dtype=settings.dtype).to(settings.device)
+    lora, variants = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"), {}
+    for variant, options in settings.variants.items():
+        # All use the same base weights, so none gains from where they lie in memory.
+        mhc = retrofit(copy.deepcopy(plain, {id(p): p for p in plain.parameters()}), **settings.options | options)
+        for module in mhc.modules():
+            if isinstance(module, ConnectionModule):
+                move(module)
+        variants[variant] = get_peft_model(mhc, lora) if settings.lora else mhc
+    return {"plain": peft.get_peft_model(plain, lora) if settings.lora else plain, **variants}
+
+
+def _trainer(model: PreTrainedModel, ids: Tensor) -> Work:
+    # At a rate of 0 the work is the same, and every round sees the same weights.
+    optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], lr=0.0, fused=True)
+
+    def step() -> None:
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _ids(settings: Settings, model: PreTrainedModel, tokens: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(model.config.vocab_size, (settings.batch_size, tokens), generator=generator).to(
+        settings.device
+    )

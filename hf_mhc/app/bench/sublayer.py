@@ -1,0 +1,64 @@
+"""One connection alone, forward and backward, around a sublayer that does nothing."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from hf_mhc import ops
+from hf_mhc.app.bench.settings import Settings, move, on_reference
+from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
+from hf_mhc.config import MHCConfig
+from hf_mhc.connections import StreamConnection
+
+# From streams `[B, S, n, C]`, makes the work of one forward and backward pass.
+Contender = Callable[[Tensor], Work]
+
+
+def sublayer(settings: Settings, peers: Mapping[str, Contender] | None = None) -> list[Figure]:
+    """Against the reference, eager and compiled, and any peers."""
+    contenders = {"mHC": _ours(settings)}
+    if settings.with_reference:
+        contenders["reference"] = on_reference(_ours(settings))
+        contenders["reference, compiled"] = on_reference(_ours(settings, compiled=True))
+    contenders |= {name: peer(_streams(settings)) for name, peer in (peers or {}).items()}
+    return race("one sublayer", contenders, 4 * settings.rounds, settings.device)
+
+
+def scaling(settings: Settings) -> list[Figure]:
+    """Against ten times the tokens."""
+    sizes = (settings.tokens, 10 * settings.tokens)
+    contenders = {f"{size} tokens": _ours(dataclasses.replace(settings, tokens=size)) for size in sizes}
+    times = race("sublayer time", contenders, settings.rounds, settings.device)
+    peaks = {name: peak_bytes(work, settings.device) for name, work in contenders.items()}
+    return times + memory_figures("sublayer memory", peaks)
+
+
+def forward_and_backward(function: Callable[[Tensor], Tensor], streams: Tensor, parameters: Iterable[Tensor]) -> Work:
+    leaves, direction = [streams.requires_grad_(), *parameters], torch.randn_like(streams)
+    return lambda: torch.autograd.grad(function(streams), leaves, direction, allow_unused=True)
+
+
+def _ours(settings: Settings, compiled: bool = False) -> Work:
+    if settings.options.get("connection") == "history":
+        raise ValueError("The benchmarks sublayer and scaling are for stream connections. Leave them out of --only.")
+    connection = move(StreamConnection(_config(settings), 0, 1e-5, settings.device))
+
+    def connect(streams: Tensor) -> Tensor:
+        hidden, route = connection(streams)
+        return ops.write(route, hidden)
+
+    function = torch.compile(connect) if compiled else connect
+    return forward_and_backward(function, _streams(settings), connection.parameters())
+
+
+def _streams(settings: Settings) -> Tensor:
+    config = _config(settings)
+    shape = (settings.batch_size, settings.tokens, config.expansion_rate, config.hidden_size)
+    return torch.randn(shape, dtype=settings.dtype, device=settings.device)
+
+
+def _config(settings: Settings) -> MHCConfig:
+    return MHCConfig(AutoConfig.from_pretrained(settings.model, trust_remote_code=False), **settings.options)

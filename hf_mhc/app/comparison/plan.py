@@ -1,0 +1,142 @@
+"""A recipe with a `compare` section, spread out into one run for each method and seed."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from hf_mhc.app import recipe as recipes
+from hf_mhc.app import recipe_file
+from hf_mhc.app.recipe import Recipe, Section
+
+_SET_BY_COMPARE = ("seed", "data_seed", "push_to_hub", "resume_from_checkpoint")
+_BATCH_KEYS = ("max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps")
+
+
+class SecondText(Section):
+    """Text that no method trains on, to show forgetting."""
+
+    source: str
+    subset: str | None = None
+    split: str = "test"
+    template: str = "{text}"
+    max_rows: pydantic.PositiveInt | None = None
+
+
+class CompareSection(Section):
+    """Each method is a set of changes to the recipe."""
+
+    methods: dict[str, dict[str, Any] | None] = pydantic.Field({})
+    baseline: str | None = None
+    seeds: list[Annotated[int, pydantic.Field(ge=0, lt=2**32)]] = pydantic.Field([0, 1, 2], min_length=1)
+    second_text: SecondText | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("A seed is listed twice, which would make the interval too narrow. List each once.")
+        return self
+
+
+@dataclass(frozen=True)
+class Trial:
+    method: str
+    seed: int
+    recipe: Recipe
+    second_text: SecondText | None
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the figures."""
+        from hf_mhc.app.training import sources
+
+        values = self.recipe.settings()
+        if second := self.second_text:
+            values["second_text"] = second.model_dump() | {"source": sources.identity(second.source)}
+        return values
+
+    @property
+    def start_settings(self) -> dict[str, Any]:
+        """All that decides the losses before training. mHC and LoRA start exact, so methods share these."""
+        values = {name: self.settings.get(name) for name in ("data", "second_text")}
+        values["model"] = self.recipe.model.model_dump(exclude={"mhc"})
+        return values | ({} if self.recipe.model.config is None else {"seed": self.seed})
+
+
+def key_of(settings: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    baseline: str
+    trials: list[Trial]
+
+
+def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan:
+    """Read a recipe, and check every method's version of it before any runs."""
+    values = recipe_file.read_values(path, overrides)
+    section = recipes.validate(CompareSection, values.pop("compare", None) or {}, f"{path}: compare")
+    shared = recipes.validate(Recipe, values, str(path))
+    methods = section.methods or _with_and_without_mhc(shared)
+    if len(methods) < 2:
+        raise ValueError("A comparison needs two methods or more. Add one to compare.methods.")
+    baseline = section.baseline or next(iter(methods))
+    if baseline not in methods:
+        raise ValueError(f"compare.baseline is {baseline!r}, which is no method. Choose from {', '.join(methods)}.")
+    changed = {name: _changed(shared, changes or {}, f"{path}: method {name!r}") for name, changes in methods.items()}
+    # Seed by seed, so that a drift in the machine's speed falls on every method.
+    trials = [
+        Trial(name, seed, _seeded(recipe, seed), section.second_text)
+        for seed in section.seeds
+        for name, recipe in changed.items()
+    ]
+    return Plan(Path(shared.training["output_dir"]), baseline, trials)
+
+
+def _with_and_without_mhc(recipe: Recipe) -> dict[str, dict[str, Any] | None]:
+    if not recipe.model.mhc_enabled:
+        raise ValueError("mHC is off, so there is nothing to compare. Set model.mhc.enabled, or list compare.methods.")
+    plain = {"model.mhc.enabled": False}
+    if recipe.tune == "connections":
+        # A frozen plain model has nothing to train.
+        return {"LoRA": plain | {"tune": "lora", "training.learning_rate": None}, "mHC": None}
+    return {"plain": plain, "mHC": None}
+
+
+def _changed(shared: Recipe, changes: dict[str, Any], where: str) -> Recipe:
+    values = shared.model_dump()
+    for key, value in _dotted(changes):
+        recipe_file.set_value(values, key, value)
+    recipe = recipes.validate(Recipe, values, where)
+    for key in _SET_BY_COMPARE:
+        if recipe.training.get(key):
+            raise ValueError(f"{where}: a comparison sets training.{key} itself. Remove it; seeds go in compare.seeds.")
+    differing = [f"training.{key}" for key in _BATCH_KEYS if recipe.training.get(key) != shared.training.get(key)]
+    differing += ["data"] * (recipe.data != shared.data)
+    if differing:
+        raise ValueError(f"{where} changes {differing[0]}, but all methods get the same batches. Set it for all.")
+    return recipe
+
+
+def _dotted(changes: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A nested change sets only the keys that it names."""
+    for key, value in changes.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _seeded(recipe: Recipe, seed: int) -> Recipe:
+    from hf_mhc.app.training.defaults import with_defaults
+
+    recipe = with_defaults(recipe)
+    recipe.training |= {"seed": seed, "data_seed": seed, "save_strategy": "no"}
+    return recipe

@@ -1,0 +1,63 @@
+"""Build the model that a recipe describes, with the right weights set to train."""
+
+from typing import Any
+
+import peft
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_mhc import options
+from hf_mhc._upstream import transformers as upstream
+from hf_mhc.app import pretrained
+from hf_mhc.config import MHCConfig
+from hf_mhc.connections.base import roles_of
+from hf_mhc.integrations.peft import get_peft_model
+from hf_mhc.classes import MHCForCausalLM
+from hf_mhc.app.recipe import ModelSection, Recipe
+
+
+def check_source(section: ModelSection) -> bool:
+    """Whether the model has mHC already. Reads only its config, so that a wrong name fails before other work."""
+    has_mhc = section.name_or_path is not None and pretrained.has_mhc(section.name_or_path)
+    if has_mhc and not section.mhc_enabled:
+        raise ValueError(
+            f"{section.name_or_path!r} has mHC, but the recipe has it off. Set model.mhc.enabled to true, "
+            "or name the plain base model."
+        )
+    return has_mhc
+
+
+def build(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, lora: peft.LoraConfig | None) -> PreTrainedModel:
+    section = recipe.model
+    model = _pretrained(section) if section.config is None else _new(section, section.config, tokenizer)
+    # A baseline is checkpointed if its mHC counterpart would be.
+    if not section.mhc_enabled and section.mhc_options.get("checkpoint"):
+        upstream.enable_checkpointing(model)
+    if recipe.tune == "connections":
+        model.requires_grad_(False)
+        for parameter in roles_of(model):
+            parameter.requires_grad_(True)
+    if lora is None:
+        return model
+    return (get_peft_model if section.mhc_enabled else peft.get_peft_model)(model, lora)
+
+
+def _pretrained(section: ModelSection) -> PreTrainedModel:
+    if not section.mhc_enabled:
+        return pretrained.load_plain(str(section.name_or_path), dtype=section.dtype)
+    model = MHCForCausalLM.from_pretrained(section.name_or_path, dtype=section.dtype, **section.mhc_options)
+    return model.merge_and_unload().requires_grad_() if isinstance(model, peft.PeftModel) else model
+
+
+def _new(section: ModelSection, fields: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    if "model_type" not in fields:
+        raise ValueError("model.config needs a model_type, such as llama.")
+    defaults = AutoConfig.for_model(fields["model_type"])
+    for name in fields:
+        if not hasattr(defaults, name) and name not in ("rope_theta", "use_mixture_of_depths"):
+            raise options.unknown("key of model.config", name, defaults.to_dict())
+    special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer)} | special | fields)
+    if section.mhc_enabled:
+        config = MHCConfig(config, **section.mhc_options)
+    dtype = None if section.dtype == "auto" else section.dtype
+    return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)

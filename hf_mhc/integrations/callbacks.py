@@ -1,0 +1,100 @@
+"""Trainer callbacks: a temperature schedule, and diagnostics."""
+
+import functools
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from transformers import TrainerCallback, TrainerState
+
+from hf_mhc import options
+from hf_mhc.config import MHCConfig
+from hf_mhc.connections import registry
+from hf_mhc.models.decoder import set_temperature
+from hf_mhc.diagnostics import Recorder
+from hf_mhc.diagnostics.report import VERDICTS
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+_STEPS_TO_MOVE = 20  # after the warm-up
+
+
+class TemperatureSchedule(TrainerCallback):
+    """Takes `mixing_temperature` in a straight line from `start` to `end`, over `steps` or else the whole run.
+
+    It depends only on the step, so a resumed run continues it. The temperature reached is saved with the model.
+    """
+
+    def __init__(self, start: float = 2.0, end: float = 1.0, steps: int | None = None) -> None:
+        for temperature in (start, end):
+            options.validate({"mixing_temperature": temperature})
+        if steps is not None and (type(steps) is not int or steps < 1):
+            raise ValueError(f"steps must be a whole number, 1 or more, not {steps!r}. Leave it out for the whole run.")
+        self.start, self.end, self.steps = start, end, steps
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
+        if not isinstance(model.config, MHCConfig):
+            raise ValueError("TemperatureSchedule needs an mHC model. Retrofit this one, or remove the callback.")
+        if "mixing_temperature" not in registry.in_effect(model.config.mhc_options):
+            raise ValueError("This manifold or kind of connection has no temperature. Remove the schedule.")
+        if len(getattr(model, "peft_config", ())) > 1:
+            raise ValueError("A model's adapters share one temperature. Train this adapter on a model of its own.")
+        self._set(model, state, state.global_step)
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
+        self._set(model, state, state.global_step)
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            self._set(model, state, int(state.best_model_checkpoint.rpartition("-")[2]))
+
+    def _set(self, model: Any, state: TrainerState, step: int) -> None:
+        progress = min(1.0, step / (self.steps or state.max_steps))
+        set_temperature(model, (1 - progress) * self.start + progress * self.end)
+
+
+class DiagnosticsCallback(TrainerCallback):
+    """Adds the summary of `hf_mhc.inspect` to each of the trainer's logs, and warns once if connections do not learn.
+
+    The figures come from the first batch of each logged step, and need no pass of their own.
+    """
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._recorder = Recorder(trainer.model, once=True)
+        self._figures: dict[str, float] = {}
+        self._has_warned = False
+        log = trainer.log
+
+        # Trainer's reporters run before any other callback, so the figures go in ahead of them.
+        @functools.wraps(log)
+        def log_with_figures(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+            figures, self._figures = self._figures, {}
+            log(logs | figures, *args, **kwargs)
+
+        trainer.log = log_with_figures
+
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
+        step = state.global_step + 1
+        interval = state.logging_steps
+        if args.logging_strategy == "epoch":
+            interval = math.ceil(state.max_steps / state.num_train_epochs)
+        self._recorder.__exit__()
+        if step == state.max_steps or (args.logging_strategy != "no" and step % interval == 0):
+            self._recorder = Recorder(model, once=True).__enter__()
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
+        self._recorder.__exit__()
+        if not self._recorder.tokens:
+            return
+        report, self._recorder = self._recorder.report(), Recorder(model)
+        self._figures = {f"mhc/{name}": value for name, value in report.summary.items()}
+        if "mixing_temperature" in report.options:
+            self._figures["mhc/temperature"] = report.options["mixing_temperature"]
+        # The first step's figures precede any update.
+        is_due = state.global_step >= max(
+            2, min(state.max_steps, args.get_warmup_steps(state.max_steps) + _STEPS_TO_MOVE)
+        )
+        if is_due and report.verdict == "not_moved" and state.is_world_process_zero and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"At step {state.global_step}: {' '.join(VERDICTS['not_moved'])}", stacklevel=1)

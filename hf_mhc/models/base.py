@@ -1,0 +1,149 @@
+"""An mHC model is an instance of its family's class, with this in front.
+
+So masks, caches, heads, losses, generation and checkpoint conversions are all the family's own.
+"""
+
+import os
+from typing import Any, ClassVar, Self
+
+from torch import nn
+from transformers import MODEL_MAPPING, PreTrainedModel
+
+from hf_mhc._upstream import transformers as upstream
+from hf_mhc.config import MHCConfig
+from hf_mhc.connections import ConnectionModule
+from hf_mhc.connections.base import connection_modules
+from hf_mhc.mixins import combine, mix_into
+from hf_mhc.models import loading, wiring
+from hf_mhc.models.decoder import MHCDecoder, decoder_of
+from hf_mhc.models.families import layout_of
+from hf_mhc.models.layout import first_present
+
+
+class Retrofitted(upstream.FamilyModel):
+    """Construction, loading and saving."""
+
+    config_class = MHCConfig
+    config: MHCConfig
+    family_classes: ClassVar[Any]
+    has_new_head: ClassVar[bool] = False
+
+    def __new__(cls, config: MHCConfig | None = None, *args: Any, **kwargs: Any) -> Self:
+        if hasattr(cls, "host_class"):
+            return object.__new__(cls)
+        if not isinstance(config, MHCConfig):
+            raise ValueError(
+                f"{cls.__name__} takes an MHCConfig, not a {type(config).__name__}. Pass MHCConfig(text_config=...), "
+                "or use from_pretrained for a checkpoint."
+            )
+        return object.__new__(combine(cls, cls.family_class(config), cls.__name__))
+
+    def __init__(self, config: MHCConfig) -> None:
+        # The family builds the base first, so it gets the weights that a plain model would from the same seed.
+        super().__init__(config.base_config)
+        _add_connections(self, config)
+        self.complete(config)
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: loading.Source, **kwargs: Any) -> Any:
+        source, with_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
+        config, has_connections = loading.resolve_config(source, kwargs, cls.family_classes)
+        public, family = cls.public_class(), cls.family_class(config)
+        if has_connections:
+            load = super(Retrofitted, combine(public, family, public.__name__)).from_pretrained  # type: ignore[misc]
+            model, report = loading.read(load, source, config, **kwargs)
+        else:
+            model, report = loading.read(family.from_pretrained, source, config.base_config, **kwargs)
+            config.base_config = model.config
+            public.retrofit(model, config)
+        loading.refuse_incomplete(source, model, report, cls.has_new_head)
+        _note_checksums(model)
+        return (model, report) if with_report else model
+
+    @classmethod
+    def retrofit(cls, model: PreTrainedModel, config: MHCConfig) -> None:
+        """Turn a family's model into an instance of this class."""
+        _add_connections(model, config)
+        mix_into(model, cls, cls.__name__)
+        upstream.register_recorders(model)
+        config.has_plain_base = True
+        model.complete(config)
+        _note_checksums(model)
+
+    def complete(self, config: MHCConfig) -> None:
+        """The last step of making a model, once its layers have their connections."""
+        backbone, stack = _backbone(self), _stack(self)
+        self.config = backbone.config = config
+        if backbone is not self:
+            named = MODEL_MAPPING[MHCConfig]
+            mix_into(backbone, named, named.__name__)
+        mix_into(stack, MHCDecoder)
+        stack.mhc_config, stack.mhc_followed = config, config.option_values
+        stack.mhc_layers_name = layout_of(config.base_config).layers
+        for part in (self, backbone, stack):
+            upstream.register_recorders(part)
+            upstream.keep_in_fp32(part, wiring.connection_names(stack))
+        if config.checkpoint:
+            upstream.enable_checkpointing(self)
+            # Only reentrant checkpointing needs this hook, which does not pickle.
+            self.disable_input_require_grads()
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers, but by default under the keys of `state_dict()`, the only ones that Trainer resumes."""
+        decoder_of(self).make_storable()
+        kwargs.setdefault("save_original_format", getattr(self, "is_quantized", False))
+        return super().save_pretrained(save_directory, *args, **kwargs)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Do nothing: registration would make every later save copy this package's source."""
+
+    @classmethod
+    def public_class(cls) -> Any:
+        return next(base for base in cls.__mro__ if issubclass(base, Retrofitted) and not hasattr(base, "host_class"))
+
+    @classmethod
+    def family_class(cls, config: MHCConfig) -> type[PreTrainedModel]:
+        base = config.base_config
+        layout_of(base)
+        if type(base) not in cls.family_classes:
+            raise ValueError(
+                f"Transformers has no class like {cls.__name__} for the model type {base.model_type!r}. "
+                "Use MHCForCausalLM, or put your own head on MHCModel."
+            )
+        return cls.family_classes[type(base)]
+
+    def start_module(self, module: nn.Module) -> bool:
+        if isinstance(module, ConnectionModule):
+            module.reset_parameters()
+        return isinstance(module, ConnectionModule)
+
+
+def _backbone(model: PreTrainedModel) -> Any:
+    # Llama 4's base_model_prefix names no attribute of its text model.
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
+
+
+def _stack(model: PreTrainedModel) -> Any:
+    """The module that holds the layers."""
+    return _backbone(_backbone(model).get_decoder())
+
+
+def _add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
+    # Options that were set one by one have not been checked as a whole.
+    config.set_options({})
+    base, stack = config.base_config, _stack(model)
+    if upstream.is_pipelined(model):
+        raise ValueError(loading.NO_PIPELINES)
+    quantization = dict(getattr(base, "quantization_config", None) or {})
+    if not config.full_prec_under_bitnet and "bitnet" not in (base.model_type, quantization.get("quant_method")):
+        raise ValueError(
+            f"full_prec_under_bitnet=False is for BitNet models, and this is a {base.model_type}. Leave it out."
+        )
+    layout = layout_of(base)
+    wiring.add_connections(getattr(stack, first_present(stack, layout.layers)), layout, config)
+
+
+def _note_checksums(model: nn.Module) -> None:
+    for _, module in connection_modules(model):
+        module.checksum_as_loaded = module.checksum()

@@ -1,0 +1,122 @@
+"""How a family's decoder layer is put together."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from hf_mhc._upstream.transformers import renamed_arguments
+
+# The arguments of a layer's call, by name. A branch may leave its other results here.
+Call = dict[str, Any]
+
+
+class Branch(NamedTuple):
+    """What a layer adds to its residual stream. The name is that of its connection, without `_hc`."""
+
+    name: str
+    compute: Callable[[Any, Tensor, Call], Tensor]
+
+
+class Plan(NamedTuple):
+    """One layer's sublayers. Each is one branch, or the two of a parallel block."""
+
+    sublayers: tuple[tuple[Branch, ...], ...]
+    sums_first: bool = False
+    # For a layer that changes its whole state at the start or the end, or returns more than the state.
+    prepare: Callable[[Any, Tensor], Tensor] | None = None
+    finish: Callable[[Any, Tensor, Call], Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How a decoder layer computes `x + scale * after(sublayer(before(x)))`, for attention and then for the FFN.
+
+    The fields name attributes of the layer, and the defaults are Llama's. None skips a step.
+
+    Args:
+        before_attention: Usually a norm.
+        attention: Gets the layer's other arguments. Of several names, each layer uses the first that it has.
+        after_attention: A norm or a dropout.
+        before_ffn: Usually a norm.
+        ffn: Gets only the hidden state.
+        after_ffn: A norm or a dropout.
+        scale: A number by which both updates are multiplied.
+        parallel: Both sublayers read the layer's input. Their updates are added to it "in turn", or "summed" first.
+        layers: The list of layers, in the backbone.
+        requires: Values that the config must have for this layout to hold.
+    """
+
+    before_attention: str | None = "input_layernorm"
+    attention: str | tuple[str, ...] = "self_attn"
+    after_attention: str | None = None
+    before_ffn: str | None = "post_attention_layernorm"
+    ffn: str = "mlp"
+    after_ffn: str | None = None
+    scale: str | None = None
+    parallel: Literal["in turn", "summed"] | None = None
+    layers: str = "layers"
+    requires: Mapping[str, Any] = field(default_factory=dict)
+
+    def plan(self, layer: nn.Module) -> Plan:
+        attention = Branch("attn", steps(layer, self.before_attention, self.attention, self.after_attention, self.scale))
+        ffn = Branch("ffn", steps(layer, self.before_ffn, self.ffn, self.after_ffn, self.scale, takes_call=False))
+        if self.parallel:
+            return Plan(((attention, ffn),), sums_first=self.parallel == "summed")
+        return Plan(((attention,), (ffn,)))
+
+
+class Steps(NamedTuple):
+    """`scale * after(core(before(x)))`. Unless `renamed` is None, the core gets the layer's arguments."""
+
+    before: str | None
+    core: str
+    after: str | None
+    scale: str | None
+    renamed: dict[str, str | None] | None
+
+    def __call__(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
+        before, core, after, scale, renamed = self
+        if renamed:
+            call = {new: value for name, value in call.items() if (new := renamed.get(name, name))}
+        inputs = hidden if before is None else getattr(layer, before)(hidden)
+        update = getattr(layer, core)(inputs) if renamed is None else getattr(layer, core)(inputs, **call)
+        if isinstance(update, tuple):
+            update = update[0]
+        if update.ndim != hidden.ndim:  # Some mixtures of experts leave the tokens flattened.
+            update = update.view_as(hidden)
+        if after is not None:
+            update = getattr(layer, after)(update)
+        return update if scale is None else update * getattr(layer, scale)
+
+
+def steps(
+    layer: nn.Module,
+    before: str | None,
+    core: str | tuple[str, ...],
+    after: str | None = None,
+    scale: str | None = None,
+    takes_call: bool = True,
+) -> Steps:
+    for name in filter(None, (before, after, scale)):
+        first_present(layer, name)
+    core = first_present(layer, core)
+    renamed = renamed_arguments(getattr(layer, core), argument_names(layer)) if takes_call else None
+    return Steps(before, core, after, scale, renamed)
+
+
+def argument_names(layer: nn.Module) -> tuple[str, ...]:
+    """Those after the hidden state."""
+    return tuple(inspect.signature(type(layer).forward).parameters)[2:]
+
+
+def first_present(module: nn.Module, names: str | tuple[str, ...]) -> str:
+    for name in (names,) if isinstance(names, str) else names:
+        if getattr(module, name, None) is not None:
+            return name
+    raise ValueError(
+        f"The layout of this model type names {names!r}, but {type(module).__name__} has only "
+        f"{', '.join(dict(module.named_children()))}. Correct it with hf_mhc.register_layout."
+    )

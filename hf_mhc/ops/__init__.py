@@ -1,6 +1,0 @@
-"""The work on the residual streams: read them, write them, or step from one sublayer to the next."""
-
-from hf_mhc.ops.dispatch import read, step, write
-from hf_mhc.ops.types import Route, Weights
-
-__all__ = ["Route", "Weights", "read", "step", "write"]
