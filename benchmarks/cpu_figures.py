@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Plot
 
 from benchmarks.peers import peers
-from hf_mhc.bench import BENCHMARKS, Figure, Settings
-from hf_mhc.bench.sublayer import sublayer
+from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
+from hf_mhc.app.bench.sublayer import sublayer
 
 FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), rounds=11)
 SETUPS = {

@@ -8,8 +8,8 @@ import pandas
 import torch
 
 from benchmarks.peers import peers
-from hf_mhc.bench import BENCHMARKS, Figure, Settings
-from hf_mhc.bench.sublayer import sublayer
+from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
+from hf_mhc.app.bench.sublayer import sublayer
 
 CONFIGS = Path(__file__).parent
 

@@ -1,4 +1,4 @@
-"""Other implementations of one mHC connection, as contenders for `hf_mhc.bench.sublayer`."""
+"""Other implementations of one mHC connection, as contenders for `hf_mhc.app.bench.sublayer`."""
 
 import functools
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
-from hf_mhc.bench.measure import Work
-from hf_mhc.bench.sublayer import Contender, forward_and_backward
+from hf_mhc.app.bench.measure import Work
+from hf_mhc.app.bench.sublayer import Contender, forward_and_backward
 
 # A peer's module, its function of the streams, and the streams in the layout that it takes.
 Built = tuple[nn.Module, Callable[[Tensor], Tensor], Tensor]

@@ -13,13 +13,13 @@ import torch
 from transformers import AutoTokenizer
 
 import hf_mhc
-from hf_mhc.bench import BENCHMARKS, Figure, Settings
-from hf_mhc.bench.contenders import move
-from hf_mhc.bench.measure import race
+from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
+from hf_mhc.app.bench.settings import move
+from hf_mhc.app.bench.measure import race
 from hf_mhc.connections import Connection
 from hf_mhc.diagnostics import Recorder
-from hf_mhc.training import data, job
-from hf_mhc.training.recipe import load_recipe
+from hf_mhc.app.training import data, job
+from hf_mhc.app.recipe import load_recipe
 
 MODEL, CPU = "HuggingFaceTB/SmolLM2-135M", torch.device("cpu")
 RECIPE = Path(__file__).parents[1] / "recipes/smollm2-135m/gsm8k.yaml"

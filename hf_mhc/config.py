@@ -83,9 +83,10 @@ class MHCConfig(PreTrainedConfig):
         self.option_values = registry.resolve(_changed(self.option_values, chosen))
 
     def __getattribute__(self, name: str) -> Any:
+        own = super(PreTrainedConfig, self)
         if name in _OWN or name.startswith("__"):
-            return object.__getattribute__(self, name)
-        base, values = self.base_config, self.option_values
+            return own.__getattribute__(name)
+        base, values = own.__getattribute__("base_config"), own.__getattribute__("option_values")
         if name in values:
             return values[name]
         if name == "model_type":

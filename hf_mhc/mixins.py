@@ -51,7 +51,7 @@ def combine(mixin: type, host: type, name: str | None = None) -> type:
         return _classes[mixin, host, name]
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (mixin, host, name), self.__getstate__()
+        return _blank, (_parts(type(self)),), self.__getstate__()
 
     namespace = {each: inspect.getattr_static(host, each, None) for each in getattr(mixin, "placeholders", ())}
     namespace |= {
@@ -80,5 +80,14 @@ def mix_into(instance: Any, mixin: type, name: str | None = None) -> None:
         instance._old_forward = MethodType(type(instance).forward, instance)
 
 
-def _blank(mixin: type, host: type, name: str) -> Any:
-    return object.__new__(combine(mixin, host, name))
+def _parts(kind: type) -> Any:
+    """A combined class cannot be imported by its name, and neither can its host, if that is one too."""
+    return (kind.__bases__[0], _parts(kind.__bases__[1]), str(kind.__name__)) if "host_class" in vars(kind) else kind
+
+
+def _assembled(parts: Any) -> type:
+    return combine(parts[0], _assembled(parts[1]), parts[2]) if isinstance(parts, tuple) else parts
+
+
+def _blank(parts: Any) -> Any:
+    return object.__new__(_assembled(parts))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_mhc import cli
-from hf_mhc.bench import measure
+from hf_mhc.app.bench import measure
 from tests.support import models
 
 CPU = torch.device("cpu")

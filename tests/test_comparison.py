@@ -8,11 +8,10 @@ import time
 
 import pandas
 import pytest
-from scipy import stats
 
 from hf_mhc.cli import main
-from hf_mhc.comparison import load_plan, results
-from hf_mhc.comparison.plan import key_of
+from hf_mhc.app.comparison import results
+from hf_mhc.app.comparison.plan import key_of, load_plan
 from tests.support import processes
 
 DATA = processes.ROOT / "recipes/data"
@@ -86,7 +85,7 @@ def test_verdicts_follow_the_paired_interval():
     runs = [{"method": m, "seed": s, "eval_loss": x, **costs} for m, row in losses.items() for s, x in enumerate(row)]
     table = results.summarise(pandas.DataFrame(runs), "base").set_index("method")
     assert table.verdict.tolist() == ["baseline", "lower loss", "higher loss", "no difference shown", "diverged"]
-    expected = stats.ttest_rel(losses["unsure"], losses["base"]).confidence_interval(0.95)
+    expected = (-0.339435344218797, 0.13276867755213023)  # From SciPy's ttest_rel.
     assert (table.eval_low.unsure, table.eval_high.unsure) == pytest.approx(expected)
     assert math.isnan(table.eval_difference.broken)
 

@@ -17,7 +17,7 @@ BAD_OPTIONS = [
     ({"checkpoint": "yes"}, "true or false"),
     ({"expansion_rat": 2}, "Did you mean 'expansion_rate'"),
     ({"manifold": "sphere"}, "sphere"),
-    ({"manifold": ["simplex"]}, "Unknown manifold"),
+    ({"manifold": ["simplex"]}, "manifold must be a name"),
     ({"identity_floor": 1.5}, "from 0 to 1"),
     ({"identity_floor": -0.1}, "from 0 to 1"),
     ({"mixing_temperature": 0}, "above 0"),

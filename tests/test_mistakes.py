@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import hf_mhc
 from hf_mhc.cli import main
-from hf_mhc.training.recipe import load_recipe
+from hf_mhc.app.recipe import load_recipe
 from tests.support import hub, processes
 
 RECIPE = "model: {name_or_path: base}\ndata: {train: a.txt}\ntraining:\n  output_dir: out\n"

@@ -41,8 +41,16 @@ def add_modules_to_save(model: nn.Module, names: Iterable[str], adapter: str, in
     set_additional_trainable_modules(model, addition, {}, adapter)
 
 
-def intercept(on_config: Callable[..., Any], on_wrap: Callable[..., Any], on_load: Callable[..., Any]) -> None:
-    """Wrap the reading of a model's config, and the making and loading of a PeftModel. PEFT has no hook for them."""
-    wrapt.wrap_function_wrapper(peft.tuners.tuners_utils, "BaseTuner.get_model_config", on_config)
-    wrapt.wrap_function_wrapper(peft.peft_model, "PeftModel.__init__", on_wrap)
-    wrapt.wrap_function_wrapper(peft.peft_model, "PeftModel.load_adapter", on_load)
+INTERCEPTED = {
+    "config": ("peft.tuners.tuners_utils", "BaseTuner.get_model_config"),
+    "wrap": ("peft.peft_model", "PeftModel.__init__"),
+    "load": ("peft.peft_model", "PeftModel.load_adapter"),
+    "swap": ("peft.utils.hotswap", "hotswap_adapter_from_state_dict"),
+    "shadow": ("peft.tuners.shadow", "ShadowModel.__init__"),
+}
+
+
+def intercept(**wrappers: Callable[..., Any]) -> None:
+    """PEFT has no hook at these places, and TRL and users call them directly."""
+    for name, wrapper in wrappers.items():
+        wrapt.wrap_function_wrapper(*INTERCEPTED[name], wrapper)

@@ -22,6 +22,19 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def version(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return tensor._version
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def first_saved_tensor(node: Any) -> Any:
+    return node._raw_saved_tensors[0]
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Attribute lookup on a module is slow enough to show in decoding. A DataParallel replica has none of these."""
     return module._parameters

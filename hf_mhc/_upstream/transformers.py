@@ -99,6 +99,10 @@ def enable_checkpointing(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
+def is_checkpointed(layer: nn.Module) -> bool:
+    return bool(getattr(layer, "gradient_checkpointing", False))
+
+
 def cache_argument(model: nn.Module) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 

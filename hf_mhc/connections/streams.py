@@ -12,6 +12,7 @@ from hf_mhc.connections.base import Connection, ConnectionModule, Figures, Role,
 from hf_mhc.connections.registry import register_connection
 from hf_mhc.kernels import reference
 from hf_mhc.manifolds import base as manifolds
+from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from hf_mhc.options import StreamOptions
 
 PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True)
@@ -36,6 +37,9 @@ class StreamConnection(Connection):
 
     def move_to(self, site: Site) -> None:
         self.site, self.manifold = site, manifolds.create(site.options)
+        iters = self.manifold.sinkhorn_iters if type(self.manifold) is Sinkhorn else 0
+        # A sigmoid cannot reach 1, so a single stream is read whole.
+        self.formula = kernels.Formula(site.eps, iters, self.manifold.unit_sums, site.options.expansion_rate == 1)
 
     @classmethod
     def unused(cls, options: StreamOptions) -> set[str]:
@@ -89,27 +93,25 @@ class StreamConnection(Connection):
     def enter(hidden: Tensor, options: StreamOptions) -> Tensor:
         return hidden.unsqueeze(-2).expand(*hidden.shape[:-1], options.expansion_rate, hidden.shape[-1])
 
-    def read(self, state: Any) -> tuple[Tensor, kernels.Route]:
+    def read(self, state: Tensor | kernels.Unwritten) -> tuple[Tensor, kernels.Route]:
         options, weights = self.site.options, self._weights()
         if not options.full_prec_under_bitnet:
             weights = weights._replace(phi=_ternary(weights.phi), phi_res=_ternary(weights.phi_res))
         if options.mixing_temperature != 1:
             weights = self._tempered(weights)
-        if isinstance(state, Tensor):
-            return kernels.read(state, weights, self.site.eps, self.manifold)
-        return kernels.step(*state, weights, self.site.eps, self.manifold)
+        return kernels.read(state, weights, self.formula, self.manifold)
 
     @staticmethod
-    def write(pending: kernels.Route, update: Tensor) -> Any:
-        return pending, update
+    def write(pending: kernels.Route, update: Tensor) -> kernels.Unwritten:
+        return kernels.Unwritten(pending, update)
 
     @classmethod
-    def write_in_turn(cls, pending: kernels.Route, first: Tensor, second: Tensor) -> Any:
-        return pending.without_mixing(kernels.write(pending, first)), second
+    def write_in_turn(cls, pending: kernels.Route, first: Tensor, second: Tensor) -> kernels.Unwritten:
+        return cls.write(pending.without_mixing(kernels.write(cls.write(pending, first))), second)
 
     @staticmethod
-    def settle(state: Any) -> Tensor:
-        return kernels.write(*state)
+    def settle(state: kernels.Unwritten) -> Tensor:
+        return kernels.write(state)
 
     @staticmethod
     def exit(state: Tensor) -> Tensor:
@@ -117,7 +119,7 @@ class StreamConnection(Connection):
 
     def measure(self, hidden: Tensor, pending: kernels.Route, select: Select, carried: Any) -> tuple[Figures, Tensor]:
         """Carries the product of H_res over the sublayers so far."""
-        streams, gates = select(pending.streams).float(), select(pending.gates).float()
+        streams, gates = select(kernels.streams_of(pending)).float(), select(pending.gates).float()
         tokens, n, _ = streams.shape
         identity = torch.eye(n, device=gates.device).expand(tokens, n, n)
         h_res = gates[:, 2 * n :].unflatten(1, (n, n)).mT if gates.shape[1] > 2 * n else identity
@@ -158,7 +160,7 @@ class StreamConnection(Connection):
         start = self.initial_values()
         weights = self._tempered(kernels.Weights(None, None, start["bias"], None, None, start.get("bias_res")))
         streams = torch.ones(self.site.options.expansion_rate, 1, device="cpu")
-        return reference.read(streams, weights, self.site.eps, self.manifold)[1].gates
+        return reference.read(streams, weights, self.formula, self.manifold)[1]
 
 
 class _Projection(ConnectionModule):

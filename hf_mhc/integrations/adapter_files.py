@@ -53,7 +53,7 @@ def complete(folder: Path, base: PreTrainedModel, adapter: str, state_dict: Mapp
         if _has_changed(module):
             for key, parameter in module.named_parameters():
                 gathered = (value for each, value in (state_dict or {}).items() if each.endswith(f"{name}.{key}"))
-                changed[f"{stored_name}.{key}"] = next(gathered, parameter).detach().contiguous()
+                changed[f"{stored_name}.{key}"] = next(gathered, parameter).detach().clone()
     if changed:
         save_file(changed, folder / CHANGED)
     write_sidecar(folder, base, bool(changed))

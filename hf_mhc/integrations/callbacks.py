@@ -37,7 +37,8 @@ class TemperatureSchedule(TrainerCallback):
         if not isinstance(model.config, MHCConfig):
             raise ValueError("TemperatureSchedule needs an mHC model. Retrofit this one, or remove the callback.")
         if "mixing_temperature" not in registry.in_effect(model.config.mhc_options):
-            raise ValueError("This manifold or kind of connection has no temperature. Remove the schedule.")
+            name = "manifold" if model.config.connection == "streams" else "connection"
+            raise ValueError(f"{name}={getattr(model.config, name)!r} has no temperature. Remove the schedule.")
         if len(getattr(model, "peft_config", ())) > 1:
             raise ValueError("A model's adapters share one temperature. Train this adapter on a model of its own.")
         self._set(model, state, state.global_step)

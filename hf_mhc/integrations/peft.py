@@ -144,7 +144,7 @@ class _MHCAdapters(upstream.AdapterModel):
         folders = {name: Path(save_directory, "" if name == "default" else name) for name in names}
         for folder in folders.values():
             adapter_files.refuse_model_folder(folder)
-        decoder_of(self).make_storable()
+        decoder_of(self).make_storable(with_layers=False)
         self.host_class.save_pretrained(self, save_directory, safe_serialization, selected_adapters, *args, **kwargs)
         if kwargs.get("is_main_process", True):
             for name, folder in folders.items():
@@ -191,6 +191,20 @@ def _on_config(read: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     return model.config.base_config.to_dict() if has_mhc(model) else read(model)
 
 
+def _on_shadow(init: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+    if any(map(has_mhc, (*args, *kwargs.values()))):
+        raise ValueError("ShadowPEFT edits the one residual stream between layers, and mHC has several. Use LoRA.")
+    init(*args, **kwargs)
+
+
+def _on_swap(swap: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+    arguments = inspect.signature(swap).bind(*args, **kwargs).arguments
+    model = arguments["model"]
+    if has_mhc(model) and (holds_connections(model) or any(map(is_connection_key, arguments["state_dict"]))):
+        raise ValueError("Adapters with mHC connections cannot be hot-swapped. Use load_adapter and set_adapter.")
+    swap(*args, **kwargs)
+
+
 def _on_wrap(init: Callable[..., None], wrapped: peft.PeftModel, args: Any, kwargs: Any) -> None:
     init(*args, **kwargs)
     if has_mhc(wrapped.get_base_model()) and not isinstance(wrapped, _MHCAdapters):
@@ -217,4 +231,4 @@ def _on_load(load: Callable[..., Any], wrapped: peft.PeftModel, args: Any, kwarg
     return result
 
 
-upstream.intercept(_on_config, _on_wrap, _on_load)
+upstream.intercept(config=_on_config, wrap=_on_wrap, load=_on_load, swap=_on_swap, shadow=_on_shadow)

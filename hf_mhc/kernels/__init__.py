@@ -1,6 +1,6 @@
-"""The work on the residual streams: read them, write them, or step from one sublayer to the next."""
+"""The work on the residual streams: read them for a sublayer, and write its output back."""
 
-from hf_mhc.kernels.dispatch import read, step, write
-from hf_mhc.kernels.types import Route, Weights
+from hf_mhc.kernels.dispatch import read, streams_of, write
+from hf_mhc.kernels.types import Formula, Route, Unwritten, Weights
 
-__all__ = ["Route", "Weights", "read", "step", "write"]
+__all__ = ["Formula", "Route", "Unwritten", "Weights", "read", "streams_of", "write"]

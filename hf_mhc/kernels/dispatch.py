@@ -3,86 +3,72 @@
 import functools
 import importlib.util
 import os
-from typing import Any
+import shutil
+import sysconfig
+import warnings
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from hf_mhc import options
+from hf_mhc._upstream.torch import is_transformed
+from hf_mhc.kernels import fused, library, reference
+from hf_mhc.kernels.types import Formula, Origin, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import Manifold
-from hf_mhc.manifolds.sinkhorn import Sinkhorn
-from hf_mhc.kernels import fused, reference
-from hf_mhc._upstream.torch import is_watched
-from hf_mhc.kernels.types import Route, Weights
 
 BACKEND_VARIABLE = "HF_MHC_BACKEND"
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MOST_TRITON_STREAMS, _MOST_TRITON_LOGITS = 8, 128
-_MOST_DECODING_VALUES = 1 << 16  # Below this, the CPU kernels take one thread anyway.
 
 
-def read(streams: Tensor, weights: Weights, eps: float, manifold: Manifold) -> tuple[Tensor, Route]:
+def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Route]:
     """The sublayer's input, and the route by which its output returns to the streams."""
-    backend = _choose(streams, weights)
-    if backend == "reference":
-        return reference.read(streams, weights, eps, manifold)
-    if backend == "cpu" and type(manifold) is Sinkhorn and _is_decoding(streams):
-        found = _decoding().read(streams, None, None, weights, eps, manifold.sinkhorn_iters)
-        if found is not None:
-            return found
-    return fused.read(Route(streams, streams, True, backend), None, weights, eps, manifold)
+    if isinstance(state, Tensor):
+        backend = choose(state, 0 if weights.bias_res is None else weights.bias_res.shape[0])
+    else:
+        origin = state.route.origin
+        backend = origin.backend
+        # The kernels apply two writes at most, and the next one is the second.
+        if backend == "reference" or origin.source.update is not None:
+            state = write(state)
+    if backend != "reference":
+        return fused.read(state, weights, formula, manifold, backend)
+    assert isinstance(state, Tensor)
+    hidden, gates = reference.read(state, weights, formula, manifold)
+    return hidden, Route(state, gates, Origin(Source(state), formula, backend))
 
 
-def write(route: Route, update: Tensor) -> Tensor:
+def write(state: Unwritten) -> Tensor:
     """The streams after the sublayer."""
-    if route.backend == "reference":
-        return reference.write(route, update)
-    if route.backend == "cpu" and _is_decoding(route.streams):
-        written = _decoding().write(route, update)
-        if written is not None:
-            return written
-    return fused.write(route, update)
+    route, update = state
+    if route.origin.backend == "reference":
+        return reference.write(route.carrier, route.gates, update, route.origin.formula)
+    return fused.write(state)
 
 
-def step(route: Route, update: Tensor, weights: Weights, eps: float, manifold: Manifold) -> tuple[Tensor, Route]:
-    """One sublayer's write, then the next one's read."""
-    if route.backend == "reference":
-        return reference.read(reference.write(route, update), weights, eps, manifold)
-    if route.backend == "cpu" and type(manifold) is Sinkhorn and _is_decoding(route.streams):
-        found = _decoding().read(route.streams, route.gates, update, weights, eps, manifold.sinkhorn_iters)
-        if found is not None:
-            return found
-    return fused.read(route, update, weights, eps, manifold)
+@torch.no_grad()
+def streams_of(route: Route) -> Tensor:
+    """The streams as the read found them."""
+    origin = route.origin
+    is_written = origin.source.update is None
+    return origin.source.streams if is_written else library.write(origin.backend, origin.source, origin.formula)
 
 
-def _is_decoding(streams: Tensor) -> bool:
-    return (
-        not (torch.is_grad_enabled() or is_watched())
-        and type(streams) is Tensor
-        and streams.ndim == 4
-        and 0 < streams.numel() < _MOST_DECODING_VALUES
-        and streams.is_contiguous()
-    )
-
-
-@functools.cache
-def _decoding() -> Any:
-    return importlib.import_module("hf_mhc.kernels.cpu.decoding")
-
-
-def _choose(streams: Tensor, weights: Weights) -> str:
+def choose(streams: Tensor, mixing_logits: int) -> str:
     wanted = os.environ.get(BACKEND_VARIABLE) or "auto"
+    if wanted == "reference" or is_transformed():
+        return "reference"
     if wanted == "auto":
         if streams.is_cpu:
             return "reference" if _cpu_objection(streams) else "cpu"
-        return "triton" if streams.is_cuda and not _triton_objection(streams, weights) else "reference"
-    if wanted not in ("reference", "cpu", "triton"):
+        is_suited = streams.is_cuda and not _triton_objection(streams, mixing_logits)
+        return "triton" if is_suited and _can_build_triton() else "reference"
+    if wanted not in ("cpu", "triton"):
         raise options.unknown(BACKEND_VARIABLE, wanted, ("auto", "reference", "cpu", "triton"))
-    if wanted != "reference":
-        objection = _cpu_objection(streams) if wanted == "cpu" else _triton_objection(streams, weights)
-        if objection:
-            raise ValueError(f"{BACKEND_VARIABLE}={wanted} cannot run: {objection}. Unset it, or set it to auto.")
+    if objection := _cpu_objection(streams) if wanted == "cpu" else _triton_objection(streams, mixing_logits):
+        raise ValueError(f"{BACKEND_VARIABLE}={wanted} cannot run: {objection}. Unset it, or set it to auto.")
     return wanted
 
 
@@ -94,7 +80,7 @@ def _cpu_objection(streams: Tensor) -> str | None:
     return None
 
 
-def _triton_objection(streams: Tensor, weights: Weights) -> str | None:
+def _triton_objection(streams: Tensor, mixing_logits: int) -> str | None:
     if not _HAS_TRITON:
         return "the triton package is not installed"
     if not streams.is_cuda and not (streams.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"):
@@ -102,10 +88,28 @@ def _triton_objection(streams: Tensor, weights: Weights) -> str | None:
     if streams.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"it takes float32, bfloat16 and float16, and the model is in {streams.dtype}"
     n = streams.shape[-2]
-    logits = 2 * n + (0 if weights.bias_res is None else len(weights.bias_res))
-    if n > _MOST_TRITON_STREAMS or logits > _MOST_TRITON_LOGITS:
+    if n > _MOST_TRITON_STREAMS or 2 * n + mixing_logits > _MOST_TRITON_LOGITS:
         return (
             f"it takes up to {_MOST_TRITON_STREAMS} streams and {_MOST_TRITON_LOGITS} logits a token, "
-            f"and the model has {n} and {logits}"
+            f"and the model has {n} and {2 * n + mixing_logits}"
         )
     return None
+
+
+@torch.compiler.assume_constant_result
+def _can_build_triton() -> bool:
+    return _has_build_tools()
+
+
+@functools.cache
+def _has_build_tools() -> bool:
+    """Triton compiles a launcher in C."""
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if any(map(shutil.which, compilers)) and Path(sysconfig.get_path("include"), "Python.h").is_file():
+        return True
+    warnings.warn(
+        "Triton needs a C compiler and Python's headers, so the mHC connections run in plain PyTorch, which is slower. "
+        f"Install gcc and python3-dev, or set {BACKEND_VARIABLE}=reference to silence this.",
+        stacklevel=1,
+    )
+    return False

@@ -1,139 +1,152 @@
-"""The ops through a backend's kernels, with their gradients.
+"""The kernels with their gradients.
 
-The mixing is applied by the write but differentiated by the read: a write hands the gradient of its result back
-unchanged, as that of `route.streams`. The read's backward pass then forms the streams' whole gradient in one sweep,
-and a write need not keep the streams. A step recomputes its own, so a layer keeps only those that it was given.
+A write applies the mixing, but the read before it differentiates that: the write hands the gradient of its result to
+the route's carrier unchanged. The read's backward pass then forms the streams' whole gradient in one sweep. A layer's
+second read applies the first write on the fly, so the streams are written once a layer, and kept once.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from hf_mhc.kernels import library, recompute, reference
+from hf_mhc.kernels.types import Downstream, Formula, Needs, Origin, Reading, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import Manifold
-from hf_mhc.manifolds.sinkhorn import Sinkhorn
-from hf_mhc.kernels import library
-from hf_mhc.kernels.library import Maybe
-from hf_mhc.kernels.types import Route, Weights
 
 
-def read(route: Route, update: Maybe, weights: Weights, eps: float, manifold: Manifold) -> tuple[Tensor, Route]:
-    """Read from `route.streams`, after writing `update` to them if there is one."""
-    streams, backend = route.streams, route.backend
-    source = (streams, None, None) if update is None else _source(route, update)
-    tensors = (*source, *[w if w is None or w.dtype == torch.float32 else w.float() for w in weights])
-    if torch.is_grad_enabled():
-        streams, hidden, gates = _Read.apply(backend, eps, manifold, *tensors)
+class _Settings(NamedTuple):
+    backend: str
+    formula: Formula
+    manifold: Manifold
+
+
+def read(
+    state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold: Manifold, backend: str
+) -> tuple[Tensor, Route]:
+    if isinstance(state, Tensor):
+        source, carrier = Source(state), None
     else:
-        streams, hidden, gates, _ = _read(backend, eps, manifold, False, *tensors)
-    return hidden, Route(streams, gates, manifold.unit_sums, backend)
+        source, carrier = _extended(state), state.route.carrier
+    weights = Weights(*[each if each is None or each.dtype is torch.float32 else each.float() for each in weights])
+    if torch.is_grad_enabled():
+        carrier, hidden, gates = _Read.apply(_Settings(backend, formula, manifold), carrier, *source[:3], *weights)
+        recompute.keep_as_recipe(hidden, source.streams)
+    else:
+        carrier, (hidden, gates, _) = source.streams, _read(backend, source, weights, formula, manifold, False)
+    return hidden, Route(carrier, gates, Origin(source, formula, backend))
 
 
-def write(route: Route, update: Tensor) -> Tensor:
-    """The new streams."""
-    function = _Write.apply if torch.is_grad_enabled() else library.write
-    return function(route.backend, *_source(route, update), route.unit_sums)
+def write(state: Unwritten) -> Tensor:
+    source, origin = _extended(state), state.route.origin
+    if not torch.is_grad_enabled():
+        return library.write(origin.backend, source, origin.formula)
+    written = _Write.apply(origin.backend, origin.formula, state.route.carrier, *source)
+    recompute.note_recipe(written, Origin(source, origin.formula, origin.backend))
+    return written
 
 
-def _source(route: Route, update: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    streams = route.streams
-    return streams, route.gates, update if update.dtype == streams.dtype else update.to(streams.dtype)
+def _extended(state: Unwritten) -> Source:
+    """What the read saw, and the write after it."""
+    route, update = state
+    streams, gates, earlier_update, _, _ = route.origin.source
+    update = update if update.dtype is streams.dtype else update.to(streams.dtype)
+    if earlier_update is None:
+        return Source(streams, route.gates, update)
+    return Source(streams, gates, earlier_update, route.gates, update)
 
 
-def _read(backend: str, eps: float, manifold: Manifold, keep: bool, *tensors: Any) -> tuple[Any, ...]:
-    streams, earlier, update, phi, alpha, bias, phi_res, alpha_res, bias_res = tensors
-    iters = manifold.sinkhorn_iters if isinstance(manifold, Sinkhorn) else 0
-    is_external = bias_res is not None and not iters
-    written, hidden, gates, projection = library.read(
-        backend, streams, earlier, update, manifold.unit_sums, phi, alpha, bias, phi_res, alpha_res, bias_res,
-        eps, iters, phi is not None and (keep or is_external),
-    )  # fmt: skip
-    if is_external:
-        n = streams.shape[-2]
-        with torch.autocast(streams.device.type, enabled=False):
-            mix = manifold.forward(_mixing_logits(gates, projection, alpha_res, bias_res), n)
+def _read(backend: str, source: Source, weights: Weights, formula: Formula, manifold: Manifold, keeps: bool) -> Any:
+    is_outside = weights.bias_res is not None and not formula.iters
+    hidden, gates, projection = library.read(backend, source, weights, formula, keeps or is_outside)
+    if is_outside:
+        n = source.streams.shape[-2]
+        with reference.without_autocast(gates):
+            mix = manifold.forward(_mixing_logits(Reading(hidden, gates, projection), weights), n)
         gates[..., 2 * n :] = mix.flatten(-2)
-    return streams if written is None else written, hidden, gates, projection
+    return hidden, gates, projection
 
 
-def _mixing_logits(gates: Tensor, projection: Maybe, alpha_res: Tensor, bias_res: Tensor) -> Tensor:
-    if projection is None:
-        return bias_res.expand(*gates.shape[:-1], -1)
-    return torch.addcmul(bias_res, alpha_res, projection[..., -1 - bias_res.shape[0] : -1])
+def _mixing_logits(reading: Reading | Downstream, weights: Any) -> Tensor:
+    if reading.projection is None:
+        return weights.bias_res.expand(*reading.gates.shape[:-1], -1)
+    return torch.addcmul(weights.bias_res, weights.alpha_res, reading.projection[..., -1 - len(weights.bias_res) : -1])
 
 
 class _Write(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, streams: Tensor, gates: Tensor, update: Tensor, unit_sums: bool) -> Tensor:
-        ctx.backend = backend
-        ctx.save_for_backward(gates, update)
-        return library.write(backend, streams, gates, update, unit_sums)
+    def forward(ctx: Any, backend: str, formula: Formula, carrier: Tensor, *tensors: Any) -> Tensor:
+        source = Source(*tensors)
+        ctx.backend, ctx.is_second = backend, source.second_update is not None
+        ctx.save_for_backward(*(source[3:] if ctx.is_second else source[1:3]))
+        return library.write(backend, source, formula)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
-        grad = grad.contiguous()
-        grad_update, grad_gates = library.write_backward(ctx.backend, grad, *ctx.saved_tensors)
-        return None, grad, grad_gates, grad_update, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad, (gates, update) = grad.contiguous(), ctx.saved_tensors
+        if torch.is_grad_enabled():
+            own = _differentiable_write_gradients(grad, gates, update)
+        else:
+            own = library.write_backward(ctx.backend, grad, gates, update)
+        return None, None, grad, None, *((None, None, *own) if ctx.is_second else (*own, None, None))
 
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, eps: float, manifold: Manifold, *tensors: Any) -> tuple[Tensor, ...]:
-        streams, hidden, gates, projection = _read(backend, eps, manifold, True, *tensors)
-        ctx.backend, ctx.manifold = backend, manifold
-        ctx.save_for_backward(gates, projection, *tensors)
-        return streams, hidden, gates
+    def forward(ctx: Any, settings: _Settings, carrier: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
+        source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
+        hidden, gates, projection = _read(settings.backend, source, weights, settings.formula, settings.manifold, True)
+        ctx.settings = settings
+        ctx.save_for_backward(*tensors, gates, projection)
+        return source.streams.view_as(source.streams), hidden, gates
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor, grad_hidden: Tensor, grad_gates: Tensor) -> tuple[Maybe, ...]:
-        gates, projection, streams, earlier, update, phi, alpha, _, phi_res, alpha_res, bias_res = ctx.saved_tensors
-        needs = Weights(*ctx.needs_input_grad[6:])
-        n, width = streams.shape[-2:]
-        shared = (ctx.backend, streams, earlier, update, ctx.manifold.unit_sums, gates, grad, grad_hidden)
+    def backward(ctx: Any, grad_mixed: Tensor, grad_hidden: Tensor, grad_gates: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, gates, projection = ctx.saved_tensors
+        source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
+        downstream, wanted = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, None), ctx.needs_input_grad
+        # With `create_graph=True`, the gradients must have gradients of their own.
+        if torch.is_grad_enabled():
+            by_streams, *others = _differentiable_read_gradients(ctx.settings, source, weights, downstream)
+        else:
+            needs = Needs(any(wanted[1:5]), bool(wanted[5] or wanted[8]))
+            by_streams, *others = _read_gradients(ctx.settings, source, weights, downstream, needs)
+        found = (None, None, by_streams, *others) if source.update is None else (None, by_streams, None, *others)
+        return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))
 
-        # The derivatives of sigmoid(z) and 2 sigmoid(z), from their values. A single stream's `pre` is 1, and has none.
-        grad_gates = grad_gates + library.gate_gradients(*shared)
-        pre, post = gates[..., :n], gates[..., n : 2 * n]
-        parts = [grad_gates[..., :n] * pre * (1 - pre), grad_gates[..., n : 2 * n] * post * (1 - post / 2)]
-        if bias_res is not None:
-            logits, grad_mix = _mixing_logits(gates, projection, alpha_res, bias_res), grad_gates[..., 2 * n :]
-            if isinstance(ctx.manifold, Sinkhorn):
-                parts.append(library.sinkhorn_backward(ctx.backend, logits, grad_mix, n, ctx.manifold.sinkhorn_iters))
-            else:
-                with torch.autocast(streams.device.type, enabled=False):
-                    parts.append(ctx.manifold.backward(logits, grad_mix.unflatten(-1, (n, n))))
-        grad_z = torch.cat(parts, -1)
 
-        grad_projection: Any = None
-        by_alpha: Any = None
-        by_bias: Any = None
-        if projection is not None:
-            gains = [alpha.repeat_interleave(n)] + ([] if phi_res is None else [alpha_res.expand(phi_res.shape[0])])
-            gain, inverse_rms, products = torch.cat(gains), projection[..., -1:], grad_z * projection[..., :-1]
-            through_rms = (products * gain).sum(-1, keepdim=True) * inverse_rms / (-n * width)
-            grad_projection = torch.cat([grad_z * gain, through_rms], -1) * inverse_rms
-            if needs.alpha or needs.alpha_res:
-                by_alpha = products.reshape(-1, products.shape[-1]).sum(0)
-        if needs.bias or needs.bias_res:
-            by_bias = grad_z.reshape(-1, grad_z.shape[-1]).sum(0)
+def _read_gradients(settings: _Settings, source: Source, weights: Weights, downstream: Downstream, needs: Needs) -> Any:
+    backend, formula, manifold = settings
+    if weights.bias_res is not None and not formula.iters:
+        n, (gates, projection, grad_mixed, grad_hidden, grad_gates, _) = source.streams.shape[-2], downstream
+        by_mix = library.mixing_gradient(backend, source, formula, grad_mixed)
+        with reference.without_autocast(by_mix):
+            by_mix = by_mix + grad_gates[..., 2 * n :].unflatten(-1, (n, n))
+            grad_logits = manifold.backward(_mixing_logits(downstream, weights), by_mix)
+        downstream = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, grad_logits)
+    return library.read_backward(backend, source, weights, formula, downstream, needs)
 
-        for_source, for_phi = any(ctx.needs_input_grad[3:6]), bool(needs.phi or needs.phi_res)
-        by_phi: Any
-        *of_source, by_phi = (
-            library.read_backward(*shared, phi, phi_res, grad_projection, for_source, for_phi)
-            if for_source or for_phi
-            else (None,) * 4
-        )
-        return (
-            *(None, None, None),
-            *of_source,
-            by_phi[: 2 * n] if needs.phi else None,
-            by_alpha[: 2 * n].view(2, n).sum(1) if needs.alpha else None,
-            by_bias[: 2 * n] if needs.bias else None,
-            by_phi[2 * n :] if needs.phi_res else None,
-            by_alpha[2 * n :].sum(0, keepdim=True) if needs.alpha_res else None,
-            by_bias[2 * n :] if needs.bias_res else None,
-        )
+
+def _differentiable_write_gradients(grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+    n, wide = grad.shape[-2], grad.float()
+    by_post = (wide * update.unsqueeze(-2)).sum(-1)
+    by_update = (wide * gates[..., n : 2 * n, None]).sum(-2).to(update.dtype)
+    return torch.nn.functional.pad(by_post, (n, gates.shape[-1] - 2 * n)), by_update
+
+
+def _differentiable_read_gradients(settings: _Settings, source: Source, weights: Weights, downstream: Downstream) -> Any:
+    _, formula, manifold = settings
+    streams, gates, update, _, _ = source
+    if gates is not None and update is not None:
+        streams = reference.write(streams, gates, update, formula)
+    # A view is a node of its own, so that no other use of a weight counts.
+    inputs = [x if x is None else x.view_as(x).requires_grad_() for x in (streams, *weights)]
+    hidden, new_gates = reference.read(inputs[0], Weights(*inputs[1:]), formula, manifold)  # type: ignore[arg-type]
+    outputs = reference.mix(inputs[0], new_gates, formula).to(streams.dtype), hidden, new_gates  # type: ignore[arg-type]
+    directions = downstream.grad_mixed, downstream.grad_hidden, downstream.grad_gates
+    present = [each for each in inputs if each is not None]
+    found = iter(torch.autograd.grad(outputs, present, directions, create_graph=True, materialize_grads=True))
+    by_streams, *by_weights = (each if each is None else next(found) for each in inputs)
+    if gates is None or update is None:
+        return by_streams, None, None, *by_weights
+    return by_streams, *_differentiable_write_gradients(by_streams, gates, update), *by_weights  # type: ignore[arg-type]

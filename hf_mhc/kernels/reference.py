@@ -1,19 +1,19 @@
-"""The ops in plain PyTorch, written to read like the formulas in docs/method.md."""
+"""The kernels in plain PyTorch, written to read like the formulas in docs/method.md."""
 
 import torch
 from torch import Tensor
 
+from hf_mhc.kernels.types import Formula, Weights
 from hf_mhc.manifolds.base import Manifold
-from hf_mhc.kernels.types import Route, Weights
 
 
-def read(streams: Tensor, weights: Weights, eps: float, manifold: Manifold) -> tuple[Tensor, Route]:
-    """The sublayer's input `pre @ X`, and the route by which its output returns to the streams."""
+def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Tensor]:
+    """The sublayer's input `pre @ X`, and the gates."""
     n = streams.shape[-2]
-    with _without_autocast(streams):
-        x = _widen(streams)
+    with without_autocast(streams):
+        x = widen(streams)
         flat = x.flatten(-2)
-        inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + eps)
+        inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + formula.eps)
 
         def logits(phi: Tensor | None, alpha: Tensor | None, bias: Tensor) -> Tensor:
             if phi is None or alpha is None:
@@ -21,30 +21,33 @@ def read(streams: Tensor, weights: Weights, eps: float, manifold: Manifold) -> t
             return alpha.repeat_interleave(len(bias) // len(alpha)) * (flat @ phi.to(x.dtype).T) * inverse_rms + bias
 
         z = logits(weights.phi, weights.alpha, weights.bias)
-        # A sigmoid cannot reach 1, so a single stream is read whole.
-        pre = torch.sigmoid(z[..., :n]) if n > 1 else torch.ones_like(z[..., :n])
-        gates = [pre, 2 * torch.sigmoid(z[..., n:])]
+        pre = torch.ones_like(z[..., :n]) if formula.reads_whole else torch.sigmoid(z[..., :n]) + formula.pre_eps
+        gates = [pre, formula.post_scale * torch.sigmoid(z[..., n:]) + formula.post_eps]
         if weights.bias_res is not None:
             gates.append(manifold(logits(weights.phi_res, weights.alpha_res, weights.bias_res), n).flatten(-2))
-        sublayer_input = (pre.unsqueeze(-2) @ x).squeeze(-2)
-        return sublayer_input.to(streams.dtype), Route(streams, torch.cat(gates, -1), manifold.unit_sums, "reference")
+        return (pre.unsqueeze(-2) @ x).squeeze(-2).to(streams.dtype), torch.cat(gates, -1)
 
 
-def write(route: Route, update: Tensor) -> Tensor:
+def mix(streams: Tensor, gates: Tensor, formula: Formula) -> Tensor:
+    """`H_res @ X`, in fp32 or wider."""
+    x, n = widen(streams), streams.shape[-2]
+    if gates.shape[-1] == 2 * n:
+        return x
+    # Where H_res has unit row sums, any origin cancels. Taking a stream keeps equal streams equal to the bit.
+    origin = x[..., :1, :] if formula.unit_sums else 0
+    with without_autocast(streams):
+        return origin + gates[..., 2 * n :].unflatten(-1, (n, n)).mT @ (x - origin)
+
+
+def write(streams: Tensor, gates: Tensor, update: Tensor, formula: Formula) -> Tensor:
     """The new streams, `H_res @ X + outer(post, update)`."""
-    with _without_autocast(update):
-        x, mix = _widen(route.streams), route.mix
-        if mix is not None:
-            # Where H_res has unit row sums, any origin cancels. Taking a stream keeps equal streams equal to the bit.
-            origin = x[..., :1, :] if route.unit_sums else 0
-            x = origin + mix.mT @ (x - origin)
-        written = x + route.post.unsqueeze(-1) * update.unsqueeze(-2)
-    return written.to(route.streams.dtype)
+    n = streams.shape[-2]
+    return (mix(streams, gates, formula) + gates[..., n : 2 * n, None] * update.unsqueeze(-2)).to(streams.dtype)
 
 
-def _without_autocast(tensor: Tensor) -> torch.autocast:
+def without_autocast(tensor: Tensor) -> torch.autocast:
     return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

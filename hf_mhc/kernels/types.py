@@ -1,4 +1,7 @@
-"""What goes in and out of the ops. There are n streams of width C, and the manifold takes R logits."""
+"""What goes in and out of the kernels. There are n streams of width C, and the manifold takes R logits.
+
+A token's gates are `pre`, `post` and, if the streams mix, the transpose of H_res: 2n or 2n + n * n values in fp32.
+"""
 
 from typing import NamedTuple
 
@@ -19,29 +22,84 @@ class Weights(NamedTuple):
     bias_res: Tensor | None  # [R]
 
 
-class Route(NamedTuple):
-    """What a read leaves for the write that follows the sublayer. Only that write may use `streams`."""
+class Formula(NamedTuple):
+    """A connection's constants. The last four are for models that were trained with hyper-connections of their own."""
+
+    eps: float  # under the root of the RMS
+    iters: int  # Sinkhorn's rounds, or 0 if the mixing matrix comes from a manifold outside the kernels
+    unit_sums: bool  # whether the weights that make up each new stream sum to 1
+    reads_whole: bool = False  # whether `pre` is the constant 1
+    pre_eps: float = 0.0
+    post_scale: float = 2.0
+    post_eps: float = 0.0
+    sinkhorn_eps: float = 0.0
+
+
+class Source(NamedTuple):
+    """Streams, and up to two writes to them that kernels apply on the fly."""
 
     streams: Tensor  # [..., n, C]
-    gates: Tensor  # [..., 2n + n * n]: pre, post and, if there is one, the mixing matrix
-    unit_sums: bool
-    backend: str
+    gates: Tensor | None = None
+    update: Tensor | None = None  # [..., C]
+    second_gates: Tensor | None = None
+    second_update: Tensor | None = None
 
-    def without_mixing(self, written: Tensor) -> "Route":
-        """The route by which to add a second update to the result of this one's write."""
-        return self._replace(streams=written, gates=self.gates[..., : 2 * written.shape[-2]].contiguous())
 
-    @property
-    def pre(self) -> Tensor:
-        return self.gates[..., : self.streams.shape[-2]]
+class Reading(NamedTuple):
+    hidden: Tensor  # [..., C]: the sublayer's input
+    gates: Tensor
+    projection: Tensor | None  # [..., 2n + R + 1]: `phi @ vec(X) / rms(X)`, then `1 / rms(X)`
 
-    @property
-    def post(self) -> Tensor:
-        n = self.streams.shape[-2]
-        return self.gates[..., n : 2 * n]
+
+class Downstream(NamedTuple):
+    """What the backward pass of a read starts from."""
+
+    gates: Tensor
+    projection: Tensor | None
+    grad_mixed: Tensor  # of `H_res @ X`, which is that of the written streams
+    grad_hidden: Tensor
+    grad_gates: Tensor
+    grad_logits: Tensor | None  # [..., R], from a manifold outside the kernels
+
+
+class Needs(NamedTuple):
+    """Which gradients are wanted."""
+
+    source: bool
+    phi: bool
+
+
+class Origin:
+    """What a read saw. It is no tuple, so that hooks which wrap a module's tensors, as FSDP's do, leave these alone."""
+
+    __slots__ = ("backend", "formula", "source")
+
+    def __init__(self, source: Source, formula: Formula, backend: str) -> None:
+        self.source, self.formula, self.backend = source, formula, backend
+
+
+class Route(NamedTuple):
+    """What a read leaves for the write that follows the sublayer."""
+
+    # It stands for `H_res @ X` in the autograd graph. Its values are not those, and nothing may use them.
+    carrier: Tensor
+    gates: Tensor
+    origin: Origin
 
     @property
     def mix(self) -> Tensor | None:
         """`[..., n, n]`, from stream (rows) to stream (columns): the transpose of H_res."""
-        n = self.streams.shape[-2]
+        n = self.carrier.shape[-2]
         return self.gates[..., 2 * n :].unflatten(-1, (n, n)) if self.gates.shape[-1] > 2 * n else None
+
+    def without_mixing(self, written: Tensor) -> "Route":
+        """The route by which to add a second update to the result of this one's write."""
+        origin = Origin(Source(written), self.origin.formula, self.origin.backend)
+        return Route(written, self.gates[..., : 2 * written.shape[-2]].contiguous(), origin)
+
+
+class Unwritten(NamedTuple):
+    """The streams after a sublayer, before any memory has been written for them."""
+
+    route: Route
+    update: Tensor

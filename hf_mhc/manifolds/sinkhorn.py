@@ -47,6 +47,22 @@ class Sinkhorn(Manifold):
         return (grad - log_rows.exp() * grad.sum(_ROW, keepdim=True)).flatten(-2)
 
 
+@dataclass(frozen=True)
+class SinkhornWithEps(Sinkhorn):
+    """As models with hyper-connections of their own have it: an epsilon in the first matrix, and in every sum."""
+
+    eps: float
+    unit_sums = False
+
+    def forward(self, logits: Tensor, n: int) -> Tensor:
+        matrix = logits.unflatten(-1, (n, n)).softmax(_ROW) + self.eps
+        for axis in (_COLUMN, *(_ROW, _COLUMN) * (self.sinkhorn_iters - 1)):
+            matrix = matrix / (matrix.sum(axis, keepdim=True) + self.eps)
+        return matrix
+
+    backward = Manifold.backward
+
+
 def _first_round(logits: Tensor) -> tuple[Tensor, Tensor]:
     # In the log domain no column can underflow. Afterwards every sum is at least 1 / n^2, so division is safe.
     log_rows = logits.log_softmax(_ROW)

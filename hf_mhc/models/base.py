@@ -77,7 +77,8 @@ class Retrofitted(upstream.FamilyModel):
         if backbone is not self:
             named = MODEL_MAPPING[MHCConfig]
             mix_into(backbone, named, named.__name__)
-        mix_into(stack, MHCDecoder)
+        if not isinstance(stack, MHCDecoder):
+            mix_into(stack, MHCDecoder)
         stack.mhc_config, stack.mhc_followed = config, config.option_values
         stack.mhc_layers_name = layout_of(config.base_config).layers
         for part in (self, backbone, stack):
@@ -90,7 +91,7 @@ class Retrofitted(upstream.FamilyModel):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         """As in Transformers, but by default under the keys of `state_dict()`, the only ones that Trainer resumes."""
-        decoder_of(self).make_storable()
+        decoder_of(self).make_storable(with_layers=not upstream.has_native_adapter(self))
         kwargs.setdefault("save_original_format", getattr(self, "is_quantized", False))
         return super().save_pretrained(save_directory, *args, **kwargs)
 

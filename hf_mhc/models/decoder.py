@@ -68,17 +68,19 @@ class MHCDecoder(nn.Module):
         if problem := self._contradiction():
             warnings.warn(problem, stacklevel=1)
 
-    def make_storable(self) -> None:
-        """Make the config and the tensors describe what the model computes, or refuse."""
+    def make_storable(self, with_layers: bool) -> None:
+        """Make the config, and any layers that are saved, describe what the model computes. Or refuse."""
         if problem := self._contradiction():
             raise ValueError(problem)
+        self.follow_config()
+        if not with_layers:
+            return
         self._follow_layers()
         layers, everything = self.mhc_layers, list(getattr(self, self.mhc_layers_name))
         self.mhc_config.first_layer = everything.index(layers[0])
         own = layers[0].mhc_wiring.options.model_copy(update={"first_layer": self.mhc_config.first_layer})
         for layer in layers:
             layer.mhc_wiring.options = own
-        self.follow_config()
         wiring.refit(layers, own, self.mhc_config)
 
     def _contradiction(self) -> str | None:
@@ -93,11 +95,14 @@ class MHCDecoder(nn.Module):
 
     def _follow_layers(self) -> Any:
         """Mark the last layer that will run. Pruning removes layers, and early exit lowers their number."""
-        last = None
+        last, after_plain = None, False
         for layer in list(getattr(self, self.mhc_layers_name))[: self.config.num_hidden_layers][::-1]:
             own = getattr(layer, "mhc_wiring", None)
             if own is None:
+                after_plain = last is not None and (after_plain or any(True for _ in layer.children()))
                 continue
+            if after_plain:
+                raise ValueError("A plain layer lies among layers with connections. Retrofit after arranging them.")
             if own is last:
                 raise ValueError("The last layer also runs earlier, where the streams must go on. Use a copy of it.")
             if own.is_last != (last is None):

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hf_mhc._upstream.torch import children
+from hf_mhc._upstream.transformers import is_checkpointed
 from hf_mhc.connections import Connection
+from hf_mhc.kernels import recompute
 from hf_mhc.models.layout import Branch, Call, Plan
 
 ENTRY, EXIT = "entry_hc", "exit_hc"
@@ -61,8 +63,11 @@ class MHCLayer(nn.Module):
         return state if plan.finish is None else plan.finish(self, state, call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().__call__(*args, **kwargs)
-        if torch.compiler.is_compiling() or (shown := shown_states.get()) is None or self.mhc_wiring.is_last:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return super().__call__(*args, **kwargs)
+        with recompute.around_layer(self.training and is_checkpointed(self)):
+            output = super().__call__(*args, **kwargs)
+        if (shown := shown_states.get()) is None or self.mhc_wiring.is_last:
             return output
         state, kind = output[0] if isinstance(output, tuple) else output, self.mhc_wiring.kind
         # Adding a difference of zero puts the shown state on the path to the loss, as it is in a plain model.

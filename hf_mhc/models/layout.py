@@ -76,13 +76,19 @@ class Steps(NamedTuple):
     after: str | None
     scale: str | None
     renamed: dict[str, str | None] | None
+    by_name: bool
 
     def __call__(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
-        before, core, after, scale, renamed = self
+        before, core, after, scale, renamed, by_name = self
         if renamed:
             call = {new: value for name, value in call.items() if (new := renamed.get(name, name))}
         inputs = hidden if before is None else getattr(layer, before)(hidden)
-        update = getattr(layer, core)(inputs) if renamed is None else getattr(layer, core)(inputs, **call)
+        if renamed is None:
+            update = getattr(layer, core)(inputs)
+        elif by_name:
+            update = getattr(layer, core)(hidden_states=inputs, **call)
+        else:
+            update = getattr(layer, core)(inputs, **call)
         if isinstance(update, tuple):
             update = update[0]
         if update.ndim != hidden.ndim:  # Some mixtures of experts leave the tokens flattened.
@@ -104,7 +110,9 @@ def steps(
         first_present(layer, name)
     core = first_present(layer, core)
     renamed = renamed_arguments(getattr(layer, core), argument_names(layer)) if takes_call else None
-    return Steps(before, core, after, scale, renamed)
+    # As the families do. Hooks and wrappers of the attention rely on it.
+    by_name = core == "self_attn" and "hidden_states" in inspect.signature(type(getattr(layer, core)).forward).parameters
+    return Steps(before, core, after, scale, renamed, by_name)
 
 
 def argument_names(layer: nn.Module) -> tuple[str, ...]:

@@ -63,7 +63,7 @@ def _move(connection: ConnectionModule, position: int) -> None:
     connection.move_to(connection.site._replace(position=position))
     for name, start in connection.initial_values().items():
         if (parameter := getattr(connection, name)).shape != start.shape:
-            parameter.data = connection.resized(name, start.shape)
+            setattr(connection, name, nn.Parameter(connection.resized(name, start.shape), parameter.requires_grad))
 
 
 def _wanted(plans: Sequence[Plan], options: Any, config: MHCConfig) -> Iterator[Wanted]:

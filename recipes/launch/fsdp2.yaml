@@ -5,7 +5,6 @@ num_machines: 1
 num_processes: 2
 fsdp_config:
   fsdp_version: 2
-  # Name no layer classes: the model's own list gives each connection a shard group, which stays in fp32.
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_cpu_ram_efficient_loading: true

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from hf_mhc import MHCForCausalLM, retrofit
 from hf_mhc.cli import main
-from hf_mhc.connections import ChannelGain
+from hf_mhc.connections import Site
+from hf_mhc.connections.gains import ChannelGain
 from tests.support import models, processes
 from tests.support.models import assert_near, assert_same, logits
 
@@ -16,7 +17,7 @@ from tests.support.models import assert_near, assert_same, logits
 @given(st.integers(0, 2**31), st.lists(st.integers(1, 5), min_size=2, max_size=3), st.floats(0, 1.5))
 def test_values_and_gradients_follow_the_formula(seed, shape, scale):
     torch.manual_seed(seed)
-    gain, values, direction = ChannelGain(shape[-1]), torch.randn(shape, requires_grad=True), torch.randn(shape)
+    gain, values, direction = ChannelGain(Site(None, shape[-1], 0, 0.0)), torch.randn(shape, requires_grad=True), torch.randn(shape)
     gain.log_gain.data.normal_().mul_(scale)
     actual, expected = gain(values), values * gain.log_gain.exp()
     torch.testing.assert_close(actual, expected)
@@ -26,7 +27,7 @@ def test_values_and_gradients_follow_the_formula(seed, shape, scale):
 
 
 def test_a_gain_finer_than_bf16_still_counts():
-    gain, values = ChannelGain(1), torch.linspace(1, 2, 128).bfloat16()[:, None]
+    gain, values = ChannelGain(Site(None, 1, 0, 0.0)), torch.linspace(1, 2, 128).bfloat16()[:, None]
     gain.log_gain.data.fill_(0.003)
     assert torch.tensor(1.003).bfloat16() == 1
     assert_same(gain(values), (values.float() * 1.003).bfloat16())

@@ -3,15 +3,22 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hf_mhc import MHCConfig, retrofit
-from hf_mhc.connections import HistoryConnection
+from hf_mhc import retrofit
+from hf_mhc.connections import Site
+from hf_mhc.connections.history import HistoryConnection
 from hf_mhc.manifolds import simplex
+from hf_mhc.options import HistoryOptions
 from tests.support import models
 from tests.support.models import IDS, assert_near, assert_same, logits
 
 
 def connection(**options):
-    return HistoryConnection(MHCConfig(models.config(), connection="history", **options), index=9)
+    return HistoryConnection(Site(HistoryOptions(**options), width=8, position=9, eps=1e-6))
+
+
+def step(mix, update, states):
+    pending = mix(states)[1]
+    return mix.write(pending, update), pending.weights
 
 
 def test_the_next_state_follows_the_formula():
@@ -20,9 +27,9 @@ def test_the_next_state_follows_the_formula():
     weights = simplex((mix.bias_res / 2 + torch.eye(4)[0]).flip(0), floor=0.3).flip(0)
     assert weights[0] == 0.3 and weights[2] == 0
     expected = torch.stack([update + sum(w * state for w, state in zip(weights, states, strict=True)), *states[:3]])
-    assert_near(torch.stack(mix(update, tuple(states))[0]), expected, 1e-6)
+    assert_near(torch.stack(step(mix, update, tuple(states))[0]), expected, 1e-6)
     with torch.no_grad():
-        assert_near(torch.stack(mix.eval()(update, tuple(states))[0]), expected, 1e-6)
+        assert_near(torch.stack(step(mix.eval(), update, tuple(states))[0]), expected, 1e-6)
 
 
 def test_a_weight_leaves_zero_returns_to_it_and_leaves_again():
@@ -31,7 +38,7 @@ def test_a_weight_leaves_zero_returns_to_it_and_leaves_again():
 
     def weight_after_fitting(wanted):
         for _ in range(300):
-            new, weights = mix(torch.zeros(200), tuple(states))
+            new, weights = step(mix, torch.zeros(200), tuple(states))
             (new[0] - torch.tensor([1 - wanted, 0, wanted, 0]) @ states).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -46,7 +53,7 @@ def test_away_from_zero_the_gradient_is_the_true_one():
     mix, states = connection(), torch.randn(4, 6)
     mix.bias_res.data = torch.tensor([-0.8, 0.1, 0.0, 0.05])
     exact = simplex((mix.bias_res + torch.eye(4)[0]).flip(0), floor=0.1).flip(0) @ states
-    ours = mix(torch.zeros(6), tuple(states))[0][0]
+    ours = step(mix, torch.zeros(6), tuple(states))[0][0]
     assert_near(*(torch.autograd.grad(each.square().sum(), mix.bias_res)[0] for each in (ours, exact)))
 
 
@@ -55,7 +62,7 @@ def test_at_inference_a_state_of_weight_zero_is_not_read():
     mix, states = connection().eval(), torch.randn(4, 6)
     mix.bias_res.data = torch.tensor([0.0, -1.0, 0.5, -1.0])
     states[[1, 3]] = torch.nan
-    assert_near(mix(torch.zeros(6), tuple(states))[0][0], 0.75 * states[0] + 0.25 * states[2])
+    assert_near(step(mix, torch.zeros(6), tuple(states))[0][0], 0.75 * states[0] + 0.25 * states[2])
 
 
 @pytest.mark.parametrize("temperature", [0.1, 0.7, 3, 50])

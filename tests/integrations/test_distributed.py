@@ -38,7 +38,8 @@ def on_one_process(command, folder):
 
 
 def on_two_processes(engine, command, folder):
-    launcher = ["-m", "accelerate.commands.launch", "--config_file", processes.ROOT / f"recipes/launch/{engine}.yaml"]
+    config = processes.ROOT / "recipes/launch" / f"{engine}.yaml"
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", config]
     address = ["--main_process_ip", "127.0.0.1", "--main_process_port", processes.free_port()]
     program = ["-m", "hf_mhc" if ON_GPUS else "tests.support.launch_on_cpu"]
     settings = [f"training.output_dir={folder}", "training.per_device_train_batch_size=8"]
@@ -91,3 +92,11 @@ def test_in_bf16_the_connections_learn_and_a_run_resumes(engine, moved_folder, t
 
     resume = f"training.resume_from_checkpoint={unbroken / 'checkpoint-2'}"
     models.assert_same(weights(on_two_processes(engine, [*command, resume], tmp_path / "resumed")), weights(unbroken))
+
+
+def test_fsdp2_with_its_own_checkpointing_in_bf16_learns_what_it_does_without(moved_folder, tmp_path):
+    command = [*recipe(tmp_path, moved_folder, "full"), "training.bf16=true"]
+    expected = weights(on_two_processes("fsdp2", command, tmp_path / "without"))
+    config = (processes.ROOT / "recipes/launch/fsdp2.yaml").read_text() + "  fsdp_activation_checkpointing: true\n"
+    (tmp_path / "checkpointed.yaml").write_text(config)
+    models.assert_same(weights(on_two_processes(tmp_path / "checkpointed", command, tmp_path / "with")), expected)

@@ -4,8 +4,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, BitNetQuantConfig, BitsAndBytesConfig
 
 import hf_mhc
-from hf_mhc import MHCForCausalLM, retrofit
-from tests.integrations.test_trl import trainer
+from hf_mhc import MHCForCausalLM, kernels, retrofit
+from tests.support.features import trl_trainer as trainer
 from tests.support import families, models
 from tests.support.models import IDS, assert_near, assert_same, logits
 
@@ -71,8 +71,8 @@ def test_bitnet(full_precision, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path / "out")
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out", **settings)), logits(model))
 
-    used, read = [], hf_mhc.ops.read
-    monkeypatch.setattr(hf_mhc.ops, "read", lambda *args: used.append(args[1].phi) or read(*args))
+    used, read = [], kernels.read
+    monkeypatch.setattr(kernels, "read", lambda *args: used.append(args[1].phi) or read(*args))
     logits(model)
     assert (len(used[1].unique()) == 3) == (not full_precision)
 

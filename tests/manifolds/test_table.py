@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hf_mhc import options
 from hf_mhc.manifolds import base
 
-MANIFOLDS = {name: base.create(options.DEFAULTS | {"manifold": name}) for name in options.STREAM_MANIFOLDS}
+MANIFOLDS = {name: base.create(options.StreamOptions(manifold=name)) for name in base.MANIFOLDS}
 
 
 @pytest.mark.parametrize("name", MANIFOLDS)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import hf_mhc
 from hf_mhc import MHCForCausalLM, retrofit
 from tests.models.test_families import generated
-from tests.support import models, ops, training
+from tests.support import models, kernels, training
 from tests.support.models import IDS, VARIANTS, assert_near, assert_same, logits
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)
@@ -55,7 +55,7 @@ def test_it_learns_on_a_frozen_base_keeps_its_constraint_and_reloads(variant, tm
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointed_kernels_give_the_references_gradients(variant, reentrant):
     model = models.freeze_base(models.moved(**VARIANTS[variant])).train()
-    with ops.backend("reference"):
+    with kernels.backend("reference"):
         expected = models.gradients(model)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     actual = models.gradients(model)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import hf_mhc
 from hf_mhc import options
-from hf_mhc.cli.arguments import build_parser
-from hf_mhc.comparison import plan
+from hf_mhc.app.arguments import build_parser
+from hf_mhc.app.comparison import plan
 from hf_mhc.diagnostics.report import Report
-from hf_mhc.training import recipe
+from hf_mhc.app.training import recipe
 
 SECTIONS = {
     "": recipe.Recipe,

@@ -1,16 +1,19 @@
 """What every fused backend must pass. A test class inherits it, and names its backend, device and dtypes."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_mhc import retrofit
+from hf_mhc.kernels import Formula
 from hf_mhc.manifolds.identity import Identity
 from hf_mhc.manifolds.permutations import Permutations
 from hf_mhc.manifolds.simplex import Simplex
-from hf_mhc.manifolds.sinkhorn import Sinkhorn
+from hf_mhc.manifolds.sinkhorn import Sinkhorn, SinkhornWithEps
 from hf_mhc.manifolds.unconstrained import Unconstrained
-from tests.support import models, ops
+from tests.support import models, kernels
 from tests.support.models import assert_near, assert_same
 
 
@@ -35,7 +38,7 @@ class KernelChecks:
     backend: str
     device = "cpu"
     dtypes = (torch.float32, torch.bfloat16)
-    manifold = ops.SINKHORN
+    manifold = kernels.SINKHORN
 
     @pytest.fixture(autouse=True)
     def poisoned_outputs(self):
@@ -45,13 +48,13 @@ class KernelChecks:
         torch.use_deterministic_algorithms(False)
 
     def inputs(self, **settings):
-        return ops.inputs(device=self.device, **settings)
+        return kernels.inputs(device=self.device, **settings)
 
     def check(self, leaves):
-        ops.assert_matches_reference(self.backend, leaves, self.manifold)
+        kernels.assert_matches_reference(self.backend, leaves, self.manifold)
 
     def results(self, leaves, **settings):
-        return ops.results(self.backend, leaves, self.manifold, **settings)
+        return kernels.results(self.backend, leaves, self.manifold, **settings)
 
     @pytest.mark.parametrize(
         ("n", "width"), [(1, 7), (2, 1), (3, 131), (4, 64), (4, 161), (5, 33), (6, 16), (7, 9), (8, 70)]
@@ -60,7 +63,11 @@ class KernelChecks:
         for dtype in self.dtypes:
             self.check(self.inputs(n=n, width=width, dtype=dtype))
 
-    @pytest.mark.parametrize("tokens", [(1, 1), (0, 3), (2, 0), (3, 45)])
+    def test_one_token_in_every_dtype(self):
+        for dtype in self.dtypes:
+            self.check(self.inputs(tokens=(1, 1), n=2, width=600, dtype=dtype))
+
+    @pytest.mark.parametrize("tokens", [(1, 3), (0, 3), (2, 0), (3, 45)])
     def test_any_token_count(self, tokens):
         self.check(self.inputs(tokens=tokens))
 
@@ -70,14 +77,30 @@ class KernelChecks:
 
     @pytest.mark.parametrize("iters", [1, 2, 20])
     def test_any_round_count(self, iters):
-        ops.assert_matches_reference(self.backend, self.inputs(tokens=(1, 3)), Sinkhorn(iters))
+        kernels.assert_matches_reference(self.backend, self.inputs(tokens=(1, 3)), Sinkhorn(iters))
 
     @pytest.mark.parametrize("dynamic", [True, False])
     @pytest.mark.parametrize("manifold", [Permutations(), Simplex(0.1), Identity(), Unconstrained()], ids=repr)
     def test_every_manifold(self, manifold, dynamic):
         for dtype in self.dtypes[:2]:
             leaves = self.inputs(tokens=(1, 5), n=3, width=20, dtype=dtype, manifold=manifold, dynamic=dynamic)
-            ops.assert_matches_reference(self.backend, leaves, manifold)
+            kernels.assert_matches_reference(self.backend, leaves, manifold)
+
+    def test_a_native_formula(self):
+        manifold = SinkhornWithEps(3, 0.02)
+        formula = Formula(1e-5, 3, False, pre_eps=0.1, post_scale=1.5, post_eps=0.2, sinkhorn_eps=0.02)
+        leaves, function = self.inputs(tokens=(1, 5), n=3, width=20), functools.partial(kernels.layer, constants=formula)
+        assert_near(*(kernels.by_connection(kernels.results(name, leaves, manifold, function)) for name in (self.backend, "reference")))
+
+    def test_second_derivatives(self):
+        def penalty_gradients(name):
+            with kernels.backend(name):
+                first = torch.autograd.grad(kernels.layer(leaves, self.manifold).sin().sum(), [*leaves.values()], create_graph=True)
+                second = torch.autograd.grad(sum(each.square().sum() for each in first), [*leaves.values()])
+            return kernels.by_connection(dict(zip(leaves, second, strict=True)))
+
+        leaves = self.inputs(tokens=(1, 5), width=20)
+        assert_near(penalty_gradients(self.backend), penalty_gradients("reference"))
 
     def test_strided_inputs(self):
         leaves = self.inputs()
@@ -92,7 +115,7 @@ class KernelChecks:
             leaves[name] = (100 * leaves[name].detach().sign()).requires_grad_()
         found = self.results(leaves)
         assert all(value.isfinite().all() for value in found.values())
-        assert_near(found["output"], ops.results("reference", leaves, self.manifold)["output"])
+        assert_near(found["output"], kernels.results("reference", leaves, self.manifold)["output"])
 
     def test_a_nan_stays_in_its_token(self):
         for dtype in self.dtypes:
@@ -116,7 +139,7 @@ class KernelChecks:
         # For each read, last first: the streams' gradient, and phi's.
         assert computed("streams") == [(True, False), (True, False)]
         assert computed("phi0") == [(True, False), (False, True)]
-        assert computed("bias1") == []
+        assert computed("bias1") == [(False, False)]
 
     def test_two_runs_give_the_same_bits(self):
         leaves = self.inputs(tokens=(1, 45))
@@ -125,27 +148,28 @@ class KernelChecks:
     def test_ops_pass_opcheck(self):
         with Calls() as calls:
             self.results(self.inputs(tokens=(1, 3), width=8))
-        assert len({op for op, *_ in calls.seen}) == 6
+            kernels.results(self.backend, self.inputs(tokens=(1, 3), n=2, width=8, manifold=Simplex(0.1)), Simplex(0.1))
+        assert len({op for op, *_ in calls.seen}) == 5
         for op, args, _ in calls.seen:
             torch.library.opcheck(op, tuple(a.detach() if torch.is_tensor(a) else a for a in args))
 
     def test_compiles_without_a_graph_break(self):
-        leaves, compiled = self.inputs(), torch.compile(ops.layer, fullgraph=True, backend="aot_eager")
-        assert_near(self.results(leaves, function=compiled), ops.results("reference", leaves, self.manifold))
+        leaves, compiled = self.inputs(), torch.compile(kernels.layer, fullgraph=True, backend="aot_eager")
+        assert_near(self.results(leaves, function=compiled), kernels.results("reference", leaves, self.manifold))
 
     def test_a_whole_model_matches_the_reference(self):
         # With converged rounds, the last mixing matrix would not reach the streams' mean, and its gradient would be 0.
         model, ids = models.moved(sinkhorn_iters=2).to(self.device), models.IDS.to(self.device)
-        with ops.backend("reference"):
+        with kernels.backend("reference"):
             expected = models.gradients(model, ids) | {"logits": models.logits(model, ids)}
-        with ops.backend(self.backend), Calls() as calls:
+        with kernels.backend(self.backend), Calls() as calls:
             actual = models.gradients(model, ids) | {"logits": models.logits(model, ids)}
         assert {args[0] for _, args, _ in calls.seen} == {self.backend}
-        assert_near(ops.by_connection(actual), ops.by_connection(expected))
+        assert_near(kernels.by_connection(actual), kernels.by_connection(expected))
 
     @pytest.mark.parametrize("n", [2, 4])
     def test_the_start_is_exact_in_bf16(self, n):
         model, ids = models.plain().to(self.device, torch.bfloat16), models.IDS.to(self.device)
         expected = models.logits(model, ids)
-        with ops.backend(self.backend):
+        with kernels.backend(self.backend):
             assert_same(models.logits(retrofit(model, expansion_rate=n), ids), expected)

@@ -23,6 +23,7 @@ VARIANTS = {
     "history with gains": {"connection": "history", "channel_gains": True},
     "static": {"dynamic": False},
     "static simplex": {"dynamic": False, "manifold": "simplex", "identity_floor": 0.4, "mixing_temperature": 0.5},
+    "late": {"first_layer": 1},
     "warm": {"mixing_temperature": 2.0},
 }
 

@@ -14,6 +14,7 @@ from tests.support.processes import contents
 # Runs the command once for each moment, in a fork that kills itself when it comes to open or rename that path.
 KILLED_AT_EACH_MOMENT = """
 import json, os, signal, sys
+import hf_mhc.app.training.job  # Once, for all the forks.
 from hf_mhc.cli import main
 
 for event, ending in json.loads(sys.argv[1]):

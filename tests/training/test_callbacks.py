@@ -25,7 +25,7 @@ class Watch(TrainerCallback):
 def test_the_schedule_starts_exact_is_saved_and_resumes(variant, tmp_path):
     def run(checkpoint=None):
         model = retrofit(models.plain(), **VARIANTS[variant])
-        watch = Watch(lambda model: (model.model.layers[1].ffn_hc.temperature, logits(model)))
+        watch = Watch(lambda model: (model.model.layers[1].ffn_hc.site.options.mixing_temperature, logits(model)))
         trainer = training.trainer(
             model, tmp_path, [TemperatureSchedule(3, 1), watch], save_strategy="steps", save_steps=2
         )

@@ -4,8 +4,8 @@ import datasets
 import pandas
 import pytest
 
-from hf_mhc.training import data
-from hf_mhc.training.evaluation import mean_loss
+from hf_mhc.app.training import data
+from hf_mhc.app.training.evaluation import mean_loss
 from tests.support import models, training
 
 TABLE = pandas.DataFrame({"q": ['Say "007", {twice}', "Café?"], "a": ["007", "NA"]})

@@ -1,7 +1,7 @@
 import pytest
 
-from hf_mhc.comparison import load_plan
-from hf_mhc.training.recipe import load_recipe
+from hf_mhc.app.comparison.plan import load_plan
+from hf_mhc.app.recipe import load_recipe
 from tests.support.processes import ROOT
 
 RECIPE = "model: {name_or_path: base}\ndata: {train: a.txt}\ntraining: {output_dir: out}\n"

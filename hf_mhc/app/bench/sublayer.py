@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from hf_mhc import ops
 from hf_mhc.app.bench.settings import Settings, move, on_reference
 from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import StreamConnection
+from hf_mhc.connections import Site, registry
+from hf_mhc.connections.streams import StreamConnection
 
 # From streams `[B, S, n, C]`, makes the work of one forward and backward pass.
 Contender = Callable[[Tensor], Work]
@@ -42,13 +42,15 @@ def forward_and_backward(function: Callable[[Tensor], Tensor], streams: Tensor, 
 
 
 def _ours(settings: Settings, compiled: bool = False) -> Work:
-    if settings.options.get("connection") == "history":
+    if settings.options.get("connection", "streams") != "streams":
         raise ValueError("The benchmarks sublayer and scaling are for stream connections. Leave them out of --only.")
-    connection = move(StreamConnection(_config(settings), 0, 1e-5, settings.device))
+    config = _config(settings)
+    site = Site(registry.typed(config.mhc_options), config.hidden_size, 0, 1e-5)
+    connection = move(StreamConnection(site, settings.device))
 
     def connect(streams: Tensor) -> Tensor:
         hidden, route = connection(streams)
-        return ops.write(route, hidden)
+        return connection.settle(connection.write(route, hidden))
 
     function = torch.compile(connect) if compiled else connect
     return forward_and_backward(function, _streams(settings), connection.parameters())

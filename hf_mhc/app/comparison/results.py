@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
 import pandas
-from scipy import stats
 
 CONFIDENCE = 0.95
 LOSSES = {"eval_loss": "Held-out loss", "second_loss": "Loss on the second text"}
@@ -29,8 +29,18 @@ def summarise(runs: pandas.DataFrame, baseline: str) -> pandas.DataFrame:
 def _paired(name: str, differences: pandas.Series) -> dict[str, float]:
     """The mean, and Student's interval. A single seed, or a run that diverged, leaves no interval."""
     mean = differences.mean(skipna=False)
-    reach = stats.t.ppf((1 + CONFIDENCE) / 2, len(differences) - 1) * differences.sem()
+    reach = student_quantile(len(differences) - 1) * differences.sem()
     return {f"{name}_difference": mean, f"{name}_low": mean - reach, f"{name}_high": mean + reach}
+
+
+def student_quantile(freedom: int) -> float:
+    """The t within which Student's distribution has CONFIDENCE of its mass."""
+    if freedom < 1:
+        return math.nan
+    # With t = sqrt(freedom) * tan(angle), the density is in proportion to cos(angle) ** (freedom - 1).
+    edges = np.linspace(0, math.pi / 2, 100_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
 
 
 def _verdict(row: dict[str, Any], baseline: str) -> str:

@@ -3,89 +3,54 @@
 import torch
 from torch import Tensor
 
-from hf_mhc.kernels.cpu import backward, forward, sinkhorn
-from hf_mhc.kernels.cpu.jobs import Job, count_parts, run
+from hf_mhc.kernels.cpu import backward, forward
+from hf_mhc.kernels.cpu.jobs import Sizes, count_parts, run
+from hf_mhc.kernels.cpu.vectors import LANES, SPAN
+from hf_mhc.kernels.types import Downstream, Formula, Reading, Source, Weights
 
-Maybe = Tensor | None
+DTYPES, DEVICES = (torch.float32, torch.bfloat16), ("cpu",)
 
-
-def read(
-    streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: bool,
-    phi: Maybe, alpha: Maybe, bias: Tensor, phi_res: Maybe, alpha_res: Maybe, bias_res: Maybe,
-    eps: float, iters: int, keep_projection: bool,
-    written: Maybe, hidden: Tensor, gates: Tensor, projection: Maybe,
-) -> None:  # fmt: skip
-    job = _job(
-        streams, gates, unit_sums, earlier=earlier, update=update,
-        phi=phi, alpha=alpha, bias=bias, phi_res=phi_res, alpha_res=alpha_res, bias_res=bias_res,
-        written=written, hidden=hidden, projection=projection,
-    )  # fmt: skip
-    job.eps, job.iters, job.logits = eps, iters, 0 if bias_res is None else bias_res.shape[0]
-    run(forward.read, job)
+_NO_FORMULA = Formula(0.0, 0, False)
+_NO_WEIGHTS, _NO_READING, _NO_DOWNSTREAM = ((None,) * len(kind._fields) for kind in (Weights, Reading, Downstream))
 
 
-def write(streams: Tensor, earlier: Tensor, update: Tensor, unit_sums: bool, written: Tensor) -> None:
-    run(forward.write, _job(streams, earlier, unit_sums, earlier=earlier, update=update, written=written))
+def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> None:
+    run(forward.read, None, _sizes(source, weights.bias_res), formula, *source, *weights, *out)
 
 
-def write_backward(grad: Tensor, gates: Tensor, update: Tensor, grad_update: Tensor, grad_gates: Tensor) -> None:
-    job = _job(
-        grad, gates, False, grad=grad, earlier=gates, update=update, grad_update=grad_update, grad_earlier=grad_gates
-    )
-    run(backward.write_backward, job)
+def write(source: Source, formula: Formula, out: Tensor) -> None:
+    run(forward.write, out, _sizes(source), formula, *source)
 
 
-def gate_gradients(
-    streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: bool,
-    gates: Tensor, grad: Tensor, grad_hidden: Tensor, grad_gates: Tensor,
-) -> None:  # fmt: skip
-    job = _job(
-        streams, gates, unit_sums, earlier=earlier, update=update,
-        grad=grad, grad_hidden=grad_hidden, grad_gates=grad_gates,
-    )  # fmt: skip
-    run(backward.gate_gradients, job)
+def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> None:
+    unused = (*_NO_WEIGHTS, *_NO_READING, *_NO_DOWNSTREAM)
+    run(backward.write_backward, None, _sizes(given), _NO_FORMULA, *given, *unused, None, grad_gates, grad_update)
 
 
-def sinkhorn_backward(logits: Tensor, grad: Tensor, n: int, iters: int, grad_logits: Tensor) -> None:
-    tokens = logits.numel() // (n * n)
-    job = Job(parts=count_parts(tokens, n * n * iters), tokens=tokens, n=n, iters=iters)
-    job.mixing_logits, job.grad, job.grad_logits = logits.data_ptr(), grad.data_ptr(), grad_logits.data_ptr()
-    run(sinkhorn.backward, job)
+def mixing_gradient(source: Source, formula: Formula, grad_mixed: Tensor, out: Tensor) -> None:
+    run(backward.mixing_gradient, out, _sizes(source), formula, *source, *_NO_WEIGHTS, *_NO_READING, None, None, grad_mixed)
 
 
 def read_backward(
-    streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: bool,
-    gates: Tensor, grad: Tensor, grad_hidden: Tensor, phi: Maybe, phi_res: Maybe, grad_projection: Maybe,
-    for_source: bool, for_phi: bool,
-    grad_streams: Maybe, grad_earlier: Maybe, grad_update: Maybe, grad_phi: Maybe,
-) -> None:  # fmt: skip
-    job = _job(
-        streams, gates, unit_sums, earlier=earlier, update=update,
-        grad=grad, grad_hidden=grad_hidden, phi=phi, phi_res=phi_res, grad_projection=grad_projection,
-        grad_streams=grad_streams, grad_earlier=grad_earlier, grad_update=grad_update, grad_phi=grad_phi,
-    )  # fmt: skip
-    job.logits = 0 if phi_res is None else phi_res.shape[0]
-    if grad_phi is None or job.parts == 1:
-        run(backward.read_backward, job)
-        return
-    by_part = grad_phi.new_zeros((job.parts, *grad_phi.shape))
-    job.grad_phi = by_part.data_ptr()
-    run(backward.read_backward, job)
-    torch.sum(by_part, 0, out=grad_phi)
+    source: Source, weights: Weights, formula: Formula, downstream: Downstream, by_source: Source, by_weights: Weights
+) -> None:
+    sizes = _sizes(source, weights.bias_res)
+    rows, pitch = -(-(2 * sizes.n + sizes.logits) // 4) * 4, -(-sizes.width // SPAN) * SPAN
+    by_part = weights.bias.new_empty((sizes.parts, rows, sizes.n * pitch + LANES))
+    run(backward.read_backward, by_part, sizes, formula, *source, *weights, *_NO_READING, *downstream, *by_source, *by_weights)
 
 
-def _job(streams: Tensor, gates: Tensor, unit_sums: bool, **tensors: Maybe) -> Job:
+def _sizes(source: Source, bias_res: Tensor | None = None) -> Sizes:
+    streams, gates, _, second_gates, _ = source
     n, width = streams.shape[-2:]
     tokens = streams.numel() // (n * width)
-    return Job(
-        parts=count_parts(tokens, n * width),
-        tokens=tokens,
-        n=n,
-        width=width,
-        gate_count=gates.shape[-1],
-        is_bf16=streams.dtype == torch.bfloat16,
-        unit_sums=unit_sums,
-        streams=streams.data_ptr(),
-        gates=gates.data_ptr(),
-        **{name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None},
+    return Sizes(
+        count_parts(tokens, n * width),
+        tokens,
+        n,
+        width,
+        streams.dtype is torch.bfloat16,
+        0 if bias_res is None else bias_res.shape[0],
+        0 if gates is None else gates.shape[-1],
+        0 if second_gates is None else second_gates.shape[-1],
     )

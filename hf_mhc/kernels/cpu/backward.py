@@ -1,93 +1,215 @@
 """The backward kernels. Each thread runs one until no part of the job is left."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from hf_mhc.kernels.cpu.algebra import Matrix, add_multiple, combine, dot, dots
-from hf_mhc.kernels.cpu.jobs import Record, claim, helper, matrix
-from hf_mhc.kernels.cpu.tiles import TILE, fetch, fetch_source, mix, mixing_weights, put, reshaped, scratch
+from hf_mhc.kernels.cpu.algebra import NOTHING, add_product, dots
+from hf_mhc.kernels.cpu.compiler import allocating_helper, helper
+from hf_mhc.kernels.cpu.gates import alpha_of, gather, get, set_logits, sigmoid, sinkhorn, sinkhorn_backward
+from hf_mhc.kernels.cpu.jobs import Job, claim, finishes_last
+from hf_mhc.kernels.cpu.memory import Matrix, fetch, matrix, padded, put, scratch
+from hf_mhc.kernels.cpu.tiles import as_hidden, as_streams, flat_rows, load_phi, load_source, next_tile, phi_row, pitch
+from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, element, fma, load, splat, splat_tokens, store, total
 
 
-def write_backward(job: Record) -> None:
-    grad, work = scratch(job.n, job.width), scratch(1, job.width)
-    for _ in range(job.parts):
+class _Token(NamedTuple):
+    """Scratch space for one token."""
+
+    spare: Matrix  # SPAN channels of each stream
+    sums: Matrix  # a vector of partial sums for each stream
+    grad: Matrix  # of the mixed streams
+    offsets: Matrix  # the streams, less their origin
+    by_mix: Matrix
+
+
+@allocating_helper
+def _token_scratch(job: Job) -> _Token:
+    n, row = job.size.n, pitch(job) + LANES
+    return _Token(scratch(n, SPAN), scratch(n, SPAN), scratch(n, row), scratch(n, row), scratch(n, padded(n, 4)))
+
+
+def write_backward(job: Job) -> None:
+    """The source's streams are the gradient of the written ones."""
+    sums, nowhere = scratch(job.size.n, SPAN), matrix(0, 0, 0)
+    for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            fetch(job, grad, job.grad, token)
-            _to_update(job, token, grad, work)
+            _through_write(job, token, nowhere, np.intp(0), sums)
 
 
-def gate_gradients(job: Record) -> None:
-    n, width, out = job.n, job.width, matrix(job.grad_gates, job.tokens, job.gate_count)
-    x, work, weights = scratch(n, width), scratch(n, width), mixing_weights(n)
-    for _ in range(job.parts):
+def mixing_gradient(job: Job) -> None:
+    n, x, work = job.size.n, flat_rows(job, np.intp(1)), _token_scratch(job)
+    for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            fetch_source(job, x, token, weights)
-            fetch(job, work[:1], job.grad_hidden, token)
-            dots(out[token:], np.intp(0), work[:1], x)
-            if job.gate_count > 2 * n:
-                fetch(job, work, job.grad, token)
-                by_mix = matrix(job.grad_gates + 4 * (token * job.gate_count + 2 * n), n, n)
-                for j in range(1, n if job.unit_sums else 0):
-                    add_multiple(x[j], np.float32(-1), x[0])
-                dots(by_mix, np.intp(0), x, work)
-                if job.unit_sums:
-                    by_mix[0] = 0
+            load_source(job, token, x, np.intp(0), work.spare, np.intp(0))
+            _load_grad(job, token, work)
+            _set_by_mix(job, x, np.intp(0), work)
+            for j in range(n):
+                for i in range(n):
+                    matrix(job.out, job.size.tokens * n, n)[token * n + j, i] = work.by_mix[j, i]
 
 
-def read_backward(job: Record) -> None:
-    n, width, size = job.n, job.width, 2 * job.n + job.logits
-    by_projection = matrix(job.grad_projection, job.tokens, size + 1)
-    tile, by_tile, transposed = scratch(TILE, n * width), scratch(TILE, n * width), scratch(size, TILE)
-    row, weights = scratch(1, width), mixing_weights(n)
-    for _ in range(job.parts):
+def read_backward(job: Job) -> None:
+    """`job.out` has room for each part's sums over its tokens: for each logit, a row of `phi` and two numbers."""
+    n, given, is_dynamic = job.size.n, job.downstream, job.weights.phi != 0
+    rows, gate_count = 2 * n + job.size.logits, n * (n + 2) if job.size.logits else 2 * n
+    length, runs_sinkhorn = n * pitch(job), job.formula.iters > 0 and job.size.logits > 0
+    x, by_x, work = flat_rows(job, np.intp(TILE)), flat_rows(job, np.intp(TILE)), _token_scratch(job)
+    phi = flat_rows(job, rows if is_dynamic and job.by_source.streams else 0)
+    projection, logits, grad = scratch(rows + 1, TILE), scratch(rows, TILE), scratch(max(rows + 1, gate_count), TILE)
+    by_rows, sums, factors = scratch(n * n, TILE), scratch(2 * job.formula.iters * n, TILE), scratch(TILE, padded(rows, 4))
+    if len(phi):
+        load_phi(job, phi)
+    for _ in range(job.size.parts):
         part, start, stop = claim(job)
+        if part == job.size.parts:
+            break
+        by_weights = matrix(job.out + 4 * part * padded(rows, 4) * (length + LANES), padded(rows, 4), length + LANES)
+        _clear(by_weights, length * (job.by_weights.phi == 0))
         for first in range(start, stop, TILE):
             count = min(TILE, stop - first)
+            gather(grad, np.intp(0), given.grad_gates, gate_count, first, count)
             for t in range(count):
-                if job.phi:
-                    fetch_source(job, reshaped(tile, t, n, width), first + t, weights)
-                if job.grad_streams:
-                    _through_gates(job, first + t, reshaped(by_tile, t, n, width), weights)
-                    if job.phi:
-                        add_multiple(by_tile[t], by_projection[first + t, size], tile[t])
-            if job.grad_phi:
-                for k in range(size):
+                load_source(job, first + t, x, t, work.spare, np.intp(0))
+                _load_grad(job, first + t, work)
+                _through_gates(job, first + t, x, by_x, t, grad, work)
+                if runs_sinkhorn:
+                    _set_by_mix(job, x, t, work)
+                    for entry in range(n * n):
+                        grad[2 * n + entry, t] += work.by_mix[entry // n, entry % n]
+            if is_dynamic:
+                gather(projection, np.intp(0), given.projection, rows + 1, first, count)
+            set_logits(job, projection, logits)
+            if runs_sinkhorn:
+                sinkhorn(job, logits, by_rows, sums)
+                sinkhorn_backward(job, logits, by_rows, sums, grad)
+            elif job.size.logits:
+                gather(grad, 2 * n, given.grad_logits, job.size.logits, first, count)
+            _through_logits(job, projection, logits, grad, by_weights)
+            if job.by_weights.phi:
+                for k in range(rows):
                     for t in range(count):
-                        transposed[k, t] = by_projection[first + t, k]
-                # Each part sums into a matrix of its own.
-                by_phi = matrix(job.grad_phi + 4 * part * size * n * width, size, n * width)
-                combine(by_phi, transposed, np.intp(0), tile[:count], np.bool_(True))
-            if not job.grad_streams:
-                continue
-            if job.phi:
-                rows, factors = by_tile[:count], by_projection[first:]
-                combine(rows, factors, np.intp(0), matrix(job.phi, 2 * n, n * width), np.bool_(True))
-                combine(rows, factors, 2 * n, matrix(job.phi_res, job.logits, n * width), np.bool_(True))
-            for t in range(count):
-                put(job, job.grad_streams, first + t, by_tile[t : t + 1])
-                if job.update:
-                    _to_update(job, first + t, reshaped(by_tile, t, n, width), row)
+                        factors[t, k] = grad[k, t]
+                add_product(by_weights, rows, factors, x, count, length, next_tile(job, job.source.streams, first))
+            if len(phi):
+                add_product(by_x, count, grad, phi, rows, length, next_tile(job, given.grad_mixed, first))
+            for t in range(count if job.by_source.streams else 0):
+                _put_by_streams(job, first + t, x, by_x, t, grad[rows, t])
+                if job.source.update:
+                    _through_write(job, first + t, by_x, t, work.sums)
+        if finishes_last(job):
+            _sum_parts(job, rows, length)
 
 
 @helper
-def _through_gates(job: Record, token: int, out: Matrix, weights: Matrix) -> None:
-    """`M @ grad + outer(pre, grad_hidden)`."""
-    n, gates = job.n, matrix(job.gates, job.tokens, job.gate_count)[token]
-    for j in range(n):
-        weights[j, n] = gates[j]
-        for i in range(job.gate_count // n - 2):
-            weights[j, i] = gates[2 * n + j * n + i]
-    no = np.int64(0)
-    mix(job, out, no, job.grad, job.grad_hidden, token, weights, no, no)
+def _clear(values: Matrix, first: int) -> None:
+    for row in range(len(values)):
+        for c in range(first, values.shape[1]):
+            values[row, c] = 0
 
 
 @helper
-def _to_update(job: Record, token: int, grad: Matrix, row: Matrix) -> None:
-    """From the gradient of one token's written streams, those of its update and its `post`."""
-    n, by_gates = job.n, matrix(job.grad_earlier, job.tokens, job.gate_count)[token]
-    fetch(job, row, job.update, token)
+def _load_grad(job: Job, token: int, work: _Token) -> None:
+    grad, n = as_streams(job, job.downstream.grad_mixed), job.size.n
     for i in range(n):
-        by_gates[n + i] = dot(grad[i], row[0])
-    combine(row, matrix(job.earlier, job.tokens, job.gate_count)[token:], n, grad, np.bool_(False))
-    put(job, job.grad_update, token, row)
+        for c in range(0, job.size.width, SPAN):
+            store(work.grad, i, c, fetch(grad, token * n + i, c))
+
+
+@helper
+def _set_by_mix(job: Job, x: Matrix, t: int, work: _Token) -> None:
+    for c in range(0, job.size.width, SPAN):
+        origin = load(x, t, c) if job.formula.unit_sums else splat(0)
+        for j in range(job.size.n):
+            store(work.offsets, j, c, load(x, t, j * pitch(job) + c) - origin)
+    dots(work.by_mix, work.grad, job.size.n, work.offsets, job.size.n, pitch(job), NOTHING)
+
+
+@helper
+def _through_gates(job: Job, token: int, x: Matrix, by_x: Matrix, t: int, grad: Matrix, work: _Token) -> None:
+    """Set `by_x[t]` to what reaches the streams past the gates, and add the gradient of `pre` to `grad`."""
+    n, grad_hidden = job.size.n, as_hidden(job, job.downstream.grad_hidden)
+    kinds = n + 2 if job.size.logits else 2
+    gates = matrix(job.downstream.gates + 4 * token * kinds * n, kinds, n)
+    for j in range(n):
+        by_pre = splat(0)
+        for c in range(0, job.size.width, SPAN):
+            incoming = fetch(grad_hidden, token, c)
+            by_pre = fma(incoming, load(x, t, j * pitch(job) + c), by_pre)
+            values = fma(element(gates, 0, j), incoming, splat(0) if kinds > 2 else load(work.grad, j, c))
+            for i in range(kinds - 2):
+                values = fma(element(gates, 2 + j, i), load(work.grad, i, c), values)
+            store(by_x, t, j * pitch(job) + c, values)
+        grad[j, t] += total(by_pre)
+
+
+@helper
+def _through_logits(job: Job, projection: Matrix, logits: Matrix, grad: Matrix, by_weights: Matrix) -> None:
+    """Take `grad` on to `phi @ vec(X)`. Its last row becomes the multiple of X that comes through the RMS."""
+    n, rows, length = job.size.n, 2 * job.size.n + job.size.logits, job.size.n * pitch(job)
+    inverse_rms, through_rms = get(projection, rows), splat_tokens(0)
+    for k in range(rows):
+        by_logit = get(grad, k)
+        if k < 2 * n:
+            share = sigmoid(get(logits, k))
+            by_logit = by_logit * share * (1.0 - share) * (job.formula.post_scale if k >= n else 1 - job.formula.reads_whole)
+        by_alpha = by_logit * get(projection, k)
+        by_weights[k, length] += total(by_logit)
+        by_weights[k, length + 1] += total(by_alpha)
+        through_rms = fma(alpha_of(job, k), by_alpha, through_rms)
+        store(grad, k, 0, by_logit * inverse_rms * alpha_of(job, k))
+    store(grad, rows, 0, through_rms * inverse_rms * inverse_rms / (-n * job.size.width))
+
+
+@helper
+def _put_by_streams(job: Job, token: int, x: Matrix, by_x: Matrix, t: int, through_rms: np.float32) -> None:
+    out, n = as_streams(job, job.by_source.streams), job.size.n
+    for j in range(n):
+        for c in range(0, job.size.width, SPAN):
+            values = fma(through_rms, load(x, t, j * pitch(job) + c), load(by_x, t, j * pitch(job) + c))
+            store(by_x, t, j * pitch(job) + c, values)
+            put(out, token * n + j, c, values)
+
+
+@helper
+def _through_write(job: Job, token: int, by_x: Matrix, t: int, sums: Matrix) -> None:
+    """The gradients of a write's update and `post`. That of its result is in `by_x`, or else the source's streams."""
+    n, count = job.size.n, job.size.gate_count
+    gates, by_gates = matrix(job.source.gates + 4 * token * count, 2, n), matrix(job.by_source.gates, job.size.tokens, count)
+    for i in range(n):
+        store(sums, i, 0, splat(0))
+    for c in range(0, job.size.width, SPAN):
+        update, by_update = fetch(as_hidden(job, job.source.update), token, c), splat(0)
+        for i in range(n):
+            grad = load(by_x, t, i * pitch(job) + c) if len(by_x) else fetch(as_streams(job, job.source.streams), token * n + i, c)
+            by_update = fma(element(gates, 1, i), grad, by_update)
+            store(sums, i, 0, fma(grad, update, load(sums, i, 0)))
+        put(as_hidden(job, job.by_source.update), token, c, by_update)
+    for k in range(count):
+        by_gates[token, k] = total(load(sums, k - n, 0)) if n <= k < 2 * n else 0
+
+
+@helper
+def _sum_parts(job: Job, rows: int, length: int) -> None:
+    """In their order, so that a run repeats to the bit."""
+    n, out, height = job.size.n, job.by_weights, padded(rows, 4)
+    parts = matrix(job.out, job.size.parts * height, length + LANES)
+    for k in range(rows):
+        for j in range(n if out.phi else 0):
+            for c in range(0, job.size.width, SPAN):
+                values = splat(0)
+                for part in range(job.size.parts):
+                    values = values + load(parts, part * height + k, j * pitch(job) + c)
+                put(phi_row(job, out, k), j, c, values)
+        bias = matrix(out.bias + 4 * k if k < 2 * n else out.bias_res + 4 * (k - 2 * n), 1, 1)
+        bias[0, 0] = 0
+        for part in range(job.size.parts):
+            bias[0, 0] += parts[part * height + k, length]
+        if out.alpha:
+            alpha = matrix(out.alpha + 4 * (k // n) if k < 2 * n else out.alpha_res, 1, 1)
+            if k == 0 or k == n or k == 2 * n:
+                alpha[0, 0] = 0
+            for part in range(job.size.parts):
+                alpha[0, 0] += parts[part * height + k, length + 1]

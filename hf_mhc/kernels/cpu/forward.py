@@ -2,63 +2,97 @@
 
 import numpy as np
 
-from hf_mhc.kernels.cpu.algebra import Matrix, combine, dot, dots
-from hf_mhc.kernels.cpu.jobs import Record, claim, helper, matrix
-from hf_mhc.kernels.cpu.sinkhorn import normalise_gates
-from hf_mhc.kernels.cpu.tiles import TILE, fetch_source, mixing_weights, put, reshaped, scratch
-from hf_mhc.kernels.cpu.vectors import SPAN
+from hf_mhc.kernels.cpu.algebra import dots
+from hf_mhc.kernels.cpu.compiler import helper
+from hf_mhc.kernels.cpu.gates import get, scatter, set_logits, sigmoid, sinkhorn
+from hf_mhc.kernels.cpu.jobs import Job, claim
+from hf_mhc.kernels.cpu.memory import Matrix, fetch, put, scratch
+from hf_mhc.kernels.cpu.tiles import as_hidden, flat_rows, load_phi, load_source, next_tile, phi_row, pitch
+from hf_mhc.kernels.cpu.vectors import SPAN, TILE, element, fma, load, root, splat, splat_tokens, store, total
+
+_FEW = 4  # For fewer tokens, `phi` is used where it lies.
 
 
-def write(job: Record) -> None:
-    nowhere, weights = matrix(0, 0, 0), mixing_weights(job.n)
-    for _ in range(job.parts):
+def write(job: Job) -> None:
+    x, spare = scratch(1, job.size.n * SPAN), scratch(job.size.n, SPAN)
+    for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            fetch_source(job, nowhere, token, weights)
+            load_source(job, token, x, np.intp(0), spare, job.out)
 
 
-def read(job: Record) -> None:
-    n, width, gates = job.n, job.width, matrix(job.gates, job.tokens, job.gate_count)
-    tile, raw = scratch(min(TILE, job.tokens), n * width), scratch(min(TILE, job.tokens), 2 * n + job.logits)
-    row, weights = scratch(1, width), mixing_weights(n)
-    for _ in range(job.parts):
+def read(job: Job) -> None:
+    n, rows = job.size.n, 2 * job.size.n + job.size.logits
+    gate_count, packs_phi = n * (n + 2) if job.size.logits else 2 * n, job.weights.phi and job.size.tokens >= _FEW
+    x, phi, spare = flat_rows(job, min(TILE, job.size.tokens)), flat_rows(job, rows if packs_phi else 0), scratch(n, SPAN)
+    projection, gates = scratch(rows + 1, TILE), scratch(max(rows, gate_count), TILE)
+    by_rows, sums = scratch(n * n, TILE), scratch(n, TILE)
+    if packs_phi:
+        load_phi(job, phi)
+    for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for first in range(start, stop, TILE):
             count = min(TILE, stop - first)
             for t in range(count):
-                fetch_source(job, reshaped(tile, t, n, width), first + t, weights)
-            if job.phi:
-                dots(raw, np.intp(0), tile[:count], matrix(job.phi, 2 * n, n * width))
-                dots(raw, 2 * n, tile[:count], matrix(job.phi_res, job.logits, n * width))
-            for t in range(count):
-                _set_gates(job, first + t, tile[t], raw[t])
-                combine(row, gates[first + t :], np.intp(0), reshaped(tile, t, n, width), np.bool_(False))
-                put(job, job.hidden, first + t, row)
-        if job.iters and job.logits:
-            normalise_gates(job, start, stop, scratch(n * n, SPAN), scratch(n, SPAN))
+                load_source(job, first + t, x, t, spare, job.out)
+            if packs_phi:
+                dots(projection, x, count, phi, rows, n * pitch(job), next_tile(job, job.source.streams, first))
+            elif job.weights.phi:
+                _project_few(job, projection, x, count)
+            if job.weights.phi:
+                _normalise(job, projection, x, count)
+            if job.reading.projection:
+                scatter(job.reading.projection, rows + 1, first, count, projection)
+            set_logits(job, projection, gates)
+            _squash(job, gates)
+            if job.formula.iters and job.size.logits:
+                sinkhorn(job, gates, by_rows, sums)
+            scatter(job.reading.gates, gate_count, first, count, gates)
+            _put_hidden(job, gates, x, first, count)
 
 
 @helper
-def _set_gates(job: Record, token: int, flat: Matrix, z: Matrix) -> None:
-    """From the token's raw projection in `z`: `pre`, `post`, and for Sinkhorn the mixing logits."""
-    n, gates = job.n, matrix(job.gates, job.tokens, job.gate_count)[token]
-    if job.phi:
-        inverse_rms = np.float32(1 / np.sqrt(dot(flat, flat) / len(flat) + job.eps))
-        for k in range(len(z)):
-            z[k] *= inverse_rms
-        if job.projection:
-            kept = matrix(job.projection, job.tokens, len(z) + 1)[token]
-            for k in range(len(z)):
-                kept[k] = z[k]
-            kept[len(z)] = inverse_rms
-        for k in range(len(z)):
-            z[k] *= matrix(job.alpha, 1, 2)[0, k // n] if k < 2 * n else matrix(job.alpha_res, 1, 1)[0, 0]
-    else:
-        z[:] = 0
-    bias, bias_res = matrix(job.bias, 1, 2 * n)[0], matrix(job.bias_res, 1, job.logits)[0]
-    for k in range(2 * n):
-        gates[k] = np.float32(1 + k // n) / (np.float32(1) + np.exp(-(z[k] + bias[k])))
-    if n == 1:
-        gates[0] = 1
-    for k in range(job.gate_count - 2 * n):
-        gates[2 * n + k] = z[2 * n + k] + bias_res[k] if job.iters else 0
+def _project_few(job: Job, projection: Matrix, x: Matrix, count: int) -> None:
+    for k in range(2 * job.size.n + job.size.logits):
+        phi = phi_row(job, job.weights, k)
+        for t in range(count):
+            sums = splat(0)
+            for j in range(job.size.n):
+                for c in range(0, job.size.width, SPAN):
+                    sums = fma(fetch(phi, j, c), load(x, t, j * pitch(job) + c), sums)
+            projection[k, t] = total(sums)
+
+
+@helper
+def _normalise(job: Job, projection: Matrix, x: Matrix, count: int) -> None:
+    """Divide by the RMS, whose inverse goes into the last row."""
+    n, last = job.size.n, 2 * job.size.n + job.size.logits
+    store(projection, last, 0, splat_tokens(1))
+    for t in range(count):
+        squares = splat(0)
+        for c in range(0, n * pitch(job), SPAN):
+            squares = fma(load(x, t, c), load(x, t, c), squares)
+        projection[last, t] = total(squares)
+    inverse_rms = 1.0 / root(get(projection, last) / (n * job.size.width) + job.formula.eps)
+    store(projection, last, 0, inverse_rms)
+    for k in range(last):
+        store(projection, k, 0, get(projection, k) * inverse_rms)
+
+
+@helper
+def _squash(job: Job, gates: Matrix) -> None:
+    n, formula = job.size.n, job.formula
+    for j in range(n):
+        store(gates, j, 0, splat_tokens(1) if formula.reads_whole else sigmoid(get(gates, j)) + formula.pre_eps)
+        store(gates, n + j, 0, fma(formula.post_scale, sigmoid(get(gates, n + j)), formula.post_eps))
+
+
+@helper
+def _put_hidden(job: Job, gates: Matrix, x: Matrix, first: int, count: int) -> None:
+    hidden = as_hidden(job, job.reading.hidden)
+    for t in range(count):
+        for c in range(0, job.size.width, SPAN):
+            values = splat(0)
+            for j in range(job.size.n):
+                values = fma(element(gates, j, t), load(x, t, j * pitch(job) + c), values)
+            put(hidden, first + t, c, values)

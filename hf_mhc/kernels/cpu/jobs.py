@@ -1,112 +1,119 @@
-"""Compile kernels, and run them on PyTorch's own threads.
+"""A kernel's arguments, and how it runs on PyTorch's own threads.
 
 Numba's thread pool would compete with PyTorch's, which spins between operations, and it does not survive a fork.
 """
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from hf_mhc.kernels.cpu.vectors import Typed
+from hf_mhc._upstream.torch import shared_library
+from hf_mhc.kernels.cpu.compiler import compile_kernel, helper
+from hf_mhc.kernels.cpu.vectors import TILE, Builder, Typed, Value, emitted
+from hf_mhc.kernels.types import Downstream, Formula, Reading, Source, Weights
 
-Record = Any  # A Job, as compiled code sees it.
 
-_SIZES = "parts tokens n width logits gate_count iters is_bf16 unit_sums"
-_TENSORS = (
-    "streams earlier update phi alpha bias phi_res alpha_res bias_res written hidden gates projection mixing_logits "
-    "grad grad_hidden grad_gates grad_projection grad_logits grad_streams grad_earlier grad_update grad_phi"
-)
+class Sizes(NamedTuple):
+    parts: int  # The tokens are split into this many, one for each thread.
+    tokens: int
+    n: int
+    width: int
+    is_bf16: bool
+    logits: int = 0  # of the mixing matrix
+    gate_count: int = 0  # of the source's first write
+    second_gate_count: int = 0
+
+
+def _record(kind: Any) -> np.dtype:
+    return np.dtype([(name, "f8" if hint is float else "i8") for name, hint in kind.__annotations__.items()])
+
+
+# A tensor is its address, or 0 if it is absent. A kernel gets as many of these sections as it uses.
+_SECTIONS = {
+    "size": Sizes,
+    "formula": Formula,
+    "source": Source,
+    "weights": Weights,
+    "reading": Reading,
+    "downstream": Downstream,
+    "by_source": Source,
+    "by_weights": Weights,
+}
+_COUNTERS = ("claimed", "finished", "out")
+_JOB = np.dtype([*((name, "i8") for name in _COUNTERS), *((name, _record(kind)) for name, kind in _SECTIONS.items())])
+_CODES = "qqq" + "".join("d" if hint is float else "q" for kind in _SECTIONS.values() for hint in kind.__annotations__.values())
+Job = Any  # A record of that dtype, as compiled code sees it.
+Kernel = Callable[[Job], None]
+
 _LEAST_VALUES_A_THREAD = 1 << 15
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
-
-class Job(ctypes.Structure):
-    """A kernel's arguments. A tensor is its address, or 0 if it is absent. The tokens are split into `parts`."""
-
-    _fields_ = [
-        ("claimed", ctypes.c_int64),
-        ("eps", ctypes.c_double),
-        *((name, ctypes.c_int64) for name in f"{_SIZES} {_TENSORS}".split()),
-    ]
-
-
-_JOB = numba.from_dtype(np.dtype(Job))
-
-allocating_helper = numba.njit(**_OPTIONS)
-# Without Numba's runtime, a slice costs no reference count.
-helper = numba.njit(_nrt=False, **_OPTIONS)
-# For what is small, or returns a view, which a function without the runtime cannot.
-inlined = numba.njit(inline="always", **_OPTIONS)
-# For sums that may be taken in any order, and so in vectors.
-summing_helper = numba.njit(_nrt=False, fastmath={"reassoc", "contract"}, **_OPTIONS)
-
-_in_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_in_parallel = getattr(shared_library(), "GOMP_parallel", None)
 if _in_parallel is not None:
-    _in_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    _in_parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
     _in_parallel.restype = None
 
 
 def count_parts(tokens: int, values_a_token: int) -> int:
     """How many threads to use. It is 1 where PyTorch has no OpenMP runtime to share."""
-    worthwhile = min(tokens, tokens * values_a_token // _LEAST_VALUES_A_THREAD)
+    worthwhile = min(tokens // TILE, tokens * values_a_token // _LEAST_VALUES_A_THREAD)
     return min(torch.get_num_threads(), worthwhile) if worthwhile > 1 and _in_parallel else 1
 
 
-def run(kernel: Callable[[Record], None], job: Job) -> None:
-    function = compiled(kernel)
-    if job.parts == 1:
-        function(ctypes.addressof(job))
+def run(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None) -> None:
+    """The tensors are the fields of the sections from `source` on."""
+    function, pack = _prepared(kernel, len(tensors))
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    # Threads count in the job, so each call packs its own.
+    job = pack(0, 0, 0 if out is None else out.data_ptr(), *sizes, *formula, *addresses)
+    if sizes.parts == 1:
+        function(job)
     else:
-        _in_parallel(function, ctypes.addressof(job), job.parts, 0)  # type: ignore[misc]
+        _in_parallel(function, job, sizes.parts, 0)  # type: ignore[misc]
 
 
 @functools.cache
-def compiled(kernel: Callable[[Record], None]) -> Any:
-    build = functools.partial(numba.cfunc, types.void(_JOB), error_model="numpy")
-    try:
-        function = build(cache=True)(kernel)
-    except (RuntimeError, OSError):  # No folder for the cache is writable, or the disk is full.
-        function = build()(kernel)
-    call: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function.address)
-    call.owner = function
-    return call
+def _prepared(kernel: Kernel, tensors: int) -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
+    used = len(_COUNTERS) + len(Sizes._fields) + len(Formula._fields) + tensors
+    layout = struct.Struct(f"{_CODES[:used]}{_JOB.itemsize - 8 * used}x")
+    return compile_kernel(kernel, numba.from_dtype(_JOB)), layout.pack
 
 
-@intrinsic
-def _count_claim(typing: Any, job: Any) -> Typed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        counter = context.get_value_type(types.int64)
-        return builder.atomic_rmw("add", builder.bitcast(args[0], counter.as_pointer()), counter(1), "monotonic")
+def _counter(index: int) -> Any:
+    def emit(builder: Builder, job: Value) -> Value:
+        number = ir.IntType(64)
+        place = builder.gep(builder.bitcast(job, number.as_pointer()), [number(index)])
+        return builder.atomic_rmw("add", place, number(1), "acq_rel")
 
-    return types.int64(job), emit
+    def count(typing: Any, job: types.Record) -> Typed:
+        return emitted(types.int64(job), emit)
+
+    return intrinsic(count)
+
+
+_count_claim, _count_finish = _counter(0), _counter(1)
 
 
 @helper
-def claim(job: Record) -> tuple[int, int, int]:
+def claim(job: Job) -> tuple[int, int, int]:
     """The next part that no thread has taken, and its range of tokens, which is empty once all are taken.
 
     Results do not depend on which thread takes which part.
     """
-    part = min(_count_claim(job), job.parts)
-    return part, job.tokens * part // job.parts, min(job.tokens * (part + 1) // job.parts, job.tokens)
+    parts, tokens = job.size.parts, job.size.tokens
+    part = min(_count_claim(job), parts)
+    return part, tokens * part // parts, min(tokens * (part + 1) // parts, tokens)
 
 
-@intrinsic
-def matrix(typing: Any, address: Any, rows: Any, columns: Any) -> Typed:
-    """A view of fp32 memory. Numba's own `carray` needs its runtime."""
-    kind = types.Array(types.float32, 2, "C")
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        array, size = context.make_array(kind)(context, builder), args[2].type(4)
-        data, strides = builder.inttoptr(args[0], array.data.type), [builder.mul(args[2], size), size]
-        context.populate_array(array, data=data, shape=args[1:], strides=strides, itemsize=size, meminfo=None)
-        return array._getvalue()
-
-    return kind(types.int64, types.intp, types.intp), emit
+@helper
+def finishes_last(job: Job) -> bool:
+    """Call it once for each part, when that is done."""
+    return _count_finish(job) == job.size.parts - 1

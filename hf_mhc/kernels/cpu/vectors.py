@@ -1,10 +1,12 @@
 """Explicit SIMD for Numba, which cannot keep a block of sums in registers by itself.
 
-A `Pack` is GROUP registers of LANES floats. Its sizes let four packs of sums, and their operands, fit the registers.
+A `Vector` holds a fixed number of floats, which LLVM spreads over registers. SPAN values are GROUP registers, so that
+four vectors of sums and their operands fit. A vector of TILE values holds one value of each token in a tile.
 """
 
+import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import binding, ir
@@ -14,128 +16,193 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES, GROUP = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
-SPAN = LANES * GROUP
+SPAN, TILE = LANES * GROUP, 16
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-REGISTER = ir.VectorType(_FLOAT, LANES)
-
-
-class Pack(types.Type):
-    def __init__(self) -> None:
-        super().__init__("hf_mhc.Pack")
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+Builder, Value = ir.IRBuilder, ir.Value
+Typed = tuple[types.Type, Callable[..., Value | None]]
 
 
-@register_model(Pack)
-class _PackModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Pack) -> None:
-        super().__init__(manager, kind, ir.ArrayType(REGISTER, GROUP))
+class Vector(types.Type):
+    def __init__(self, length: int) -> None:
+        self.length, self.llvm = length, ir.VectorType(FLOAT, length)
+        super().__init__(f"hf_mhc.Vector{length}")
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return Vector, (self.length,)
 
 
-PACK = Pack()
-Typed = tuple[Any, Callable[..., Any]]
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, kind.llvm)
 
 
-def as_pack(builder: Any, registers: Iterable[Any]) -> Any:
-    return cgutils.pack_array(builder, list(registers))
+WIDE, BY_TOKEN = Vector(SPAN), Vector(TILE)
 
 
-def registers_of(builder: Any, pack: Any) -> list[Any]:
-    return cgutils.unpack_tuple(builder, pack, GROUP)
+def emitted(signature: types.Type, emit: Callable[..., Value | None]) -> Typed:
+    """For an intrinsic whose code needs only the builder and the arguments."""
+    return signature, lambda context, builder, _, args: emit(builder, *args)
 
 
-def _pointers(context: Any, builder: Any, kind: Any, args: Any, down: int, across: int) -> list[Any]:
-    """Where the registers of a pack lie in a matrix. Rows past the end repeat the last."""
-    array = context.make_array(kind)(context, builder, args[0])
-    rows, columns = cgutils.unpack_tuple(builder, array.shape, 2)
-    row, column, last = args[1], args[2], builder.sub(rows, rows.type(1))
-    pointers = []
-    for index in range(GROUP):
-        at = builder.add(row, row.type(index * down))
-        at = builder.select(builder.icmp_signed("<", at, last), at, last) if down else at
-        offset = builder.add(builder.mul(at, columns), builder.add(column, column.type(index * across)))
-        pointers.append(builder.bitcast(builder.gep(array.data, [offset]), REGISTER.as_pointer()))
-    return pointers
+def call(builder: Builder, name: str, result: ir.Type, *args: Value, **flags: Any) -> Value:
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
+    return builder.call(function, args, **flags)
 
 
-def _loader(down: int, across: int) -> Any:
-    def load(typing: Any, matrix: Any, row: Any, column: Any) -> Typed:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            pointers = _pointers(context, builder, matrix, args, down, across)
-            return as_pack(builder, (builder.load(pointer, align=4, typ=REGISTER) for pointer in pointers))
+def shuffle(builder: Builder, first: Value, second: Value, order: Sequence[int]) -> Value:
+    return builder.shuffle_vector(first, second, ir.VectorType(INT, len(order))(list(order)))
 
-        return PACK(matrix, types.intp, types.intp), emit
 
-    return intrinsic(load)
+def repeat(builder: Builder, value: Value, length: int) -> Value:
+    if isinstance(value.type, ir.VectorType):
+        return value
+    first = builder.insert_element(ir.VectorType(value.type, length)(ir.Undefined), value, INT(0))
+    return shuffle(builder, first, first, [0] * length)
+
+
+def _joined(builder: Builder, parts: list[Value]) -> Value:
+    while len(parts) > 1:
+        order = range(2 * parts[0].type.count)
+        parts = [shuffle(builder, first, second, order) for first, second in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _pointer(builder: Builder, matrix: Value, row: Value, column: Value, length: int, down: int = 0) -> Value:
+    # An array is (meminfo, parent, size, itemsize, data, shape, strides).
+    data, columns = builder.extract_value(matrix, 4), builder.extract_value(matrix, [5, 1])
+    offset = builder.add(builder.mul(builder.add(row, row.type(down)), columns), column)
+    return builder.bitcast(builder.gep(data, [offset]), ir.VectorType(FLOAT, length).as_pointer())
+
+
+def _loader(kind: Vector, downs: Sequence[int]) -> Any:
+    length = kind.length // len(downs)
+
+    def emit(builder: Builder, *place: Value) -> Value:
+        pointers = [_pointer(builder, *place, length, down) for down in downs]  # type: ignore[call-arg]
+        return _joined(builder, [builder.load(each, align=4, typ=ir.VectorType(FLOAT, length)) for each in pointers])
+
+    return intrinsic(lambda typing, matrix, row, column: emitted(kind(matrix, types.intp, types.intp), emit))
 
 
 # All take (matrix, row, column), and the matrix must be C-contiguous.
-load = _loader(0, LANES)  # SPAN values of a row
-load_down = _loader(1, 0)  # LANES values of GROUP rows
-load_repeated = _loader(0, 0)  # LANES values of a row, in every register
+load = _loader(WIDE, [0])  # SPAN values of a row
+load_down = _loader(WIDE, range(GROUP))  # LANES values of each of GROUP rows
+load_repeated = _loader(WIDE, [0] * GROUP)  # LANES values of a row, GROUP times
+load_tokens = _loader(BY_TOKEN, [0])
 
 
 @intrinsic
-def store(typing: Any, matrix: Any, row: Any, column: Any, pack: Any) -> Typed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = _pointers(context, builder, matrix, args, 0, LANES)
-        for pointer, register in zip(pointers, registers_of(builder, args[3]), strict=True):
-            builder.store(register, pointer, align=4)
+def element(typing: Any, matrix: types.Array, row: types.Integer, column: types.Integer) -> Typed:
+    """`matrix[row, column]`, without the test for a negative index."""
 
-    return types.void(matrix, types.intp, types.intp, PACK), emit
+    def emit(builder: Builder, *place: Value) -> Value:
+        return builder.load(builder.bitcast(_pointer(builder, *place, 1), FLOAT.as_pointer()), typ=FLOAT)  # type: ignore[call-arg]
 
-
-@intrinsic
-def splat(typing: Any, value: Any) -> Typed:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(REGISTER(ir.Undefined), args[0], _INT(0))
-        return as_pack(builder, [builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))] * GROUP)
-
-    return PACK(types.float32), emit
+    return emitted(types.float32(matrix, types.intp, types.intp), emit)
 
 
 @intrinsic
-def fma(typing: Any, a: Any, b: Any, c: Any) -> Typed:
+def store(typing: Any, matrix: types.Array, row: types.Integer, column: types.Integer, vector: Vector) -> Typed:
+    def emit(builder: Builder, matrix: Value, row: Value, column: Value, value: Value) -> None:
+        builder.store(value, _pointer(builder, matrix, row, column, vector.length), align=4)
+
+    return emitted(types.void(matrix, types.intp, types.intp, vector), emit)
+
+
+def _splatter(kind: Vector) -> Any:
+    return intrinsic(lambda typing, value: emitted(kind(types.float32), lambda b, x: repeat(b, x, kind.length)))
+
+
+splat, splat_tokens = _splatter(WIDE), _splatter(BY_TOKEN)
+
+
+def _elementwise(operands: Sequence[types.Type], emit: Callable[..., Value]) -> Typed:
+    """Numbers among the operands are repeated."""
+    kind = next(each for each in operands if isinstance(each, Vector))
+    signature = kind(*(each if isinstance(each, Vector) else types.float32 for each in operands))
+    return emitted(signature, lambda builder, *args: emit(builder, *(repeat(builder, x, kind.length) for x in args)))
+
+
+def _fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
+    return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+@intrinsic
+def fma(typing: Any, a: types.Type, b: types.Type, c: types.Type) -> Typed:
     """`a * b + c`."""
+    return _elementwise((a, b, c), _fma)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(REGISTER, [REGISTER] * 3)
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
-        operands = zip(*(registers_of(builder, pack) for pack in args), strict=True)
-        return as_pack(builder, (builder.call(function, each) for each in operands))
 
-    return PACK(PACK, PACK, PACK), emit
+@intrinsic
+def maximum(typing: Any, a: types.Type, b: types.Type) -> Typed:
+    return _elementwise((a, b), lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
+
+
+@intrinsic
+def root(typing: Any, a: Vector) -> Typed:
+    return _elementwise((a,), lambda builder, x: call(builder, f"llvm.sqrt.v{a.length}f32", x.type, x))
+
+
+@intrinsic
+def exp(typing: Any, a: Vector) -> Typed:
+    """`2^k * exp(r)` with a small r. It is 0 below -80, so that nothing is denormal, and stops rising at 80."""
+
+    def emit(builder: Builder, given: Value) -> Value:
+        floats, words = given.type, ir.VectorType(INT, a.length)
+        x = builder.select(builder.fcmp_ordered(">", given, floats(80.0)), floats(80.0), given)
+        # Adding 1.5 * 2^23 rounds to a whole number, which ends up in the low bits.
+        shifted = _fma(builder, x, floats(1 / math.log(2)), floats(12582912.0))
+        k = builder.fsub(shifted, floats(12582912.0))
+        r = _fma(builder, k, floats(0.693359375 - math.log(2)), _fma(builder, k, floats(-0.693359375), x))
+        series = floats(1 / math.factorial(7))
+        for power in range(6, -1, -1):
+            series = _fma(builder, series, r, floats(1 / math.factorial(power)))
+        scale = builder.shl(builder.add(builder.bitcast(shifted, words), words(127)), words(23))
+        result = builder.fmul(series, builder.bitcast(scale, floats))
+        return builder.select(builder.fcmp_ordered("<", given, floats(-80.0)), floats(0.0), result)
+
+    return _elementwise((a,), emit)
+
+
+@intrinsic
+def total(typing: Any, vector: Vector) -> Typed:
+    def emit(builder: Builder, value: Value) -> Value:
+        name = f"llvm.vector.reduce.fadd.v{vector.length}f32"
+        return call(builder, name, FLOAT, FLOAT(-0.0), value, fastmath=("reassoc",))
+
+    return emitted(types.float32(vector), emit)
+
+
+@intrinsic
+def add_totals(typing: Any, matrix: types.Array, row: types.Integer, column: types.Integer, sums: types.UniTuple) -> Typed:
+    """`matrix[row + g, column + i] += sum(register g of sums[i])`, for four vectors of sums."""
+
+    def emit(builder: Builder, matrix: Value, row: Value, column: Value, four: Value) -> None:
+        vectors = cgutils.unpack_tuple(builder, four, 4)
+        parts = [shuffle(builder, v, v, range(g * LANES, (g + 1) * LANES)) for g in range(GROUP) for v in vectors]
+        # Each step halves what is left of each sum, and packs the halves of two registers into one.
+        left = LANES
+        while left > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            low = [start + at for start in range(0, 2 * LANES, left) for at in range(left // 2)]
+            high = [at + left // 2 for at in low]
+            parts = [builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high)) for pair in pairs]
+            left //= 2
+        for g in range(GROUP):
+            place, own = _pointer(builder, matrix, row, column, 4, g), shuffle(builder, parts[0], parts[0], range(4 * g, 4 * g + 4))
+            builder.store(builder.fadd(builder.load(place, align=4, typ=own.type), own), place, align=4)
+
+    return emitted(types.void(matrix, types.intp, types.intp, sums), emit)
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
-    @intrinsic
-    def apply(typing: Any, a: Any, b: Any) -> Typed:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return as_pack(builder, map(getattr(builder, instruction), *(registers_of(builder, pack) for pack in args)))
-
-        return PACK(PACK, PACK), emit
-
-    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == PACK else None)
+    apply = intrinsic(lambda typing, a, b: _elementwise((a, b), lambda builder, x, y: getattr(builder, instruction)(x, y)))
+    overload(symbol)(
+        lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) or isinstance(b, Vector) else None
+    )
 
 
-for _symbol, _instruction in (
-    (operator.add, "fadd"),
-    (operator.sub, "fsub"),
-    (operator.mul, "fmul"),
-    (operator.truediv, "fdiv"),
-):
+for _symbol, _instruction in {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul", operator.truediv: "fdiv"}.items():
     _define_operator(_symbol, _instruction)
-
-
-@intrinsic
-def total(typing: Any, pack: Any) -> Typed:
-    """The sum of each register."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(_FLOAT, [_FLOAT, REGISTER])
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f32")
-        sums = (
-            builder.call(function, [_FLOAT(-0.0), r], fastmath=("reassoc",)) for r in registers_of(builder, args[0])
-        )
-        return as_pack(builder, sums)
-
-    return types.UniTuple(types.float32, GROUP)(PACK), emit

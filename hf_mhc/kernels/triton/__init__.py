@@ -1,144 +1,145 @@
 """The Triton backend. `hf_mhc.kernels.library` describes each function.
 
-Block sizes follow from the shapes alone. There is no autotuning and no host synchronisation, so CUDA graphs work.
+No size depends on a value, and nothing waits for the GPU while a CUDA graph is captured.
 """
 
-from typing import Any
+import itertools
 
 import torch
 import triton
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from hf_mhc.kernels.triton import backward, forward, sinkhorn
+from hf_mhc.kernels.triton import backward, forward, launcher
+from hf_mhc.kernels.triton.launcher import Settings, precision, settings
+from hf_mhc.kernels.triton.tiles import Constants, Shape
+from hf_mhc.kernels.types import Downstream, Formula, Reading, Source, Weights
 
-Maybe = Tensor | None
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DEVICES = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)
 
 _PROGRAMS = 512  # Enough to fill a large GPU. Sums are split into shares until there are this many.
 _MOST_SHARES = 32
-_TILE_VALUES = 4096  # In a tile that takes no matrix product.
-_PHI_VALUES = 4096  # In a block of phi.
 _DOT_SIDE = 16  # The least that tl.dot takes.
+_FEW = 16  # tokens, for which a read is one launch
+_ROW_TOKENS = 8  # in a program that goes along whole rows: one for each warp
+_COUNTERS = 1 << 16
+
+_counters: dict[torch.device, Tensor] = {}
+_counters_taken = itertools.count(0, _FEW)
 
 
-def read(
-    streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: bool,
-    phi: Maybe, alpha: Maybe, bias: Tensor, phi_res: Maybe, alpha_res: Maybe, bias_res: Maybe,
-    eps: float, iters: int, keep_projection: bool,
-    written: Maybe, hidden: Tensor, gates: Tensor, projection: Maybe,
-) -> None:  # fmt: skip
-    tokens, width, shape = _sizes(streams, gates)
-    logits = 0 if bias_res is None else len(bias_res)
-    blocks, partial, shares = _product_blocks(streams, shape, logits), None, 0
-    if phi is not None:
-        programs = triton.cdiv(tokens, blocks["TOKENS"])
-        shares = _shares(programs, triton.cdiv(width, blocks["COLUMNS"]))
-        partial = gates.new_empty((tokens, shares, 2 * shape["N"] + logits + 1))
-        _launch(
-            forward.project, (programs, shares), streams, earlier, update, phi, phi_res, written, partial,
-            tokens, width, UNIT_SUMS=unit_sums, **shape, **blocks,
-        )  # fmt: skip
-    elif earlier is not None and update is not None and written is not None:
-        write(streams, earlier, update, unit_sums, written)
-    tile = _tile(width, shape)
-    _launch(
-        forward.read, (triton.cdiv(tokens, tile["TOKENS"]),), streams if written is None else written, partial,
-        alpha, bias, alpha_res, bias_res, hidden, gates, projection, tokens, width, shares, eps,
-        LOGITS=logits, ROWS=blocks["ROWS"], **shape, **tile,
-    )  # fmt: skip
-    if iters and logits:
-        _launch_sinkhorn(sinkhorn.normalise_gates, tokens, iters, shape["N"], gates)
+def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> None:
+    tokens, width, shape = _sizes(source, formula, weights.bias_res)
+    streams, given, partial, shares = source.streams, (source, weights, _constants(formula), formula.iters), None, 0
+    if weights.phi is not None and tokens <= _FEW:
+        columns = 8192 // shape.ROWS // shape.SLOTS
+        partial = out.gates.new_empty((tokens, min(_MOST_SHARES, cdiv(width, columns)), shape.SIZE + 1))
+        arguments = (*given, partial, *_take_counters(streams.device), out, tokens, width, shape)
+        launcher.launch(forward.read_few, partial.shape[:2], streams, [settings(8, COLUMNS=columns)], *arguments)
+        return
+    if weights.phi is not None:
+        # Each program reads its columns of phi for this many tokens.
+        block, warps = (128, 16) if shape.ROWS <= 32 and tokens >= 1024 else (32, 8)
+        columns = (64 if streams.dtype == torch.bfloat16 else 32) // shape.SLOTS
+        shares = _shares(cdiv(tokens, block), cdiv(width, 4 * columns))
+        partial = out.gates.new_empty((tokens, shares, shape.SIZE + 1))
+        choices = [settings(warps, stages, TOKENS=block, COLUMNS=columns) for stages in (2, 1)]
+        arguments = (source, weights, partial, tokens, width, shape, precision())
+        launcher.launch(forward.project, (cdiv(tokens, block), shares), streams, choices, *arguments)
+    arguments = (*given, partial, shares, out, tokens, width, shape)
+    launcher.launch(forward.read, (cdiv(tokens, _ROW_TOKENS),), streams, _along_rows(shape), *arguments)
 
 
-def write(streams: Tensor, earlier: Tensor, update: Tensor, unit_sums: bool, written: Tensor) -> None:
-    tokens, width, shape = _sizes(streams, earlier)
-    tile = _tile(width, shape)
-    grid = (triton.cdiv(tokens, tile["TOKENS"]), triton.cdiv(width, tile["COLUMNS"]))
-    _launch(forward.write, grid, streams, earlier, update, written, tokens, width, UNIT_SUMS=unit_sums, **shape, **tile)
+def write(source: Source, formula: Formula, out: Tensor) -> None:
+    tokens, width, shape = _sizes(source, formula)
+
+    def grid(blocks: Settings) -> tuple[int, int]:
+        return cdiv(tokens, blocks["TOKENS"]), cdiv(width, blocks["COLUMNS"])
+
+    choices = [settings(4, TOKENS=block, COLUMNS=4096 // shape.SLOTS // block) for block in (1, 4)]
+    launcher.launch(forward.write, grid, out, choices, source, out, tokens, width, shape)
 
 
-def write_backward(grad: Tensor, gates: Tensor, update: Tensor, grad_update: Tensor, grad_gates: Tensor) -> None:
-    tokens, width, shape = _sizes(grad, gates)
-    tile = _tile(width, shape)
-    grid = (triton.cdiv(tokens, tile["TOKENS"]),)
-    _launch(backward.write_backward, grid, grad, gates, update, grad_update, grad_gates, tokens, width, **shape, **tile)
+def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> None:
+    tokens, width, shape = _sizes(given, Formula(0.0, 0, False))
+    arguments, gates = (given, grad_gates, grad_update, tokens, width, shape), next_power_of_2(shape.FIRST_GATES)
+    grid = (cdiv(tokens, _ROW_TOKENS),)
+    launcher.launch(backward.write_backward, grid, given.streams, _along_rows(shape), *arguments, ALL_GATES=gates)
 
 
-def gate_gradients(
-    streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: bool,
-    gates: Tensor, grad: Tensor, grad_hidden: Tensor, grad_gates: Tensor,
-) -> None:  # fmt: skip
-    tokens, width, shape = _sizes(streams, gates)
-    tile = _tile(width, shape)
-    _launch(
-        backward.gate_gradients, (triton.cdiv(tokens, tile["TOKENS"]),), streams, earlier, update,
-        grad, grad_hidden, grad_gates, tokens, width, UNIT_SUMS=unit_sums, **shape, **tile,
-        maxnreg=128,  # Left to itself, the assembler spills for sm_80 to save registers.
-    )  # fmt: skip
-
-
-def sinkhorn_backward(logits: Tensor, grad: Tensor, n: int, iters: int, grad_logits: Tensor) -> None:
-    _launch_sinkhorn(sinkhorn.sinkhorn_backward, logits.numel() // (n * n), iters, n, logits, grad, grad_logits)
+def mixing_gradient(source: Source, formula: Formula, grad_mixed: Tensor, out: Tensor) -> None:
+    tokens, width, shape = _sizes(source, formula)
+    arguments, grid = (source, grad_mixed, out, tokens, width, shape), (cdiv(tokens, _ROW_TOKENS),)
+    launcher.launch(backward.mixing_gradient, grid, source.streams, _along_rows(shape, 2), *arguments)
 
 
 def read_backward(
-    streams: Tensor, earlier: Maybe, update: Maybe, unit_sums: bool,
-    gates: Tensor, grad: Tensor, grad_hidden: Tensor, phi: Maybe, phi_res: Maybe, grad_projection: Maybe,
-    for_source: bool, for_phi: bool,
-    grad_streams: Maybe, grad_earlier: Maybe, grad_update: Maybe, grad_phi: Maybe,
-) -> None:  # fmt: skip
-    tokens, width, shape = _sizes(streams, gates)
-    n, blocks = shape["N"], _product_blocks(streams, shape, 0 if phi_res is None else len(phi_res))
-    programs = triton.cdiv(width, blocks["COLUMNS"])
-    shares = _shares(programs, triton.cdiv(tokens, blocks["TOKENS"]))
-    post_shares = None if grad_earlier is None else gates.new_empty((programs, tokens, n))
-    phi_shares = None if grad_phi is None else gates.new_empty((shares, *grad_phi.shape))
-    _launch(
-        backward.read_backward, (programs, shares), streams, earlier, update, gates, grad, grad_hidden,
-        phi, phi_res, grad_projection, grad_streams, post_shares, grad_update, phi_shares, tokens, width,
-        UNIT_SUMS=unit_sums, **shape, **blocks,
-    )  # fmt: skip
-    if grad_earlier is not None and post_shares is not None:
-        grad_earlier.view(tokens, -1)[:, n : 2 * n] = post_shares.sum(0)
-    if phi_shares is not None:
-        torch.sum(phi_shares, 0, out=grad_phi)
+    source: Source, weights: Weights, formula: Formula, downstream: Downstream, by_source: Source, by_weights: Weights
+) -> None:
+    tokens, width, shape = _sizes(source, formula, weights.bias_res)
+    streams, new, rows = source.streams, weights.bias.new_empty, cdiv(tokens, _ROW_TOKENS)
+    block, columns = _DOT_SIDE, min(128, 4096 // shape.ROWS) // shape.SLOTS
+    programs = cdiv(width, columns)
+    shares = _shares(programs, cdiv(tokens, block))
+    work = backward.Work(
+        None if weights.phi is None else new((tokens, shape.SIZE + 1)),
+        new((rows * _ROW_TOKENS, 2 * formula.iters * shape.SLOTS)) if shape.SINKHORN else None,
+        new((rows, 2, shape.SIZE)),
+        None if by_weights.phi is None else new((shares, shape.SIZE, shape.N * width)),
+        None if by_source.gates is None else new((programs, tokens, shape.N)),
+    )
+    arguments = (source, weights, _constants(formula), formula.iters, downstream, work, tokens, width, shape)
+    launcher.launch(backward.through_gates, (rows,), streams, _along_rows(shape, 2), *arguments)
+    if by_source.streams is not None or by_weights.phi is not None:
+        choices = [settings(16, TOKENS=block, COLUMNS=columns)]
+        arguments = (source, weights, downstream, work, by_source, tokens, width, shape, precision())
+        launcher.launch(backward.through_streams, (programs, shares), streams, choices, *arguments)
+    blocks = [settings(4, COLUMNS=32, ALL_GATES=next_power_of_2(max(1, shape.FIRST_GATES)))]
+    arguments = (work, rows, shares, programs, by_source.gates, by_weights, tokens, width, shape)
+    launcher.launch(backward.add_up, (cdiv(max(tokens, shape.N * width), 32),), streams, blocks, *arguments)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
-    # Under a device map, the tensors need not be on the current device.
-    with torch.cuda.device_of(first):
-        kernel[grid](first, *arguments, **{"num_warps": 8} | constants)
+def _sizes(source: Source, formula: Formula, bias_res: Tensor | None = None) -> tuple[int, int, Shape]:
+    n, width = source.streams.shape[-2:]
+    logits = 0 if bias_res is None else len(bias_res)
+    shape = Shape(
+        N=n,
+        SLOTS=next_power_of_2(n),
+        LOGITS=logits,
+        SIZE=2 * n + logits,
+        ROWS=max(_DOT_SIDE, next_power_of_2(2 * n + logits)),
+        GATES=n * (n + 2) if logits else 2 * n,
+        FIRST_GATES=0 if source.gates is None else source.gates.shape[-1],
+        SECOND_GATES=0 if source.second_gates is None else source.second_gates.shape[-1],
+        UNIT_SUMS=formula.unit_sums,
+        READS_WHOLE=formula.reads_whole,
+        SINKHORN=bool(formula.iters and logits),
+        SINKHORN_HAS_EPS=formula.sinkhorn_eps > 0,
+    )
+    return source.streams.numel() // (n * width), width, shape
 
 
-def _launch_sinkhorn(kernel: Any, tokens: int, iters: int, n: int, *tensors: Tensor) -> None:
-    slots = triton.next_power_of_2(n)
-    block = max(1, 256 // slots**2)
-    grid = (triton.cdiv(tokens, block),)
-    _launch(kernel, grid, tensors[0], *tensors[1:], tokens, iters, N=n, SLOTS=slots, TOKENS=block, num_warps=2)
+def _constants(formula: Formula) -> Constants:
+    return Constants(*(float(getattr(formula, name)) for name in Constants._fields))
 
 
-def _sizes(streams: Tensor, gates: Tensor) -> tuple[int, int, dict[str, int]]:
-    n, width = streams.shape[-2:]
-    return streams.numel() // (n * width), width, {"N": n, "SLOTS": triton.next_power_of_2(n), "GATES": gates.shape[-1]}
-
-
-def _tile(width: int, shape: dict[str, int]) -> dict[str, int]:
-    values = _TILE_VALUES // shape["SLOTS"]
-    columns = min(values, max(64, triton.next_power_of_2(width)))
-    return {"TOKENS": values // columns, "COLUMNS": columns}
-
-
-def _product_blocks(streams: Tensor, shape: dict[str, int], logits: int) -> dict[str, Any]:
-    rows = max(_DOT_SIDE, triton.next_power_of_2(2 * shape["N"] + logits))
-    return {
-        "LOGITS": logits,
-        "ROWS": rows,
-        "TOKENS": _DOT_SIDE,
-        "COLUMNS": min(128, _PHI_VALUES // rows) // shape["SLOTS"],
-        # TF32 holds 16-bit streams exactly, and phi as finely as fp16 would. Three passes of it match fp32.
-        "PRECISION": "tf32x3" if streams.dtype == torch.float32 else "tf32",
-        "num_stages": 2,
-    }
+def _along_rows(shape: Shape, tensors: int = 1) -> list[Settings]:
+    """For a kernel that holds this many tensors of streams at once."""
+    columns = min(256, 1024 // shape.SLOTS // tensors)
+    return [settings(8, TOKENS=_ROW_TOKENS, COLUMNS=each) for each in (columns, columns // 2)]
 
 
 def _shares(programs: int, most: int) -> int:
-    return min(triton.cdiv(_PROGRAMS, programs), most, _MOST_SHARES)
+    return min(cdiv(_PROGRAMS, programs), most, _MOST_SHARES)
+
+
+def _take_counters(device: torch.device) -> tuple[Tensor, int]:
+    """Zeros, which `read_few` leaves at zero. Launches take them in turn, so that those on other streams do not meet."""
+    if device not in _counters:
+        zeros = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
+        # While a graph is captured, nothing has filled them yet.
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return zeros, 0
+        _counters[device] = zeros
+    return _counters[device], next(_counters_taken) % _COUNTERS

@@ -1,117 +1,283 @@
-"""The backward kernels. None uses atomics, so a run repeats to the bit."""
+"""The backward kernels. That of a read is `through_gates`, `through_streams` and `add_up`.
+
+None uses atomics, so a run repeats to the bit.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from hf_mhc.kernels.triton import sinkhorn, stacked
+from hf_mhc.kernels.triton.gates import MIX, POST, PRE, alpha_of, logits_of, sigmoid
 from hf_mhc.kernels.triton.tiles import (
     Block,
-    load_rows,
+    Blocks,
+    Constants,
+    Place,
+    load_each,
     load_source,
-    load_stacked,
+    load_streams,
     load_tile,
-    phi_columns,
-    store_rows,
     store_tile,
     token_block,
 )
+from hf_mhc.kernels.types import Downstream, Source, Weights
 
 
-@triton.jit
-def _to_update(
-    grad: Block, gates: Block, update: Block, grad_update: Block, t: Block, tokens: Block, c: Block, width: Block,
-    N: tl.constexpr, GATES: tl.constexpr,
-) -> Block:  # fmt: skip
-    """From a tile of the written streams' gradient, store the update's, and return these columns' share of `post`'s."""
-    post = load_rows(gates + N, GATES, t, tokens, tl.arange(0, grad.shape[1]), N)
-    store_rows(grad_update, width, t, tokens, c, width, tl.sum(post[:, :, None] * grad, 1))
-    return tl.sum(grad * load_rows(update, width, t, tokens, c, width)[:, None, :], 2)
+class Work(NamedTuple):
+    """What the kernels of one backward pass hand to each other."""
+
+    factors: Block  # [tokens, SIZE + 1]: the gradient of `phi @ vec(X)`, then the multiple of X through the RMS
+    notes: Block  # Sinkhorn's sums
+    small_shares: Block  # [programs, 2, SIZE]: of the gradients of the biases, and of alpha
+    phi_shares: Block  # [shares, SIZE, N * width]
+    post_shares: Block  # [programs, tokens, N]
 
 
 @triton.jit
 def write_backward(
-    grad: Block, gates: Block, update: Block, grad_update: Block, grad_gates: Block, tokens: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    t, by_post = token_block(tl.program_id(0), TOKENS), tl.zeros((TOKENS, SLOTS), tl.float32)
-    for first in range(0, width, COLUMNS):
-        c = first + tl.arange(0, COLUMNS)
-        tile = load_tile(grad, t, tokens, c, width, N, SLOTS)
-        by_post += _to_update(tile, gates, update, grad_update, t, tokens, c, width, N, GATES)
-    store_rows(grad_gates + N, GATES, t, tokens, tl.arange(0, SLOTS), N, by_post)
-
-
-@triton.jit
-def gate_gradients(
-    streams: Block, earlier: Block, update: Block, grad: Block, grad_hidden: Block, grad_gates: Block, tokens: Block,
+    given: Source,
+    grad_gates: Block,
+    grad_update: Block,
+    tokens: Block,
     width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, TOKENS: tl.constexpr,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    t, i = token_block(tl.program_id(0), TOKENS), tl.arange(0, SLOTS)
-    by_pre, by_mix = tl.zeros((TOKENS, SLOTS), tl.float32), tl.zeros((TOKENS, SLOTS, SLOTS), tl.float32)
+    ALL_GATES: tl.constexpr,
+) -> None:
+    """The given streams are the gradient of the written ones."""
+    t, k = token_block(tl.program_id(0), TOKENS), tl.arange(0, ALL_GATES)
+    by_post = _zeros(S.N, TOKENS)
     for first in range(0, width, COLUMNS):
-        c = first + tl.arange(0, COLUMNS)
-        x = load_source(streams, earlier, update, t, tokens, c, width, N, SLOTS, GATES, UNIT_SUMS)
-        by_pre += tl.sum(x * load_rows(grad_hidden, width, t, tokens, c, width)[:, None, :], 2)
-        if GATES > 2 * N:
-            if UNIT_SUMS:
-                x -= tl.sum(tl.where((i == 0)[None, :, None], x, 0.0), 1)[:, None, :]
-            for to in tl.static_range(N):
-                column = tl.sum(x * load_rows(grad + to * width, N * width, t, tokens, c, width)[:, None, :], 2)
-                by_mix += tl.where((i == to)[None, None, :], column[:, :, None], 0.0)
-    store_rows(grad_gates, GATES, t, tokens, i, N, by_pre)
-    if GATES > 2 * N:
-        j, to = i[None, :, None], i[None, None, :]
-        mask = (t < tokens)[:, None, None] & (j < N) & (to < N)
-        tl.store(grad_gates + t[:, None, None] * GATES + (2 + j) * N + to, by_mix, mask)
+        at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
+        grad, update = load_streams(given.streams, at, S), load_tile(given.update, width, at)
+        by_update, sums = tl.zeros_like(update), ()
+        for i in tl.static_range(S.N):
+            by_update += load_each(given.gates + S.N + i, S.FIRST_GATES, at) * grad[i]
+            sums += (by_post[i] + tl.sum(grad[i] * update, 1),)
+        by_post = sums
+        store_tile(grad_update, width, at, by_update)
+    store_tile(grad_gates, S.FIRST_GATES, Place(t, tokens, k, S.FIRST_GATES), _side_by_side(by_post, k - S.N, S.N))
 
 
 @triton.jit
-def read_backward(
-    streams: Block, earlier: Block, update: Block, gates: Block, grad: Block, grad_hidden: Block, phi: Block,
-    phi_res: Block, grad_projection: Block, grad_streams: Block, post_shares: Block, grad_update: Block,
-    phi_shares: Block, tokens: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, LOGITS: tl.constexpr,
-    ROWS: tl.constexpr, PRECISION: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+def mixing_gradient(
+    source: Source, grad: Block, out: Block, tokens: Block, width: Block, S: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    t, k = token_block(tl.program_id(0), TOKENS), tl.arange(0, S.SLOTS * S.SLOTS)
+    _, by_mix = _gate_products(source, grad, None, t, tokens, width, S, COLUMNS)
+    store_tile(out, S.N * S.N, Place(t, tokens, k, S.N * S.N), _side_by_side(by_mix, k, S.N * S.N))
+
+
+@triton.jit(do_not_specialize=["iters"])
+def through_gates(
+    source: Source,
+    weights: Weights,
+    constants: Constants,
+    iters: Block,
+    given: Downstream,
+    work: Work,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """From the gradients of what a read returned to those of its logits, for a few tokens."""
+    t, i = token_block(tl.program_id(0), TOKENS), tl.arange(0, S.SLOTS)
+    grad_mixed = given.grad_mixed if S.SINKHORN else None
+    by_pre, by_mix = _gate_products(source, grad_mixed, given.grad_hidden, t, tokens, width, S, COLUMNS)
+
+    gates = Place(t, tokens, i, S.N)
+    share = sigmoid(_logits(weights, given, gates, PRE, S))
+    grad = load_tile(given.grad_gates, S.GATES, gates) + _side_by_side(by_pre, i, S.N)
+    through_rms = _onward(weights, given, work, gates, grad * share * (1 - share) * (0.0 if S.READS_WHOLE else 1.0), PRE, S)
+    share = sigmoid(_logits(weights, given, gates, POST, S))
+    grad = load_tile(given.grad_gates + S.N, S.GATES, gates)
+    through_rms += _onward(weights, given, work, gates, grad * share * (1 - share) * constants.post_scale, POST, S)
+    if S.SINKHORN:
+        entry, exists = sinkhorn.entries(S)
+        mix = Place(t, tokens, tl.where(exists, entry, S.LOGITS), S.LOGITS)
+        grad_mix = load_tile(given.grad_gates + 2 * S.N, S.GATES, mix) + _side_by_side(by_mix, mix.c, S.LOGITS)
+        notes, logits = work.notes + t * (2 * S.SLOTS) * iters, _logits(weights, given, mix, MIX, S)
+        by_logits = sinkhorn.backward(logits, grad_mix, notes, iters, constants.sinkhorn_eps, S)
+        through_rms += _onward(weights, given, work, mix, tl.where(exists[None, :], by_logits, 0.0), MIX, S)
+    elif S.LOGITS > 0:
+        outside = Place(t, tokens, tl.arange(0, S.ROWS), S.LOGITS)
+        through_rms += _onward(weights, given, work, outside, load_tile(given.grad_logits, S.LOGITS, outside), MIX, S)
+    if weights.phi is not None:
+        inverse_rms = load_each(given.projection + S.SIZE, S.SIZE + 1, gates)
+        multiple = -through_rms[:, None] * inverse_rms * inverse_rms / (S.N * width)
+        tl.store(work.factors + t[:, None] * (S.SIZE + 1) + S.SIZE, multiple, (t < tokens)[:, None])
+
+
+@triton.jit
+def through_streams(
+    source: Source,
+    weights: Weights,
+    given: Downstream,
+    work: Work,
+    out: Source,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """A program keeps its columns of `phi`, and of its gradient, while its share of the tokens goes by."""
-    first, k, i = tl.program_id(0) * COLUMNS, tl.arange(0, ROWS), tl.arange(0, SLOTS)
-    c = first + tl.arange(0, COLUMNS)
-    size: tl.constexpr = 2 * N + LOGITS
-    offsets, exists = phi_columns(first, width, N, SLOTS, COLUMNS)
-    by_phi = tl.zeros((ROWS, SLOTS * COLUMNS), tl.float32)
-    if phi is not None:
-        weights = load_stacked(phi, phi_res, k[:, None], offsets[None, :], exists[None, :], N * width, N, LOGITS)
-
+    first, k, j = tl.program_id(0) * COLUMNS, tl.arange(0, S.ROWS), tl.arange(0, S.SLOTS)
+    by_phi = tl.zeros((S.ROWS, S.SLOTS * COLUMNS), tl.float32)
+    if weights.phi is not None:
+        phi = stacked.load_phi(weights, first, width, S, COLUMNS)
     for block in range(tl.program_id(1), tl.cdiv(tokens, TOKENS), tl.num_programs(1)):
-        t = token_block(block, TOKENS)
-        if phi is not None:
-            x = load_source(streams, earlier, update, t, tokens, c, width, N, SLOTS, GATES, UNIT_SUMS)
-            by_projection = load_rows(grad_projection, size + 1, t, tokens, k, size)
-        if phi_shares is not None:
-            flat = tl.reshape(x, (TOKENS, SLOTS * COLUMNS))
-            by_phi = tl.dot(tl.trans(by_projection), flat, by_phi, input_precision=PRECISION)
-        if grad_streams is not None:
-            pre = load_rows(gates, GATES, t, tokens, i, N)
-            by_x = pre[:, :, None] * load_rows(grad_hidden, width, t, tokens, c, width)[:, None, :]
-            if phi is not None:
-                by_x += tl.load(grad_projection + t * (size + 1) + size, t < tokens, 0.0)[:, None, None] * x
-                by_x += tl.reshape(tl.dot(by_projection, weights, input_precision=PRECISION), (TOKENS, SLOTS, COLUMNS))
-            if GATES == 2 * N:
-                by_x += load_tile(grad, t, tokens, c, width, N, SLOTS)
-            else:
-                for to in tl.static_range(N):
-                    column = load_rows(gates + 2 * N + to, GATES, t, tokens, i * N, N * N)
-                    by_x += (
-                        column[:, :, None] * load_rows(grad + to * width, N * width, t, tokens, c, width)[:, None, :]
-                    )
-            store_tile(grad_streams, t, tokens, c, width, by_x, N)
-            if update is not None:
-                by_post = _to_update(by_x, earlier, update, grad_update, t, tokens, c, width, N, GATES)
-                store_rows(post_shares + tl.program_id(0).to(tl.int64) * tokens * N, N, t, tokens, i, N, by_post)
+        at = Place(token_block(block, TOKENS), tokens, first + tl.arange(0, COLUMNS), width)
+        if weights.phi is not None:
+            x, factors = stacked.load_source(source, at, S), load_tile(work.factors, S.SIZE + 1, Place(at.t, tokens, k, S.SIZE))
+        if work.phi_shares is not None:
+            flat = tl.reshape(x, (TOKENS, S.SLOTS * COLUMNS))
+            by_phi = tl.dot(tl.trans(factors), flat, by_phi, input_precision=PRECISION)
+        if out.streams is not None:
+            by_x = stacked.load_gates(given.gates, S.GATES, 1, at, S) * stacked.load_row(given.grad_hidden, width, at)
+            if weights.phi is not None:
+                by_x += load_each(work.factors + S.SIZE, S.SIZE + 1, at)[:, :, None] * x
+                by_x += tl.reshape(tl.dot(factors, phi, input_precision=PRECISION), (TOKENS, S.SLOTS, COLUMNS))
+            if S.LOGITS == 0:
+                by_x += stacked.load(given.grad_mixed, at, S)
+            for i in tl.static_range(S.N if S.LOGITS > 0 else 0):
+                grad = stacked.load_row(given.grad_mixed + i * width, S.N * width, at)
+                by_x += stacked.load_gates(given.gates + 2 * S.N + i, S.GATES, S.N, at, S) * grad
+            stacked.store(out.streams, at, by_x, S)
+            if S.FIRST_GATES > 0:
+                post = stacked.load_gates(source.gates + S.N, S.FIRST_GATES, 1, at, S)
+                store_tile(out.update, width, at, tl.sum(post * by_x, 1))
+                by_post = tl.sum(by_x * stacked.load_row(source.update, width, at), 2)
+                own = work.post_shares + tl.program_id(0).to(tl.int64) * tokens * S.N
+                store_tile(own, S.N, Place(at.t, tokens, j, S.N), by_post)
+    if work.phi_shares is not None:
+        rows = tl.program_id(1).to(tl.int64) * S.SIZE + k
+        offsets, exists = stacked.flat_columns(first, width, S, COLUMNS)
+        tl.store(work.phi_shares + rows[:, None] * S.N * width + offsets[None, :], by_phi, (k < S.SIZE)[:, None] & exists[None, :])
 
-    if phi_shares is not None:
-        rows = tl.program_id(1).to(tl.int64) * size + k
-        tl.store(
-            phi_shares + rows[:, None] * N * width + offsets[None, :], by_phi, (k < size)[:, None] & exists[None, :]
-        )
+
+@triton.jit(do_not_specialize=["small_count", "phi_count", "post_count"])
+def add_up(
+    work: Work,
+    small_count: Block,
+    phi_count: Block,
+    post_count: Block,
+    grad_gates: Block,
+    out: Weights,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ALL_GATES: tl.constexpr,
+) -> None:
+    """Sum the shares. Each program takes some tokens and some columns of `phi`, and the first the small weights."""
+    own, k = token_block(tl.program_id(0), COLUMNS), tl.arange(0, S.ROWS)
+    if work.phi_shares is not None:
+        rows, length = k.to(tl.int64), S.N * width
+        by_phi = tl.zeros((S.ROWS, COLUMNS), tl.float32)
+        for share in range(phi_count):
+            by_phi += load_tile(work.phi_shares, length, Place(share * S.SIZE + rows, (share + 1) * S.SIZE, own, length))
+        store_tile(out.phi, length, Place(rows, 2 * S.N, own, length), by_phi)
+        if S.LOGITS > 0:
+            later = tl.where(rows < 2 * S.N, S.LOGITS, rows - 2 * S.N)
+            store_tile(out.phi_res, length, Place(later, S.LOGITS, own, length), by_phi)
+    if work.post_shares is not None:
+        g = tl.arange(0, ALL_GATES)
+        is_post, by_gates = (own < tokens)[:, None] & ((g >= S.N) & (g < 2 * S.N))[None, :], tl.zeros((COLUMNS, ALL_GATES), tl.float32)
+        for program in range(post_count):
+            by_gates += tl.load(work.post_shares + ((tl.cast(program, tl.int64) * tokens + own) * S.N)[:, None] + (g - S.N)[None, :], is_post, 0.0)
+        store_tile(grad_gates, S.FIRST_GATES, Place(own, tokens, g, S.FIRST_GATES), by_gates)
+    if tl.program_id(0) == 0:
+        by_bias, by_alpha = tl.zeros((S.ROWS,), tl.float32), tl.zeros((S.ROWS,), tl.float32)
+        for first in range(0, small_count, COLUMNS):
+            programs = Place(first + own, small_count, k, S.SIZE)
+            by_bias += tl.sum(load_tile(work.small_shares, 2 * S.SIZE, programs), 0)
+            if out.alpha is not None:
+                by_alpha += tl.sum(load_tile(work.small_shares + S.SIZE, 2 * S.SIZE, programs), 0)
+        tl.store(out.bias + k, by_bias, k < 2 * S.N)
+        if out.alpha is not None:
+            tl.store(out.alpha, tl.sum(tl.where(k < S.N, by_alpha, 0.0)))
+            tl.store(out.alpha + 1, tl.sum(tl.where((k >= S.N) & (k < 2 * S.N), by_alpha, 0.0)))
+        if S.LOGITS > 0:
+            tl.store(out.bias_res + k - 2 * S.N, by_bias, (k >= 2 * S.N) & (k < S.SIZE))
+        if out.alpha_res is not None:
+            tl.store(out.alpha_res, tl.sum(tl.where(k >= 2 * S.N, by_alpha, 0.0)))
+
+
+@triton.jit
+def _gate_products(
+    source: Source, grad_mixed: Block, grad_hidden: Block, t: Block, tokens: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[Blocks, Blocks]:
+    """The gradients of `pre` and of the mixing matrix, as a number a token for each entry."""
+    by_pre, by_mix = _zeros(S.N, t.shape[0]), _zeros(S.N * S.N, t.shape[0])
+    for first in range(0, width, COLUMNS):
+        at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
+        x = load_source(source, at, S)
+        if grad_hidden is not None:
+            incoming, pre_sums = load_tile(grad_hidden, width, at), ()
+            for j in tl.static_range(S.N):
+                pre_sums += (by_pre[j] + tl.sum(x[j] * incoming, 1),)
+            by_pre = pre_sums
+        if grad_mixed is not None:
+            grad, mix_sums = load_streams(grad_mixed, at, S), ()
+            for j in tl.static_range(S.N):
+                for i in tl.static_range(S.N):
+                    if S.UNIT_SUMS and j == 0:
+                        mix_sums += (by_mix[i],)
+                    else:
+                        mix_sums += (by_mix[j * S.N + i] + tl.sum((x[j] - x[0] if S.UNIT_SUMS else x[j]) * grad[i], 1),)
+            by_mix = mix_sums
+    return by_pre, by_mix
+
+
+@triton.jit
+def _projected(weights: Weights, given: Downstream, at: Place, SECTION: tl.constexpr, S: tl.constexpr) -> Block:
+    if weights.phi is not None:
+        values = load_tile(given.projection + SECTION * S.N, S.SIZE + 1, at)
+    else:
+        values = tl.zeros((at.t.shape[0], at.c.shape[0]), tl.float32)
+    return values
+
+
+@triton.jit
+def _logits(weights: Weights, given: Downstream, at: Place, SECTION: tl.constexpr, S: tl.constexpr) -> Block:
+    return logits_of(weights, _projected(weights, given, at, SECTION, S), at.c, at.c < at.width, SECTION, S)
+
+
+@triton.jit
+def _onward(
+    weights: Weights, given: Downstream, work: Work, at: Place, by_logits: Block, SECTION: tl.constexpr, S: tl.constexpr
+) -> Block:
+    """Store what follows from the gradient of a section's logits. Returns its part of that of the RMS."""
+    small = work.small_shares + tl.program_id(0).to(tl.int64) * 2 * S.SIZE + SECTION * S.N + at.c
+    tl.store(small, tl.sum(by_logits, 0), at.c < at.width)
+    by_alpha = by_logits * _projected(weights, given, at, SECTION, S)
+    if weights.phi is not None:
+        tl.store(small + S.SIZE, tl.sum(by_alpha, 0), at.c < at.width)
+        alpha, inverse_rms = alpha_of(weights, SECTION), load_each(given.projection + S.SIZE, S.SIZE + 1, at)
+        store_tile(work.factors + SECTION * S.N, S.SIZE + 1, at, by_logits * alpha * inverse_rms)
+        by_alpha *= alpha
+    return tl.sum(by_alpha, 1)
+
+
+@triton.jit
+def _zeros(COUNT: tl.constexpr, TOKENS: tl.constexpr) -> Blocks:
+    values = ()
+    for _ in tl.static_range(COUNT):
+        values += (tl.zeros((TOKENS,), tl.float32),)
+    return values
+
+
+@triton.jit
+def _side_by_side(values: Blocks, k: Block, COUNT: tl.constexpr) -> Block:
+    """The tile whose column is `values[k]`, and 0 where there is no such entry."""
+    tile = tl.zeros((values[0].shape[0], k.shape[0]), tl.float32)
+    for index in tl.static_range(COUNT):
+        tile = tl.where((k == index)[None, :], values[index][:, None], tile)
+    return tile

@@ -1,90 +1,124 @@
-"""The forward kernels. A read is `project`, `read`, and then the manifold."""
+"""The forward kernels. A read is `project` and then `read`, or in decoding `read_few` alone."""
 
 import triton
 import triton.language as tl
 
-from hf_mhc.kernels.triton.tiles import (
-    Block,
-    load_rows,
-    load_source,
-    load_stacked,
-    load_tile,
-    phi_columns,
-    store_rows,
-    store_tile,
-    token_block,
-)
+from hf_mhc.kernels.triton import stacked
+from hf_mhc.kernels.triton.gates import store_gates
+from hf_mhc.kernels.triton.tiles import Block, Constants, Place, as_operand, column, load_source, store_tile, token_block
+from hf_mhc.kernels.types import Reading, Source, Weights
 
 
 @triton.jit
 def write(
-    streams: Block, earlier: Block, update: Block, written: Block, tokens: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    t, c = token_block(tl.program_id(0), TOKENS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    x = load_source(streams, earlier, update, t, tokens, c, width, N, SLOTS, GATES, UNIT_SUMS)
-    store_tile(written, t, tokens, c, width, x, N)
+    source: Source, out: Block, tokens: Block, width: Block, S: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    at = Place(token_block(tl.program_id(0), TOKENS), tokens, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), width)
+    x = load_source(source, at, S)
+    for j in tl.static_range(S.N):
+        store_tile(out + j * width, S.N * width, at, x[j])
 
 
 @triton.jit
 def project(
-    streams: Block, earlier: Block, update: Block, phi: Block, phi_res: Block, written: Block, partial: Block,
-    tokens: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr, LOGITS: tl.constexpr,
-    ROWS: tl.constexpr, PRECISION: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write any update. Over this program's share of the columns, sum `vec(X) @ phi` and the squares."""
-    t, k = token_block(tl.program_id(0), TOKENS), tl.arange(0, ROWS)
-    products, squares = tl.zeros((TOKENS, ROWS), tl.float32), tl.zeros((TOKENS,), tl.float32)
+    source: Source,
+    weights: Weights,
+    partial: Block,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Over this program's share of the columns, sum `phi @ vec(X)` and the squares."""
+    t = token_block(tl.program_id(0), TOKENS)
+    products, squares = tl.zeros((TOKENS, S.ROWS), tl.float32), tl.zeros((TOKENS,), tl.float32)
+    span = tl.cdiv(tl.cdiv(width, COLUMNS), tl.num_programs(1))
+    # Hoisted out of the loop, the gates would spill.
+    for block in tl.range(span, disable_licm=True):
+        first = (tl.program_id(1) * span + block) * COLUMNS
+        x = _load_flat(source, t, tokens, first, width, S, COLUMNS)
+        phi = stacked.load_phi(weights, first, width, S, COLUMNS)
+        if source.streams.dtype.element_ty == tl.bfloat16:
+            # The streams are exact in bf16, and three pieces hold all of phi.
+            for _piece in tl.static_range(2 if PRECISION == "tf32" else 3):
+                piece = phi.to(tl.bfloat16)
+                products = tl.dot(as_operand(x), tl.trans(as_operand(piece)), products)
+                phi -= piece.to(tl.float32)
+        else:
+            products = tl.dot(x, tl.trans(phi), products, input_precision=PRECISION)
+        squares += tl.sum(x * x, 1)
+    _store_share(partial, t, tokens, products, squares, S)
+
+
+@triton.jit(do_not_specialize=["iters", "shares"])
+def read(
+    source: Source,
+    weights: Weights,
+    constants: Constants,
+    iters: Block,
+    partial: Block,
+    shares: Block,
+    out: Reading,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Store the gates and `pre @ X`."""
+    t = token_block(tl.program_id(0), TOKENS)
+    pre = store_gates(partial, shares, weights, constants, iters, out, Place(t, tokens, t, width), S)
+    shares_of_streams = ()
+    for j in tl.static_range(S.N):
+        shares_of_streams += (column(pre, j),)
+    for first in range(0, width, COLUMNS):
+        at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
+        x, hidden = load_source(source, at, S), tl.zeros((TOKENS, COLUMNS), tl.float32)
+        for j in tl.static_range(S.N):
+            hidden += shares_of_streams[j] * x[j]
+        store_tile(out.hidden, width, at, hidden)
+
+
+@triton.jit(do_not_specialize=["iters", "first_counter"])
+def read_few(
+    source: Source,
+    weights: Weights,
+    constants: Constants,
+    iters: Block,
+    partial: Block,
+    counters: Block,
+    first_counter: Block,
+    out: Reading,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Many programs share a token's projection, and the one that finishes last does the rest. None waits for another."""
+    t = token_block(tl.program_id(0), 1)
+    products, squares = tl.zeros((S.ROWS,), tl.float32), tl.zeros((1,), tl.float32)
     for first in range(tl.program_id(1) * COLUMNS, width, tl.num_programs(1) * COLUMNS):
-        c = first + tl.arange(0, COLUMNS)
-        x = load_source(streams, earlier, update, t, tokens, c, width, N, SLOTS, GATES, UNIT_SUMS)
-        if update is not None:
-            store_tile(written, t, tokens, c, width, x, N)
-        flat = tl.reshape(x, (TOKENS, SLOTS * COLUMNS))
-        offsets, exists = phi_columns(first, width, N, SLOTS, COLUMNS)
-        weights = load_stacked(phi, phi_res, k[None, :], offsets[:, None], exists[:, None], N * width, N, LOGITS)
-        products = tl.dot(flat, weights, products, input_precision=PRECISION)
-        squares += tl.sum(flat * flat, 1)
-    size: tl.constexpr = 2 * N + LOGITS
-    share, stride = partial + tl.program_id(1) * (size + 1), tl.num_programs(1) * (size + 1)
-    store_rows(share, stride, t, tokens, k, size, products)
-    tl.store(share + t * stride + size, squares, t < tokens)
+        x = _load_flat(source, t, tokens, first, width, S, COLUMNS)
+        products += tl.sum(x * stacked.load_phi(weights, first, width, S, COLUMNS), 1)
+        squares += tl.sum(x * x, 1)
+    _store_share(partial, t, tokens, products[None, :], squares, S)
+    tl.debug_barrier()  # Every thread has stored its part before one of them counts.
+    counter = counters + first_counter + tl.program_id(0)
+    if tl.atomic_add(counter, 1, sem="acq_rel") == tl.num_programs(1) - 1:
+        tl.store(counter, 0)  # For the next launch that gets it, or the next replay of a CUDA graph.
+        read(source, weights, constants, iters, partial, tl.num_programs(1), out, tokens, width, S, 1, 4096 // S.SLOTS)
 
 
 @triton.jit
-def read(
-    streams: Block, partial: Block, alpha: Block, bias: Block, alpha_res: Block, bias_res: Block, hidden: Block,
-    gates: Block, projection: Block, tokens: Block, width: Block, shares: Block, eps: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, LOGITS: tl.constexpr, ROWS: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Finish the projection, store `pre`, `post` and as many mixing logits as fit, and form `pre @ X`."""
-    t, k, i = token_block(tl.program_id(0), TOKENS), tl.arange(0, ROWS), tl.arange(0, SLOTS)
-    size: tl.constexpr = 2 * N + LOGITS
-    z = tl.zeros((TOKENS, ROWS), tl.float32) + load_stacked(bias, bias_res, k, 0, k < size, 1, N, LOGITS)[None, :]
-    if partial is not None:
-        products, squares = tl.zeros((TOKENS, ROWS), tl.float32), tl.zeros((TOKENS,), tl.float32)
-        for share in range(shares):
-            products += load_rows(partial + share * (size + 1), shares * (size + 1), t, tokens, k, size)
-            squares += tl.load(partial + (t * shares + share) * (size + 1) + size, t < tokens, 0.0)
-        inverse_rms = tl.rsqrt(squares / (N * width) + tl.cast(eps, tl.float32))
-        products *= inverse_rms[:, None]
-        gain = tl.load(alpha + k // N, k < 2 * N, 0.0)
-        if LOGITS > 0:
-            gain = tl.where(k < 2 * N, gain, tl.load(alpha_res))
-        z += gain[None, :] * products
-        if projection is not None:
-            store_rows(projection, size + 1, t, tokens, k, size, products)
-            tl.store(projection + t * (size + 1) + size, inverse_rms, t < tokens)
+def _load_flat(source: Source, t: Block, tokens: Block, first: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr) -> Block:
+    x = stacked.load_source(source, Place(t, tokens, first + tl.arange(0, COLUMNS), width), S)
+    return tl.reshape(x, (t.shape[0], S.SLOTS * COLUMNS))
 
-    # Correctly rounded division keeps the start's `post` at exactly 1.
-    sigmoid = tl.div_rn(tl.full((TOKENS, ROWS), 1.0, tl.float32), 1.0 + tl.exp(-z))
-    values = tl.where((k < N)[None, :], sigmoid if N > 1 else 1.0, tl.where((k < 2 * N)[None, :], 2 * sigmoid, z))
-    store_rows(gates, GATES, t, tokens, k, GATES, values)
-    pre = tl.sum(tl.where((k[None, :] == i[:, None])[None, :, :], values[:, None, :], 0.0), 2)
-    for first in range(0, width, COLUMNS):
-        c = first + tl.arange(0, COLUMNS)
-        x = load_tile(streams, t, tokens, c, width, N, SLOTS)
-        store_rows(hidden, width, t, tokens, c, width, tl.sum(pre[:, :, None] * x, 1))
+
+@triton.jit
+def _store_share(partial: Block, t: Block, tokens: Block, products: Block, squares: Block, S: tl.constexpr) -> None:
+    share, stride = partial + tl.program_id(1) * (S.SIZE + 1), tl.num_programs(1) * (S.SIZE + 1)
+    store_tile(share, stride, Place(t, tokens, tl.arange(0, S.ROWS), S.SIZE), products)
+    tl.store(share + t * stride + S.SIZE, squares, t < tokens)

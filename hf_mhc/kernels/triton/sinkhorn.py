@@ -1,67 +1,68 @@
 """Sinkhorn's iteration and its gradient, in registers. A block is `[tokens, SLOTS, SLOTS]`.
 
-The padding is an identity matrix, which the iteration leaves alone and apart from the real entries.
+The padding is an identity matrix, which the iteration leaves apart from the real entries.
 """
 
 import triton
 import triton.language as tl
 
-from hf_mhc.kernels.triton.tiles import Block, token_block
+from hf_mhc.kernels.triton.tiles import Block
 
 
 @triton.jit
-def _places(
-    stride: Block, tokens: Block, N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr
-) -> tuple[Block, Block]:
-    t = token_block(tl.program_id(0), TOKENS)[:, None, None]
-    row, column = tl.arange(0, SLOTS)[None, :, None], tl.arange(0, SLOTS)[None, None, :]
-    return t * stride + row * N + column, (t < tokens) & (row < N) & (column < N)
+def entries(S: tl.constexpr) -> tuple[Block, Block]:
+    """For each place of a flattened block, the index of its mixing logit, and whether there is one."""
+    flat = tl.arange(0, S.SLOTS * S.SLOTS)
+    row, column = flat // S.SLOTS, flat % S.SLOTS
+    return row * S.N + column, (row < S.N) & (column < S.N)
 
 
 @triton.jit
-def _first_round(pointers: Block, mask: Block, SLOTS: tl.constexpr) -> tuple[Block, Block]:
-    """In the log domain, where no column can underflow."""
-    is_diagonal = tl.arange(0, SLOTS)[None, :, None] == tl.arange(0, SLOTS)[None, None, :]
-    logits = tl.where(mask, tl.load(pointers, mask, 0.0), tl.where(is_diagonal, 0.0, float("-inf")))
-    logits -= tl.max(logits, 2, keep_dims=True)
-    log_rows = logits - tl.log(tl.sum(tl.exp(logits), 2, keep_dims=True))
-    matrix = tl.exp(log_rows - tl.max(log_rows, 1, keep_dims=True))
-    return log_rows, matrix / tl.sum(matrix, 1, keep_dims=True)
+def first_round(logits: Block, eps: Block, S: tl.constexpr) -> tuple[Block, Block, Block]:
+    """From flattened logits: the rows' softmax, the matrix after the columns' half, and the sums that it took."""
+    row, column = tl.arange(0, S.SLOTS)[None, :, None], tl.arange(0, S.SLOTS)[None, None, :]
+    exists = (row < S.N) & (column < S.N)
+    z = tl.where(exists, tl.reshape(logits, (logits.shape[0], S.SLOTS, S.SLOTS)), tl.where(row == column, 0.0, float("-inf")))
+    z -= tl.max(z, 2, keep_dims=True)
+    log_rows = z - tl.log(tl.sum(tl.exp(z), 2, keep_dims=True))
+    by_rows = tl.exp(log_rows)
+    if S.SINKHORN_HAS_EPS:
+        matrix = by_rows + tl.where(exists, eps, 0.0)
+    else:  # A whole column could underflow. Its scale cancels.
+        matrix = tl.exp(log_rows - tl.max(log_rows, 1, keep_dims=True))
+    sums = tl.sum(matrix, 1, keep_dims=True) + eps
+    return by_rows, matrix / sums, sums
 
 
 @triton.jit
-def _later_rounds(matrix: Block, rounds: Block) -> Block:
-    for _ in range(rounds):
-        matrix /= tl.sum(matrix, 2, keep_dims=True)
-        matrix /= tl.sum(matrix, 1, keep_dims=True)
-    return matrix
+def forward(logits: Block, iters: Block, eps: Block, S: tl.constexpr) -> Block:
+    _, matrix, _ = first_round(logits, eps, S)
+    for _round in range(iters - 1):
+        matrix /= tl.sum(matrix, 2, keep_dims=True) + eps
+        matrix /= tl.sum(matrix, 1, keep_dims=True) + eps
+    return tl.reshape(matrix, (logits.shape[0], S.SLOTS * S.SLOTS))
 
 
-@triton.jit(do_not_specialize=["iters"])
-def normalise_gates(
-    gates: Block, tokens: Block, iters: Block, N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr
-) -> None:
-    """Replace the logits in the gates by their matrices."""
-    offsets, mask = _places(2 * N + N * N, tokens, N, SLOTS, TOKENS)
-    _, first = _first_round(gates + 2 * N + offsets, mask, SLOTS)
-    tl.store(gates + 2 * N + offsets, _later_rounds(first, iters - 1), mask)
-
-
-@triton.jit(do_not_specialize=["iters"])
-def sinkhorn_backward(
-    logits: Block, grad_mix: Block, grad_logits: Block, tokens: Block, iters: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each round's matrices are recomputed from the first, which trades arithmetic for memory."""
-    offsets, mask = _places(N * N, tokens, N, SLOTS, TOKENS)
-    log_rows, first = _first_round(logits + offsets, mask, SLOTS)
-    grad = tl.load(grad_mix + offsets, mask, 0.0)
+@triton.jit
+def backward(logits: Block, flat_grad: Block, notes: Block, iters: Block, eps: Block, S: tl.constexpr) -> Block:
+    """`notes` points to each token's room for `2 * iters * SLOTS` sums. Multiplying by them undoes a half round."""
+    line = notes[:, None] + tl.arange(0, S.SLOTS)[None, :]
+    by_rows, matrix, first_sums = first_round(logits, eps, S)
+    for index in range(iters - 1):
+        row_sums = tl.sum(matrix, 2) + eps
+        matrix /= row_sums[:, :, None]
+        column_sums = tl.sum(matrix, 1) + eps
+        matrix /= column_sums[:, None, :]
+        tl.store(line + 2 * index * S.SLOTS, row_sums)
+        tl.store(line + (2 * index + 1) * S.SLOTS, column_sums)
+    tl.debug_barrier()  # Another thread may load what this one has stored.
+    grad = tl.reshape(flat_grad, (logits.shape[0], S.SLOTS, S.SLOTS))
     for undone in range(iters - 1):
-        before = _later_rounds(first, iters - 2 - undone)
-        row_sums = tl.sum(before, 2, keep_dims=True)
-        by_rows = before / row_sums
-        column_sums = tl.sum(by_rows, 1, keep_dims=True)
-        grad = (grad - tl.sum(grad * by_rows, 1, keep_dims=True) / column_sums) / column_sums
-        grad = (grad - tl.sum(grad * by_rows, 2, keep_dims=True)) / row_sums
-    grad = first * (grad - tl.sum(grad * first, 1, keep_dims=True))
-    tl.store(grad_logits + offsets, grad - tl.exp(log_rows) * tl.sum(grad, 2, keep_dims=True), mask)
+        noted = line + 2 * (iters - 2 - undone) * S.SLOTS
+        of_columns, of_rows = tl.load(noted + S.SLOTS)[:, None, :], tl.load(noted)[:, :, None]
+        grad = (grad - tl.sum(grad * matrix, 1, keep_dims=True)) / of_columns
+        matrix *= of_columns
+        grad = (grad - tl.sum(grad * matrix, 2, keep_dims=True)) / of_rows
+        matrix *= of_rows
+    grad = (grad - tl.sum(grad * matrix, 1, keep_dims=True)) * (by_rows / first_sums if S.SINKHORN_HAS_EPS else matrix)
+    return tl.reshape(grad - by_rows * tl.sum(grad, 2, keep_dims=True), (logits.shape[0], S.SLOTS * S.SLOTS))

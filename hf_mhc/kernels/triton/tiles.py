@@ -1,17 +1,56 @@
 """Loads and stores that the kernels share.
 
-A tile is `[tokens, SLOTS, columns]`, where SLOTS is the number of streams, N, rounded up to a power of two. Values
+A tile is `[tokens, columns]`, and the streams are a tuple of N tiles, so that mixing them is elementwise. Values
 outside a tensor are 0. Token indices are 64-bit, and so are all offsets made from them.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
+from hf_mhc.kernels.types import Source
+
 Block: TypeAlias = tl.tensor
+Blocks: TypeAlias = tl.tuple
 
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Shape(NamedTuple):
+    """What a kernel is compiled for."""
+
+    N: int
+    SLOTS: int  # N, rounded up to a power of two
+    LOGITS: int  # of the mixing matrix
+    SIZE: int  # all the logits
+    ROWS: int  # SIZE, rounded up for a matrix product
+    GATES: int  # of this connection
+    FIRST_GATES: int  # of the source's writes
+    SECOND_GATES: int
+    UNIT_SUMS: bool
+    READS_WHOLE: bool
+    SINKHORN: bool
+    SINKHORN_HAS_EPS: bool
+
+
+class Constants(NamedTuple):
+    """The numbers of a `Formula`."""
+
+    eps: float
+    pre_eps: float
+    post_scale: float
+    post_eps: float
+    sinkhorn_eps: float
+
+
+class Place(NamedTuple):
+    """A tile's tokens and columns, and where each ends."""
+
+    t: Block
+    tokens: Block
+    c: Block
+    width: Block
 
 
 @triton.jit
@@ -20,39 +59,29 @@ def token_block(index: Block, TOKENS: tl.constexpr) -> Block:
 
 
 @triton.jit
-def load_rows(tensor: Block, stride: Block, t: Block, tokens: Block, c: Block, width: Block) -> Block:
-    """`tensor[t * stride + c]`, `[tokens, columns]`."""
-    mask = (t < tokens)[:, None] & (c < width)[None, :]
-    return tl.load(tensor + t[:, None] * stride + c[None, :], mask, 0.0).to(tl.float32)
+def load_tile(tensor: Block, stride: Block, at: Place) -> Block:
+    mask = (at.t < at.tokens)[:, None] & (at.c < at.width)[None, :]
+    return tl.load(tensor + at.t[:, None] * stride + at.c[None, :], mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def store_rows(tensor: Block, stride: Block, t: Block, tokens: Block, c: Block, width: Block, values: Block) -> None:
-    mask = (t < tokens)[:, None] & (c < width)[None, :]
-    tl.store(tensor + t[:, None] * stride + c[None, :], rounded(values, tensor), mask)
+def store_tile(tensor: Block, stride: Block, at: Place, values: Block) -> None:
+    mask = (at.t < at.tokens)[:, None] & (at.c < at.width)[None, :]
+    tl.store(tensor + at.t[:, None] * stride + at.c[None, :], rounded(values, tensor), mask)
 
 
 @triton.jit
-def _places(
-    t: Block, tokens: Block, c: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr
-) -> tuple[Block, Block]:
-    i = tl.arange(0, SLOTS)[None, :, None]
-    mask = (t < tokens)[:, None, None] & (i < N) & (c < width)[None, None, :]
-    return (t[:, None, None] * N + i) * width + c[None, None, :], mask
+def load_each(tensor: Block, stride: Block, at: Place) -> Block:
+    """One number for each token, `[tokens, 1]`."""
+    return tl.load(tensor + at.t[:, None] * stride, (at.t < at.tokens)[:, None], 0.0)
 
 
 @triton.jit
-def load_tile(
-    tensor: Block, t: Block, tokens: Block, c: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr
-) -> Block:
-    offsets, mask = _places(t, tokens, c, width, N, SLOTS)
-    return tl.load(tensor + offsets, mask, 0.0).to(tl.float32)
-
-
-@triton.jit
-def store_tile(tensor: Block, t: Block, tokens: Block, c: Block, width: Block, values: Block, N: tl.constexpr) -> None:
-    offsets, mask = _places(t, tokens, c, width, N, values.shape[1])
-    tl.store(tensor + offsets, rounded(values, tensor), mask)
+def load_streams(tensor: Block, at: Place, S: tl.constexpr) -> Blocks:
+    x = ()
+    for j in tl.static_range(S.N):
+        x += (load_tile(tensor + j * at.width, S.N * at.width, at),)
+    return x
 
 
 @triton.jit
@@ -66,57 +95,44 @@ def rounded(values: Block, like: Block) -> Block:
 
 
 @triton.jit
-def load_source(
-    streams: Block, earlier: Block, update: Block, t: Block, tokens: Block, c: Block, width: Block,
-    N: tl.constexpr, SLOTS: tl.constexpr, GATES: tl.constexpr, UNIT_SUMS: tl.constexpr,
-) -> Block:  # fmt: skip
-    """A tile of the streams, with `update` written if there is one."""
-    i = tl.arange(0, SLOTS)
-    if update is None or GATES == 2 * N:
-        x = load_tile(streams, t, tokens, c, width, N, SLOTS)
-    else:
-        first = load_rows(streams, N * width, t, tokens, c, width)
-        if UNIT_SUMS:
-            x = tl.where((i < N)[None, :, None], first[:, None, :], 0.0)
-        else:
-            x = load_rows(earlier + 2 * N, GATES, t, tokens, i, N)[:, :, None] * first[:, None, :]
-        for j in tl.static_range(1, N):
-            stream = load_rows(streams + j * width, N * width, t, tokens, c, width)
-            if UNIT_SUMS:
-                stream -= first
-            x += load_rows(earlier + (2 + j) * N, GATES, t, tokens, i, N)[:, :, None] * stream[:, None, :]
-    if update is not None:
-        post = load_rows(earlier + N, GATES, t, tokens, i, N)
-        x += post[:, :, None] * load_rows(update, width, t, tokens, c, width)[:, None, :]
-        x = rounded(x, streams).to(tl.float32)
+def as_operand(values: Block) -> Block:
+    """For a product in bf16, which the interpreter lacks. The values must be exact in bf16."""
+    return values.to(tl.float32 if _IS_INTERPRETED else tl.bfloat16)
+
+
+@triton.jit
+def load_source(source: Source, at: Place, S: tl.constexpr) -> Blocks:
+    """The streams after the source's writes."""
+    x = load_streams(source.streams, at, S)
+    if S.FIRST_GATES > 0:
+        x = _written(x, source.gates, source.update, at, S.FIRST_GATES, S)
+    if S.SECOND_GATES > 0:
+        x = _written(x, source.second_gates, source.second_update, at, S.SECOND_GATES, S)
     return x
 
 
 @triton.jit
-def phi_columns(
-    first: Block, width: Block, N: tl.constexpr, SLOTS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tuple[Block, Block]:
-    """Where the values of a flattened tile lie in vec(X), and which of them exist."""
-    flat = tl.arange(0, SLOTS * COLUMNS)
-    i, c = flat // COLUMNS, first + flat % COLUMNS
-    return i * width + c, (i < N) & (c < width)
+def _written(x: Blocks, gates: Block, update: Block, at: Place, GATES: tl.constexpr, S: tl.constexpr) -> Blocks:
+    """`H_res @ X + outer(post, update)`."""
+    written, added = (), load_tile(update, at.width, at)
+    for i in tl.static_range(S.N):
+        if GATES == 2 * S.N:
+            values = x[i]
+        elif S.UNIT_SUMS:
+            # Any origin cancels. Taking a stream leaves equal streams equal to the bit.
+            values = x[0]
+            for j in tl.static_range(1, S.N):
+                values += load_each(gates + (2 + j) * S.N + i, GATES, at) * (x[j] - x[0])
+        else:
+            values = tl.zeros_like(added)
+            for j in tl.static_range(S.N):
+                values += load_each(gates + (2 + j) * S.N + i, GATES, at) * x[j]
+        values += load_each(gates + S.N + i, GATES, at) * added
+        written += (rounded(values, update).to(tl.float32),)
+    return written
 
 
 @triton.jit
-def load_stacked(
-    top: Block,
-    bottom: Block,
-    k: Block,
-    offsets: Block,
-    mask: Block,
-    stride: Block,
-    N: tl.constexpr,
-    LOGITS: tl.constexpr,
-) -> Block:
-    """Rows `k` of the 2N rows of `top` stacked on the LOGITS rows of `bottom`."""
-    row = k.to(tl.int64)
-    if LOGITS > 0:
-        pointers = tl.where(k < 2 * N, top + row * stride, bottom + (row - 2 * N) * stride)
-    else:
-        pointers = top + row * stride
-    return tl.load(pointers + offsets, mask & (k < 2 * N + LOGITS), 0.0)
+def column(values: Block, index: tl.constexpr) -> Block:
+    """`values[:, index : index + 1]`."""
+    return tl.sum(tl.where((tl.arange(0, values.shape[1]) == index)[None, :], values, 0.0), 1, keep_dims=True)

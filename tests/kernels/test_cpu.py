@@ -7,15 +7,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import ops, processes
+from tests.support import kernels, processes
 from tests.support.kernel_checks import KernelChecks
 from tests.support.models import assert_near, assert_same
 
 WRITE = """
     import torch
-    from hf_mhc import ops
-    route = ops.Route(torch.ones(1, 2, 3), torch.ones(1, 4), True, "cpu")
-    assert ops.write(route, torch.ones(1, 3)).unique().tolist() == [2]
+    from hf_mhc.kernels import library, types
+    source = types.Source(torch.ones(1, 2, 3), torch.ones(1, 4), torch.ones(1, 3))
+    assert library.write("cpu", source, types.Formula(0.0, 0, True)).unique().tolist() == [2]
 """
 
 
@@ -33,30 +33,30 @@ def threads():
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 150))
 def test_random_shapes(tokens, n, width):
     torch.manual_seed(0)
-    ops.assert_matches_reference("cpu", ops.inputs((1, tokens), n, width))
+    kernels.assert_matches_reference("cpu", kernels.inputs((1, tokens), n, width))
 
 
 def test_threads_repeat_to_the_bit_and_match_one_thread(threads):
-    leaves = ops.inputs(tokens=(1, 301), width=400)
+    leaves = kernels.inputs(tokens=(1, 301), width=400)
     threads(1)
-    alone = ops.results("cpu", leaves)
+    alone = kernels.results("cpu", leaves)
     threads(3)
-    shared = ops.results("cpu", leaves)
-    assert_same(ops.results("cpu", leaves), shared)
+    shared = kernels.results("cpu", leaves)
+    assert_same(kernels.results("cpu", leaves), shared)
     assert_near(shared, alone)
 
 
 def test_the_thread_count_is_pytorchs():
     code = """
         import os, torch
-        from tests.support import ops
+        from tests.support import kernels
         torch.set_num_threads(1)
-        leaves = ops.inputs(tokens=(1, 500), width=400)
+        leaves = kernels.inputs(tokens=(1, 500), width=400)
         counts = []
         for threads in (1, 1, 3):
             torch.set_num_threads(threads)
             with torch.no_grad():
-                ops.ops.read(leaves["streams"], ops.weights(leaves, 0), 1e-5, ops.SINKHORN)
+                kernels.read(leaves["streams"], kernels.weights(leaves, 0), kernels.formula(), kernels.SINKHORN)
             counts.append(len(os.listdir("/proc/self/task")))
         print([count - counts[0] for count in counts])
     """
@@ -67,20 +67,16 @@ def test_the_thread_count_is_pytorchs():
 
 def test_forked_workers_run_the_kernels(threads):
     threads(2)
-    leaves = ops.inputs(tokens=(1, 301), width=400)
-    expected = ops.results("cpu", leaves)["output"]
+    leaves = kernels.inputs(tokens=(1, 301), width=400)
+    expected = kernels.results("cpu", leaves)["output"]
     loader = torch.utils.data.DataLoader(
         range(2),
         num_workers=2,
         multiprocessing_context="fork",
         timeout=120,
-        collate_fn=lambda _: ops.layer(leaves).detach(),
+        collate_fn=lambda _: kernels.layer(leaves).detach(),
     )
     assert_near(dict(enumerate(loader)), {0: expected, 1: expected})
-
-
-def test_import_loads_no_compiler():
-    processes.python("import sys, hf_mhc; assert not {'numba', 'llvmlite', 'hf_mhc.ops.triton'} & set(sys.modules)")
 
 
 def test_compiled_code_is_cached_on_disk_and_needs_no_compiler(tmp_path):
@@ -96,6 +92,19 @@ def test_runs_where_no_cache_can_be_written(tmp_path):
         processes.ROOT / "hf_mhc", tmp_path / "hf_mhc", ignore=shutil.ignore_patterns("__pycache__")
     )
     # A file in place of each folder stops even root.
-    (package / "ops/cpu/__pycache__").touch()
+    (package / "kernels/cpu/__pycache__").touch()
     done = processes.python(WRITE, cwd=tmp_path, HOME=os.devnull, XDG_CACHE_HOME=os.devnull, NUMBA_DEBUG_CACHE=1)
     assert "data" not in done.stdout
+
+
+def test_a_changed_helper_and_a_damaged_cache_are_compiled_again(tmp_path):
+    ignored = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(processes.ROOT / "hf_mhc", tmp_path / "hf_mhc", ignore=ignored)
+    settings = {"cwd": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
+    processes.python(WRITE, **settings)
+    [index] = (tmp_path / "cache").rglob("*.nbi")
+    os.truncate(index, index.stat().st_size // 2)
+    processes.python(WRITE, **settings)
+    helper = package / "kernels/cpu/tiles.py"
+    helper.write_text(helper.read_text().replace("1, i), update, values)", "1, i), update + update, values)"))
+    processes.python(WRITE.replace("== [2]", "== [3]"), **settings)

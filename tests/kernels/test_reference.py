@@ -4,7 +4,7 @@ from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
 from hf_mhc.manifolds.sinkhorn import Sinkhorn
-from hf_mhc.ops import Weights, reference
+from hf_mhc.kernels import Formula, Weights, reference
 from tests.support.models import assert_near
 
 
@@ -36,5 +36,6 @@ def test_a_sublayer_agrees_with_deepseek_v4(n, iters):
         oracle.scale[2:],
         oracle.base[gates:],
     )
-    hidden, route = reference.read(streams, weights, 1e-6, Sinkhorn(iters))
-    assert_near(results(reference.write(route, sublayer(hidden))), results(expected))
+    formula = Formula(1e-6, iters, unit_sums=True)
+    hidden, gates = reference.read(streams, weights, formula, Sinkhorn(iters))
+    assert_near(results(reference.write(streams, gates, sublayer(hidden), formula)), results(expected))

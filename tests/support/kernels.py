@@ -1,11 +1,11 @@
-"""A layer's worth of ops on random inputs, under a chosen backend."""
+"""A layer's worth of kernels on random inputs, under a chosen backend."""
 
 import os
 from unittest import mock
 
 import torch
 
-from hf_mhc import ops
+from hf_mhc.kernels import Formula, Unwritten, Weights, read, write
 from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from tests.support.models import assert_near
 
@@ -37,13 +37,20 @@ def _leaf(name, tensor):
 
 
 def weights(leaves, index):
-    return ops.Weights(*(leaves.get(f"{name}{index}") for name in ops.Weights._fields))
+    return Weights(*(leaves.get(f"{name}{index}") for name in Weights._fields))
 
 
-def layer(leaves, manifold=SINKHORN):
-    hidden, route = ops.read(leaves["streams"], weights(leaves, 0), 1e-5, manifold)
-    hidden, route = ops.step(route, (hidden * leaves["gain0"]).to(hidden.dtype), weights(leaves, 1), 1e-5, manifold)
-    return ops.write(route, (hidden * leaves["gain1"]).to(hidden.dtype))
+def formula(manifold=SINKHORN, n=4):
+    return Formula(1e-5, getattr(manifold, "sinkhorn_iters", 0), manifold.unit_sums, reads_whole=n == 1)
+
+
+def layer(leaves, manifold=SINKHORN, constants=None):
+    state = leaves["streams"]
+    constants = constants or formula(manifold, state.shape[-2])
+    for index in range(2):
+        hidden, route = read(state, weights(leaves, index), constants, manifold)
+        state = Unwritten(route, (hidden * leaves[f"gain{index}"]).to(hidden.dtype))
+    return write(state)
 
 
 def results(name, leaves, manifold=SINKHORN, function=layer):

@@ -1,0 +1,43 @@
+"""Compile kernels with Numba, and keep the result on disk."""
+
+import ctypes
+import functools
+import hashlib
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+allocating_helper = numba.njit(**_OPTIONS)
+# Without Numba's runtime, passing an array costs no reference count.
+helper = numba.njit(_nrt=False, **_OPTIONS)
+# For what is small, or takes or returns a vector.
+inlined = numba.njit(_nrt=False, forceinline=True, **_OPTIONS)
+
+
+def compile_kernel(kernel: Callable[[Any], None], argument: numba.types.Type) -> Callable[[bytes], None]:
+    # Numba watches only the kernel's own file, and names its cache after the function.
+    kernel.__qualname__ = f"{kernel.__name__}_{_digest()}"
+    build = functools.partial(numba.cfunc, numba.types.void(argument), error_model="numpy")
+    try:
+        try:
+            function = build(cache=True)(kernel)
+        except (EOFError, pickle.UnpicklingError):  # A full disk has cut the cache short.
+            FunctionCache(kernel).flush()
+            function = build(cache=True)(kernel)
+    except (RuntimeError, OSError):  # No folder for the cache is writable, or the disk is full.
+        function = build()(kernel)
+    call: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(function.address)
+    call.owner = function
+    return call
+
+
+@functools.cache
+def _digest() -> str:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]

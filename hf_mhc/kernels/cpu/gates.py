@@ -1,0 +1,123 @@
+"""From projections to gates and back, for a tile of tokens at once. Each matrix has a column for each token."""
+
+import numpy as np
+
+from hf_mhc.kernels.cpu.compiler import helper, inlined
+from hf_mhc.kernels.cpu.jobs import Job
+from hf_mhc.kernels.cpu.memory import Matrix, matrix
+from hf_mhc.kernels.cpu.vectors import TILE, Vector, exp, fma, load_tokens, maximum, splat_tokens, store
+
+
+@inlined
+def get(values: Matrix, row: int) -> Vector:
+    return load_tokens(values, row, 0)
+
+
+@inlined
+def alpha_of(job: Job, k: int) -> np.float32:
+    n = job.size.n
+    if not job.weights.phi:
+        return np.float32(0)
+    return matrix(job.weights.alpha, 1, 2)[0, k // n] if k < 2 * n else matrix(job.weights.alpha_res, 1, 1)[0, 0]
+
+
+@helper
+def set_logits(job: Job, projection: Matrix, logits: Matrix) -> None:
+    n = job.size.n
+    bias, bias_res = matrix(job.weights.bias, 1, 2 * n), matrix(job.weights.bias_res, 1, job.size.logits)
+    for k in range(2 * n + job.size.logits):
+        store(logits, k, 0, fma(alpha_of(job, k), get(projection, k), bias[0, k] if k < 2 * n else bias_res[0, k - 2 * n]))
+
+
+@inlined
+def sigmoid(z: Vector) -> Vector:
+    return 1.0 / (1.0 + exp(0.0 - z))
+
+
+@helper
+def sinkhorn(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix) -> None:
+    """Replace the logits, rows 2n on of `block`, by the matrix.
+
+    `by_rows` gets the rows' softmax. `sums` gets each half round's sums, if it has room for more than one's.
+    """
+    n, eps, top = job.size.n, job.formula.sinkhorn_eps, 2 * job.size.n
+    for row in range(0, n * n, n):
+        largest, total = get(block, top + row), splat_tokens(0)
+        for entry in range(row, row + n):
+            largest = maximum(largest, get(block, top + entry))
+        for entry in range(row, row + n):
+            store(block, top + entry, 0, get(block, top + entry) - largest)
+            store(by_rows, entry, 0, exp(get(block, top + entry)))
+            total = total + get(by_rows, entry)
+        store(sums, row // n, 0, total)
+        for entry in range(row, row + n):
+            store(by_rows, entry, 0, get(by_rows, entry) / total)
+    for column in range(n):
+        largest = get(block, top + column)
+        for k in range(n):
+            largest = maximum(largest, get(block, top + k * n + column))
+        for k in range(n):
+            entry = k * n + column
+            # Without an epsilon a whole column could underflow. Its scale cancels in the next half round.
+            value = get(by_rows, entry) + eps if eps else exp(get(block, top + entry) - largest) / get(sums, k)
+            store(block, top + entry, 0, value)
+    keeps = len(sums) >= 2 * job.formula.iters * n
+    for half_round in range(1, 2 * job.formula.iters):
+        between, within = _strides(n, half_round)
+        for line in range(n):
+            first, total = top + line * between, splat_tokens(eps)
+            for k in range(n):
+                total = total + get(block, first + k * within)
+            store(sums, half_round * n + line if keeps else line, 0, total)
+            inverse = 1.0 / total
+            for k in range(n):
+                store(block, first + k * within, 0, get(block, first + k * within) * inverse)
+
+
+@helper
+def sinkhorn_backward(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix, grad: Matrix) -> None:
+    """Take `grad` back through `sinkhorn`. Multiplying by a half round's sums restores the matrix before it."""
+    n, top = job.size.n, 2 * job.size.n
+    for half_round in range(2 * job.formula.iters - 1, 0, -1):
+        between, within = _strides(n, half_round)
+        for line in range(n):
+            first, inner, total = top + line * between, splat_tokens(0), get(sums, half_round * n + line)
+            for k in range(n):
+                inner = fma(get(grad, first + k * within), get(block, first + k * within), inner)
+            inverse = 1.0 / total
+            for k in range(n):
+                entry = first + k * within
+                value, factor = get(block, entry), inverse
+                if half_round == 1:  # The result is the gradient of the logarithm of the rows' softmax.
+                    factor = inverse * get(by_rows, entry - top) if job.formula.sinkhorn_eps else value
+                store(grad, entry, 0, (get(grad, entry) - inner) * factor)
+                store(block, entry, 0, value * total)
+    for row in range(0, n * n, n):
+        total = splat_tokens(0)
+        for entry in range(row, row + n):
+            total = total + get(grad, top + entry)
+        for entry in range(row, row + n):
+            store(grad, top + entry, 0, get(grad, top + entry) - get(by_rows, entry) * total)
+
+
+@inlined
+def _strides(n: int, half_round: int) -> tuple[int, int]:
+    """Between the lines that a half round normalises, and within one. Even half rounds take the rows."""
+    return (1, n) if half_round % 2 else (n, 1)
+
+
+@helper
+def gather(out: Matrix, top: int, tensor: int, size: int, first: int, count: int) -> None:
+    """From rows of `size` values a token, into columns from row `top`. Tokens past `count` get zeros."""
+    rows = matrix(tensor + 4 * first * size, count, size)
+    for t in range(TILE):
+        for k in range(size):
+            out[top + k, t] = rows[t, k] if t < count else 0
+
+
+@helper
+def scatter(tensor: int, size: int, first: int, count: int, columns: Matrix) -> None:
+    rows = matrix(tensor + 4 * first * size, count, size)
+    for t in range(count):
+        for k in range(size):
+            rows[t, k] = columns[k, t]

@@ -1,0 +1,143 @@
+"""A tensor's raw memory, which holds fp32 or bf16, and scratch space in fp32."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from hf_mhc.kernels.cpu.compiler import allocating_helper, helper
+from hf_mhc.kernels.cpu.vectors import INT, SPAN, WIDE, Builder, Typed, Value, Vector, call, emitted, repeat
+
+Matrix = np.ndarray  # C-contiguous fp32
+
+_WORDS, _HALVES = ir.VectorType(INT, SPAN), ir.VectorType(ir.IntType(16), SPAN)
+_LINE = 64  # bytes
+
+
+class Rows(NamedTuple):
+    """A tensor as rows of `width` values. Reading a row asks the cache for the one that is `ahead` rows on."""
+
+    address: int
+    width: int
+    is_bf16: int
+    ahead: int
+
+
+@intrinsic
+def fetch(typing: Any, rows: types.Type, row: types.Integer, column: types.Integer) -> Typed:
+    """SPAN values. Those past the end of the row are 0."""
+
+    def emit(builder: Builder, *place: Value) -> Value:
+        result = cgutils.alloca_once(builder, _WORDS)
+
+        def read(kind: ir.VectorType, pointer: Value, mask: Value | None) -> None:
+            if mask is None:
+                value = builder.load(pointer, align=1, typ=kind)
+            else:
+                value = call(builder, _masked("load", kind), kind, pointer, INT(1), mask, kind(None))
+            builder.store(value if kind == _WORDS else builder.shl(builder.zext(value, _WORDS), _WORDS(16)), result)
+
+        _branch(builder, read, *place)
+        return builder.bitcast(builder.load(result), WIDE.llvm)
+
+    return emitted(WIDE(rows, types.intp, types.intp), emit)
+
+
+@intrinsic
+def put(typing: Any, rows: types.Type, row: types.Integer, column: types.Integer, vector: Vector) -> Typed:
+    """As many values as the row has room for."""
+
+    def emit(builder: Builder, rows: Value, row: Value, column: Value, vector: Value) -> None:
+        def write(kind: ir.VectorType, pointer: Value, mask: Value | None) -> None:
+            value = builder.bitcast(vector, _WORDS)
+            if kind == _HALVES:
+                value = builder.trunc(builder.lshr(_nearest_bf16(builder, vector), _WORDS(16)), _HALVES)
+            if mask is None:
+                builder.store(value, pointer, align=1)
+            else:
+                call(builder, _masked("store", kind), ir.VoidType(), value, pointer, INT(1), mask)
+
+        _branch(builder, write, rows, row, column)
+
+    return emitted(types.void(rows, types.intp, types.intp, WIDE), emit)
+
+
+@intrinsic
+def round_to_bf16(typing: Any, vector: Vector) -> Typed:
+    return emitted(WIDE(WIDE), lambda builder, value: builder.bitcast(_nearest_bf16(builder, value), WIDE.llvm))
+
+
+@intrinsic
+def prefetch(typing: Any, address: types.Integer) -> Typed:
+    """Ask for a line, into the second-level cache. Any address is safe."""
+    return emitted(types.void(types.int64), _prefetch)
+
+
+@intrinsic
+def matrix(typing: Any, address: types.Integer, rows: types.Integer, columns: types.Integer) -> Typed:
+    """A view of fp32 memory. Numba's own `carray` needs its runtime."""
+    kind = types.Array(types.float32, 2, "C")
+
+    def emit(context: Any, builder: Builder, _: Any, args: list[Value]) -> Value:
+        array, size = context.make_array(kind)(context, builder), args[2].type(4)
+        data, strides = builder.inttoptr(args[0], array.data.type), [builder.mul(args[2], size), size]
+        context.populate_array(array, data=data, shape=args[1:], strides=strides, itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return kind(types.int64, types.intp, types.intp), emit
+
+
+@allocating_helper
+def scratch(rows: int, columns: int) -> Matrix:
+    """Zeros, aligned to a cache line. Blocks of four rows may reach past the last, so there are whole blocks."""
+    size = padded(rows, 4) * columns
+    memory = np.zeros(size + _LINE // 4, np.float32)
+    skip = -np.int64(memory.ctypes.data) % _LINE // 4
+    return memory[skip : skip + size].reshape(padded(rows, 4), columns)
+
+
+@helper
+def padded(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit * unit
+
+
+def _nearest_bf16(builder: Builder, vector: Value) -> Value:
+    """With ties to even, as in PyTorch."""
+    words = builder.bitcast(vector, _WORDS)
+    half = builder.add(builder.and_(builder.lshr(words, _WORDS(16)), _WORDS(1)), _WORDS(0x7FFF))
+    nearest = builder.and_(builder.add(words, half), _WORDS(-0x10000))
+    return builder.select(builder.fcmp_unordered("uno", vector, vector), _WORDS(0x7FC00000), nearest)
+
+
+def _prefetch(builder: Builder, address: Value) -> None:
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(2), INT(1))
+
+
+def _branch(builder: Builder, act: Callable[..., None], rows: Value, row: Value, column: Value) -> None:
+    """On the dtype, and on whether the vector is whole. `act` gets its type, its address and any mask."""
+    address, width, is_bf16, ahead = cgutils.unpack_tuple(builder, rows, 4)
+    index, left, number = builder.add(builder.mul(row, width), column), builder.sub(width, column), width.type
+    with builder.if_else(cgutils.is_true(builder, is_bf16)) as by_dtype:
+        for kind, case in zip((_HALVES, _WORDS), by_dtype, strict=True):
+            with case:
+                size = kind.element.width // 8
+                start = builder.add(address, builder.mul(index, number(size)))
+                later = builder.add(start, builder.mul(builder.mul(ahead, width), number(size)))
+                for offset in range(0, SPAN * size, _LINE):
+                    _prefetch(builder, builder.add(later, number(offset)))
+                pointer = builder.inttoptr(start, kind.as_pointer())
+                with builder.if_else(builder.icmp_signed(">=", left, number(SPAN)), likely=True) as (whole, partial):
+                    with whole:
+                        act(kind, pointer, None)
+                    with partial:
+                        count = repeat(builder, builder.trunc(left, INT), SPAN)
+                        act(kind, pointer, builder.icmp_signed("<", _WORDS(list(range(SPAN))), count))
+
+
+def _masked(verb: str, kind: ir.VectorType) -> str:
+    return f"llvm.masked.{verb}.v{SPAN}i{kind.element.width}.p0"

@@ -1,0 +1,26 @@
+"""PyTorch's and Transformers' own sharding, in two real processes, against one process."""
+
+import sys
+
+import torch
+
+from hf_mhc import MHCForCausalLM
+from tests.support import models, processes, sharded_training
+
+
+def test_two_processes_end_with_the_connections_of_one(plain_folder, moved_folder, tmp_path):
+    address = ["--master-addr", "127.0.0.1", "--master-port", processes.free_port()]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *address]
+    script = ["-m", sharded_training.__name__, plain_folder, moved_folder, tmp_path]
+    processes.run(*launch, *script, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1, CUDA_VISIBLE_DEVICES="")
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    models.assert_same(first, second)
+
+    def change(found, folder):
+        start = MHCForCausalLM.from_pretrained(folder).state_dict()
+        return torch.cat([(value - start[name]).flatten() for name, value in found.items()])
+
+    for way, found in first.items():
+        folder = plain_folder if "plain" in way else moved_folder
+        expected = change(sharded_training.train(MHCForCausalLM.from_pretrained(folder), models.IDS), folder)
+        assert (change(found, folder) - expected).norm() < (0.1 if "bf16" in way else 1e-3) * expected.norm(), way

@@ -1,0 +1,77 @@
+"""The Triton kernels without a GPU: in the interpreter, and through the compiler."""
+
+import sys
+
+import pytest
+import torch
+
+from hf_mhc.kernels.triton import launcher
+from tests.support import kernels, processes, triton_compiler
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# Together these take every path of every kernel. The interpreter needs minutes for the rest.
+CHIEF_CHECKS = "any_stream_count and (1-7 or 3-131) or every_manifold and (Simplex or Identity) or native or one_token"
+
+
+def interpret(*arguments):
+    command = (sys.executable, "-m", "pytest", "-q", "tests/kernels/interpreted_triton.py", *arguments)
+    processes.run(*command, cwd=processes.ROOT, TRITON_INTERPRET=1, HF_MHC_BACKEND="triton")
+
+
+def test_the_chief_kernel_checks_pass_in_the_interpreter():
+    interpret("-k", CHIEF_CHECKS)
+
+
+@pytest.mark.slow
+def test_the_other_kernel_checks_pass_in_the_interpreter():
+    interpret("-k", f"not ({CHIEF_CHECKS})")
+
+
+def train_and_decode(n, dtype):
+    leaves = kernels.inputs((1, 1024), n, 4096, dtype)
+    with kernels.backend("triton"):
+        output = kernels.layer(leaves)
+        torch.autograd.grad(output, list(leaves.values()), output, allow_unused=True)
+        with torch.no_grad():
+            kernels.layer(kernels.inputs((1, 1), n, 4096, dtype))
+
+
+def slow_but(quick, values):
+    return [pytest.param(*each, marks=[] if each == quick else [pytest.mark.slow]) for each in values]
+
+
+@pytest.mark.parametrize(("target",), slow_but(("sm_90",), [("sm_80",), ("sm_90",), ("sm_100",)]))
+def test_every_choice_of_the_tuner_fits_128_registers_at_width_4096(target):
+    with triton_compiler.compiling(target, every_choice=True) as found:
+        train_and_decode(4, torch.bfloat16)
+    assert len({built.kernel for built in found}) == 8
+    assert [built for built in found if built.spilled or built.registers > 128] == []
+
+
+EVERYTHING = [(target, n, dtype) for target in triton_compiler.TARGETS for n in range(1, 9) for dtype in DTYPES]
+
+
+@pytest.mark.parametrize(("target", "n", "dtype"), slow_but(("gfx942", 2, "fp16"), EVERYTHING))
+def test_all_that_auto_accepts_compiles(target, n, dtype):
+    with triton_compiler.compiling(target) as found:
+        train_and_decode(n, DTYPES[dtype])
+    # The smallest sm_8x GPU has 99 KiB of shared memory.
+    assert max(built.shared for built in found) <= (64 if target == "gfx942" else 99) * 1024
+
+
+def test_a_decoding_step_is_three_launches_a_layer():
+    launches = []
+    with triton_compiler.instead_of_launching(lambda kernel, *_, **__: launches.append(kernel.__name__)):
+        with kernels.backend("triton"), torch.no_grad():
+            kernels.layer(kernels.inputs((4, 1), width=4096, dtype=torch.bfloat16))
+    assert launches == ["read_few", "read_few", "write"]
+
+
+def test_products_follow_pytorchs_precision():
+    before = torch.get_float32_matmul_precision()
+    try:
+        for setting, expected in (("high", "tf32"), ("highest", "tf32x3")):
+            torch.set_float32_matmul_precision(setting)
+            assert launcher.precision() == expected
+    finally:
+        torch.set_float32_matmul_precision(before)
