@@ -28,6 +28,7 @@ from hf_mhc.integrations.adapters import Adaptable
 from hf_mhc.integrations.fsdp import Shardable
 from hf_mhc.integrations.hub import Publishable
 from hf_mhc.integrations.slow_rate_warning import Watched
+from hf_mhc.mixins import Alias
 from hf_mhc.models import loading
 from hf_mhc.models.families import layout_of
 from hf_mhc.models.layer import MHCLayer
@@ -52,6 +53,7 @@ class MHCPreTrainedModel(Adaptable, Publishable, Shardable, Watched):
         for name, answer in answers.items():
             setattr(cls, name, answer)
         cls.placeholders = tuple(answers)
+        cls.__name__ = Alias(cls.__name__, like.__name__)
         auto.register(MHCConfig, cls)
         upstream.expose(cls)
         _PUBLIC.append(cls)

@@ -1,10 +1,13 @@
+import contextlib
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 
+from hf_mhc.app import plugins
 from hf_mhc.cli import main
 from tests.support import models, processes
 
@@ -56,3 +59,12 @@ def train(cli, plain_folder, tmp_path):
         return output if status else json.loads(output)
 
     return call
+
+
+@pytest.fixture
+def own_registries():
+    """What a test registers is removed after it."""
+    with contextlib.ExitStack() as stack:
+        for table in plugins._tables():
+            stack.enter_context(mock.patch.dict(table))
+        yield

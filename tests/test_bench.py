@@ -20,9 +20,17 @@ def test_the_command_reports_every_measure(extra, tmp_path, capsys):
     figures = json.loads(capsys.readouterr().out)
     compared = {figure["measure"] for figure in figures if figure["contender"] == "plain"}
     assert compared == {"training step", "prefill", "decoding 16 tokens", "training memory", "checkpointed memory"}
-    assert all(
-        figure["value"] > 0 and figure["ratio_low"] <= figure["ratio"] <= figure["ratio_high"] for figure in figures
-    )
+    by_name = {(figure["measure"], figure["contender"]): figure for figure in figures}
+    assert all((measure, "mHC") in by_name for measure in compared)
+    plain, mhc = (by_name["training memory", name] for name in ("plain", "mHC"))
+    assert mhc["ratio"] == pytest.approx(mhc["value"] / plain["value"]) and mhc["value"] > plain["value"]
+
+
+def test_ratios_are_taken_within_each_round(monkeypatch):
+    # After two rounds of warm-up, the machine slows down from round to round.
+    times = {"a": iter([99, 99, 1, 10, 100, 1000, 10_000]), "b": iter([1, 1, 5, 10, 200, 4000, 30_000])}
+    monkeypatch.setattr(measure, "_milliseconds", lambda name, _: next(times[name]))
+    assert measure.race("any", {"a": "a", "b": "b"}, 5, CPU)[1][2:] == (200, "ms", 3, 2, 4)
 
 
 def test_contenders_take_turns_in_a_turning_order():

@@ -95,20 +95,22 @@ def test_a_missing_or_gated_model_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer_config.json"])
-def test_no_command_runs_a_checkpoints_code(file, cli, plain_folder, tmp_path, monkeypatch):
+def test_no_command_runs_a_checkpoints_code(file, cli, plain_folder, tmp_path, monkeypatch, capsys):
     base = shutil.copytree(plain_folder, tmp_path / "base")
     (base / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     own = {"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M", "AutoTokenizer": ["own.T", "own.T"]}
     edit(base / file, auto_map=own, **{"model_type": "own"} if file == "config.json" else {"tokenizer_class": "T"})
     monkeypatch.setattr("builtins.input", lambda _: "y")
     quick = ["--only", "prefill", "--rounds", 2, "--tokens", 4, "--threads", torch.get_num_threads()]
-    for command in (["generate", base, "Tide"], ["retrofit", base, tmp_path / "new"], ["bench", base, *quick]):
-        main(list(map(str, command)))
+    commands = [["generate", base, "Tide"], ["retrofit", base, tmp_path / "new"], ["bench", base, *quick]]
     for enabled in (True, False):
         places = [f"model.name_or_path={base}", f"training.output_dir={tmp_path / str(enabled)}"]
-        main(
-            ["train", "recipes/smollm2-135m/full.yaml", f"model.mhc.enabled={enabled}", "training.max_steps=1", *places]
-        )
+        commands.append(["train", "recipes/smollm2-135m/full.yaml", f"model.mhc.enabled={enabled}", *places])
+        commands[-1].append("training.max_steps=1")
+    for command in commands:
+        # Each must get as far as the file: to refuse it, or to do without its code.
+        status, error = main(list(map(str, command))), capsys.readouterr().err
+        assert status == 0 or "custom code" in error or "'own'" in error, error
     assert not (tmp_path / "ran").exists()
     with contextlib.suppress(AttributeError):
         (AutoConfig if file == "config.json" else AutoTokenizer).from_pretrained(base, trust_remote_code=True)

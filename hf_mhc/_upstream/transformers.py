@@ -91,7 +91,7 @@ def expose(architecture: type) -> None:
     current = sys.modules["transformers"]
     loader = sys.modules.get("transformers.cli.serving.model_manager")
     for package in (current, getattr(loader, "transformers", current)):
-        setattr(package, architecture.__name__, architecture)
+        setattr(package, str(architecture.__name__), architecture)
 
 
 def enable_checkpointing(model: Any) -> None:

@@ -123,4 +123,4 @@ def _add_options(add: Any) -> None:
         is_switch = isinstance(field.default, bool)
         kind: Any = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": parser, "metavar": "VALUE"}
         summary = f"{field.description or options.allowed(field)}; default: {field.default}".replace("%", "%%")
-        add(f"--{name.replace('_', '-')}", dest=f"option:{name}", default=argparse.SUPPRESS, help=summary, **kind)
+        add(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=summary, **kind)

@@ -147,8 +147,8 @@ def bench(args: argparse.Namespace) -> Result:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    chosen = {name.removeprefix("option:"): value for name, value in vars(args).items() if name.startswith("option:")}
-    return options.validate(chosen)
+    known = {name for kind in options.KINDS for name in options.fields(kind)}
+    return options.validate({name: value for name, value in vars(args).items() if name in known})
 
 
 def _load(args: argparse.Namespace) -> tuple[Any, Any]:

@@ -195,3 +195,27 @@ def test_an_adapter_pushes_and_loads_by_name(plain_folder, tmp_path):
         card = ModelCard(server.repos[f"tester/{name}"]["README.md"].decode())
         assert card.data.base_model == "maker/base"
         assert f"MHCForCausalLM.from_pretrained('tester/{name}')" in card.text
+
+
+@pytest.mark.parametrize("held", [None, ["attn_hc"]])
+def test_connections_that_changed_outside_the_adapter_are_saved_with_it(held, moved_folder, tmp_path):
+    model = peft.get_peft_model(MHCForCausalLM.from_pretrained(moved_folder), LoraConfig(modules_to_save=held))
+    models.move_adapter(model).eval().save_pretrained(tmp_path / "first")
+    other = adapted(moved_folder)
+    other.load_adapter(tmp_path / "first", "second")
+    other.set_adapter("second")
+    assert_same(logits(other.eval()), logits(model))
+
+    models.move_connections(model, seed=7).save_pretrained(tmp_path / "changed")
+    assert_same(logits(MHCForCausalLM.from_pretrained(tmp_path / "changed")), logits(model))
+    with pytest.raises(ValueError, match="a model of its own"):
+        other.load_adapter(tmp_path / "changed", "third")
+
+
+def test_a_model_saved_over_an_adapter_loads_and_an_adapter_is_not_saved_over_a_model(plain_folder, tmp_path):
+    adapted(plain_folder).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="held an adapter"):
+        models.moved().save_pretrained(tmp_path)
+    assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(models.moved()))
+    with pytest.raises(ValueError, match="a folder of its own"):
+        adapted(tmp_path).save_pretrained(tmp_path)

@@ -164,3 +164,39 @@ def test_a_new_process_needs_the_import_or_the_shim(moved_folder, tmp_path):
     [shim] = (tmp_path / "again").glob("*.py")
     assert shim.read_text() == (moved_folder / shim.name).read_text()
     assert len(shim.read_text().splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("saved", "edited"), [({"channel_gains": True}, False), ({"boundary": "learned"}, "mean"), ({"first_layer": 0}, 1)]
+)
+def test_connections_that_the_config_does_not_call_for_are_refused(saved, edited, tmp_path):
+    models.moved(**saved).save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | dict.fromkeys(saved, edited)))
+    with pytest.raises(ValueError, match="does not call for"):
+        MHCForCausalLM.from_pretrained(tmp_path)
+
+
+def test_fewer_layers_may_be_loaded(moved_folder):
+    model = models.moved()
+    model.config.num_hidden_layers = 2
+    assert_same(logits(MHCForCausalLM.from_pretrained(moved_folder, num_hidden_layers=2)), logits(model))
+
+
+@pytest.mark.parametrize(("name", "value"), [("sinkhorn_iters", 1), ("mixing_temperature", 4.0)])
+def test_a_live_model_follows_an_option_on_which_no_tensor_depends(name, value, tmp_path):
+    model = models.moved()
+    setattr(model.config, name, value)
+    assert_same(logits(model), logits(models.moved(**{name: value})))
+    model.save_pretrained(tmp_path)
+    assert_same(logits(MHCForCausalLM.from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize(("name", "value"), [("manifold", "simplex"), ("expansion_rate", 2), ("connection", "history")])
+def test_any_other_change_of_a_live_config_is_not_saved(name, value, tmp_path):
+    model = models.moved()
+    setattr(model.config, name, value)
+    with pytest.warns(UserWarning, match=name):
+        assert_same(logits(model), logits(models.moved()))
+    with pytest.raises(ValueError, match=f"now says {name}"):
+        model.save_pretrained(tmp_path)
