@@ -1,26 +1,36 @@
 PYTHON ?= python3
 # The PyTorch release that the project is tested with.
 TORCH ?= torch==2.13.0
+# On Linux, this PyTorch brings Triton 3.6.
+OLDEST := torch==2.11.0 transformers==5.17.0 peft==0.22.0 accelerate==1.15.0 numba==0.65.0
+QUICK := tests/manifolds tests/stored tests/diagnostics tests/test_config.py tests/test_upstream.py tests/test_cli.py \
+	tests/kernels/test_reference.py tests/kernels/test_recompute.py tests/kernels/test_cpu.py::TestKernels \
+	tests/connections/test_history.py tests/models/test_modeling.py tests/models/test_loading.py \
+	tests/models/test_heads.py tests/training/test_data.py tests/training/test_recipe.py
 BIN := .venv/bin
 
-.PHONY: quickstart test test-slow test-oldest test-installs lint figures gpu-check
+.PHONY: quickstart test-quick test test-slow test-oldest test-installs lint docs figures gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/hf-mhc train recipes/smollm2-135m/connections.yaml training.output_dir=out/quickstart --overwrite
 	$(BIN)/hf-mhc evaluate out/quickstart --data recipes/data/harbour-log-test.txt
 	$(BIN)/hf-mhc generate out/quickstart "Harbour log. Wind from the north,"
 
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -n 2 $(QUICK)
+
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
 
-# Two-process training, compiled generation, and the report in a browser. Needs g++, chromium and chromedriver.
+# Launched training, compiled generation, every Triton target, and the report in a browser.
+# Needs g++, chromium and chromedriver.
 test-slow: .venv/installed-dev
 	$(BIN)/pip install -e ".[deepspeed]"
 	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -m slow
 
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install "$(TORCH)" transformers==5.17.0 peft==0.22.0 -e ".[dev]"
+	.venv-oldest/bin/pip install $(OLDEST) -e ".[dev]"
 	.venv-oldest/bin/pytest -n 2
 
 test-installs:
@@ -32,16 +42,16 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build
+
 figures: .venv/installed-bench
 	$(BIN)/python -m benchmarks.cpu_figures docs/figures
 	$(BIN)/python -m benchmarks.variants time docs/figures/variants-time.csv
 
 # Offline, in the active environment, which needs a CUDA build of PyTorch and the extras dev and bench.
-gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('gpu-check needs a GPU, and PyTorch finds none.')"
-	$(PYTHON) -m pytest -n 8 tests/gpu
-	$(PYTHON) -m benchmarks.gpu_figures out/gpu-check.csv
+	$(PYTHON) -m benchmarks.gpu_check out/gpu-check.csv
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

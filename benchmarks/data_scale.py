@@ -10,8 +10,8 @@ from pathlib import Path
 import datasets
 from transformers import AutoTokenizer
 
-from hf_mhc.app.training import data
 from hf_mhc.app.recipe import DataSection
+from hf_mhc.app.training import data
 
 LINES = (Path(__file__).parents[1] / "recipes/data/harbour-log-train.txt").read_text(encoding="utf-8").splitlines()
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pandas
 
-from hf_mhc import comparison
+from hf_mhc.app.comparison.job import compare
+from hf_mhc.app.comparison.plan import load_plan
 
 STUDIES = ("tuning", "gsm8k", "wikitext", "long", "360m", "bf16", "from-scratch")
 DATA = Path("out/study/data")
@@ -45,8 +46,8 @@ if __name__ == "__main__":
     args, runs = parser.parse_args(), {}
     write_data(args.gsm8k, args.wikitext)
     for study in STUDIES:
-        plan = comparison.load_plan(Path(f"recipes/study/{study}.yaml"))
-        print(comparison.compare(plan).to_string(index=False, float_format="{:.4f}".format))
+        plan = load_plan(Path(f"recipes/study/{study}.yaml"))
+        print(compare(plan).to_string(index=False, float_format="{:.4f}".format))
         runs[study] = figures(plan.folder)
     pandas.concat(runs, names=["study"]).to_csv(args.out / "study.csv", float_format="%.4f")
     shutil.copyfile("out/study/from-scratch/curves.png", args.out / "from-scratch.png")

@@ -14,12 +14,12 @@ from transformers import AutoTokenizer
 
 import hf_mhc
 from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
-from hf_mhc.app.bench.settings import move
 from hf_mhc.app.bench.measure import race
+from hf_mhc.app.bench.settings import move
+from hf_mhc.app.recipe import load_recipe
+from hf_mhc.app.training import data, job
 from hf_mhc.connections import Connection
 from hf_mhc.diagnostics import Recorder
-from hf_mhc.app.training import data, job
-from hf_mhc.app.recipe import load_recipe
 
 MODEL, CPU = "HuggingFaceTB/SmolLM2-135M", torch.device("cpu")
 RECIPE = Path(__file__).parents[1] / "recipes/smollm2-135m/gsm8k.yaml"
@@ -49,12 +49,15 @@ def _pruning() -> list[Figure]:
             if name.endswith("bias_res"):
                 logits.data[1 : 4 - zeros] = 0.02
     states, ids = tuple(torch.randn(4, 1, 512, 576)), torch.arange(512)[None]
-    alone = {
-        name: functools.partial(model.model.layers[-1].ffn_hc, states[0], states) for name, model in models.items()
-    }
+    alone = {name: functools.partial(_skip, model.model.layers[-1].ffn_hc, states) for name, model in models.items()}
     whole = {name: functools.partial(model, ids, logits_to_keep=1) for name, model in models.items()}
     with torch.no_grad():
         return race("one history connection", alone, 200, CPU) + race("history prefill", whole, 15, CPU)
+
+
+def _skip(connection: Connection, states: tuple[torch.Tensor, ...]) -> None:
+    hidden, pending = connection(states)
+    connection.write(pending, hidden)
 
 
 def _diagnostics() -> list[Figure]:

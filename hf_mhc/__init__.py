@@ -23,7 +23,7 @@ _HOMES = {
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
-__all__ = [*sorted(_HOME_OF), "manifolds"]  # noqa: PLE0604
+__all__ = [*sorted(_HOME_OF), "manifolds"]
 
 
 def __getattr__(name: str) -> Any:

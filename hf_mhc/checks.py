@@ -87,7 +87,9 @@ def _check_pending(name: str, model: PreTrainedModel, ids: Tensor) -> None:
             if isinstance(each := pending.pop(), tuple | list):
                 pending += each
             elif isinstance(each, Tensor) and each.untyped_storage().data_ptr() in own:
-                raise ValueError(f"The read of {name!r} returns a parameter, which FSDP frees after it. Return a clone.")
+                raise ValueError(
+                    f"The read of {name!r} returns a parameter, which FSDP frees after it. Return a clone."
+                )
 
     hooks = [module.register_forward_hook(look) for _, module in connection_modules(model)]
     model(ids)
@@ -109,7 +111,10 @@ def _check_gradients(name: str, model: PreTrainedModel, ids: Tensor) -> None:
     for (key, parameter), gradient in zip(named(wide).items(), gradients, strict=True):
         if gradient is None:
             raise ValueError(f"In {name!r}, {key} gets no gradient, which stops DDP. Use it in read, or remove it.")
-        direction, start = nn.functional.normalize(torch.randn_like(gradient).flatten(), dim=0).view_as(gradient), parameter.data
+        direction, start = (
+            nn.functional.normalize(torch.randn_like(gradient).flatten(), dim=0).view_as(gradient),
+            parameter.data,
+        )
         # One of the steps is short enough to miss any kink, and long enough for fp32.
         slopes = []
         for step in (1e-2, 1e-3):
@@ -121,8 +126,8 @@ def _check_gradients(name: str, model: PreTrainedModel, ids: Tensor) -> None:
         parameter.data, claimed = start, float((gradient * direction).sum())
         if not min(abs(claimed - slope) for slope in slopes) <= 0.02 * abs(claimed) + _TOLERANCE * scale:
             raise ValueError(
-                f"In {name!r}, the gradient of {key} gives a slope of {claimed:.3g}, and the loss has {slopes[-1]:.3g}. "
-                "Look for a detach, or a wrong backward method."
+                f"In {name!r}, the gradient of {key} gives a slope of {claimed:.3g}, and the loss has "
+                f"{slopes[-1]:.3g}. Look for a detach, or a wrong backward method."
             )
 
 

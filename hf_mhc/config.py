@@ -95,7 +95,7 @@ class MHCConfig(PreTrainedConfig):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _STATE:
-            vars(self)[name] = value
+            object.__setattr__(self, name, value)
         elif name in options.names(self.connection):
             # A new dictionary, by which a live model notices the change.
             self.option_values = _changed(self.option_values, {name: value})

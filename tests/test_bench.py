@@ -1,13 +1,15 @@
 """The benchmarks run and count correctly. No test here judges a time."""
 
 import json
+import sys
 
+import pandas
 import pytest
 import torch
 
 from hf_mhc import cli
 from hf_mhc.app.bench import measure
-from tests.support import models
+from tests.support import models, processes
 
 CPU = torch.device("cpu")
 
@@ -45,3 +47,14 @@ def test_peak_bytes_counts_what_is_held_at_once():
         return [torch.empty(2000, dtype=torch.uint8) for _ in range(2)]
 
     assert measure.peak_bytes(work, CPU) == 4000
+
+
+def test_the_gpu_check_goes_on_after_a_step_that_fails(tmp_path):
+    models.config().to_json_file(tmp_path / "tiny.json")
+    command = [sys.executable, "-m", "benchmarks.gpu_check", tmp_path / "out.csv", "--device", "cpu", "--tokens", 4]
+    command += ["--only", "sublayer", "prefill", "--model", tmp_path / "tiny.json", "--wide-model", tmp_path]
+    with pytest.raises(AssertionError, match="prefill"):
+        processes.run(*command)
+    rows = pandas.read_csv(tmp_path / "out.csv")
+    assert rows.step.tolist() == ["sublayer", "prefill", "prefill"]
+    assert rows.error.notna().tolist() == [True, False, False] and (rows.value[1:] > 0).all()

@@ -9,9 +9,9 @@ import time
 import pandas
 import pytest
 
-from hf_mhc.cli import main
 from hf_mhc.app.comparison import results
 from hf_mhc.app.comparison.plan import key_of, load_plan
+from hf_mhc.cli import main
 from tests.support import processes
 
 DATA = processes.ROOT / "recipes/data"

@@ -10,8 +10,8 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoTokenizer
 
 import hf_mhc
-from hf_mhc.cli import main
 from hf_mhc.app.recipe import load_recipe
+from hf_mhc.cli import main
 from tests.support import hub, processes
 
 RECIPE = "model: {name_or_path: base}\ndata: {train: a.txt}\ntraining:\n  output_dir: out\n"

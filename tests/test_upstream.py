@@ -38,7 +38,10 @@ MENTIONED = {
 def test_it_is_where_we_look(name):
     module, _, path = name.partition(":")
     missing = object()
-    assert functools.reduce(lambda at, part: getattr(at, part, missing), path.split("."), importlib.import_module(module)) is not missing
+    assert (
+        functools.reduce(lambda at, part: getattr(at, part, missing), path.split("."), importlib.import_module(module))
+        is not missing
+    )
 
 
 @pytest.mark.parametrize("name", MENTIONED)

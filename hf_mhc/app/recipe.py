@@ -64,7 +64,9 @@ class ModelSection(Section):
             raise ValueError(f"mhc holds options, as in `mhc: {{enabled: true}}`; it cannot be {nested!r}.")
         nested = dict(nested)
         flat = {"use_mhc": "enabled", "use_mixture_of_depths": "use_mixture_of_depths"}
-        flat |= {_FLAT_PREFIX + name: name for name in options.names(nested.get("connection", values.get("mhc_connection")))}
+        flat |= {
+            _FLAT_PREFIX + name: name for name in options.names(nested.get("connection", values.get("mhc_connection")))
+        }
         _refuse_unknown(values, [*cls.model_fields, *flat])
         for key in sorted(flat.keys() & values.keys()):
             value = values.pop(key)

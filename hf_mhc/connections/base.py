@@ -88,7 +88,9 @@ class ConnectionModule(KeepsItsDtype):
 
     def resized(self, parameter: str, shape: torch.Size) -> Tensor:
         """The parameter in the shape that a new position calls for, with the same effect."""
-        raise ValueError(f"{parameter} of {type(self).__name__} does not fit its layer's new place. Restore the layers.")
+        raise ValueError(
+            f"{parameter} of {type(self).__name__} does not fit its layer's new place. Restore the layers."
+        )
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

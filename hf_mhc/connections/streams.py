@@ -22,7 +22,14 @@ ALPHA = Role("alpha", 1e-3, rate_alone=1e-2)
 
 _FAVOURED_SHARE = 0.7
 # Trainer exempts names with "bias" or "rmsnorm" from weight decay; alpha is the gain after the RMS norm.
-_ROLES = {"phi": PHI, "rmsnorm_alpha": ALPHA, "bias": BIAS, "phi_res": PHI, "rmsnorm_alpha_res": ALPHA, "bias_res": BIAS}
+_ROLES = {
+    "phi": PHI,
+    "rmsnorm_alpha": ALPHA,
+    "bias": BIAS,
+    "phi_res": PHI,
+    "rmsnorm_alpha_res": ALPHA,
+    "bias_res": BIAS,
+}
 
 
 class StreamConnection(Connection):

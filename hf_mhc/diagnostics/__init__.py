@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mhc._upstream.accelerate import execution_device
 from hf_mhc.diagnostics.record import Recorder
 from hf_mhc.diagnostics.report import Report
-from hf_mhc._upstream.accelerate import execution_device
 
 
 def inspect(model: Any, input_ids: Tensor | Iterable[Tensor], attention_mask: Tensor | None = None) -> Report:

@@ -40,7 +40,9 @@ class Recorder:
                 # PEFT's copies of a connection go by one name, and one of them runs.
                 sublayer = name[: name.index(SUFFIX)]
                 # Ahead of the hook by which FSDP puts the parameters away.
-                self._hooks.append(module.register_forward_hook(functools.partial(self._record, sublayer), prepend=True))
+                self._hooks.append(
+                    module.register_forward_hook(functools.partial(self._record, sublayer), prepend=True)
+                )
         return self
 
     def __exit__(self, *_: Any) -> None:

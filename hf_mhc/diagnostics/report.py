@@ -118,7 +118,9 @@ class Report:
             cells = {name: _cell(name, sublayer[name]) for name in self._shown()}
             if "h_res" in sublayer:
                 h_res = np.array(sublayer["h_res"])
-                name, values = ("H_res diagonal", h_res.diagonal()) if len(h_res) == len(h_res.T) else ("weights", h_res[0])
+                name, values = (
+                    ("H_res diagonal", h_res.diagonal()) if len(h_res) == len(h_res.T) else ("weights", h_res[0])
+                )
                 cells[name] = _cell(name, values.tolist())
             return {"sublayer": sublayer["name"].removeprefix("layers."), **cells}
 

@@ -59,9 +59,9 @@ def complete(folder: Path, base: PreTrainedModel, adapter: str, state_dict: Mapp
     write_sidecar(folder, base, bool(changed))
     # Auto classes would also miss a temperature other than the base's.
     temperatures = {getattr(module.site.options, "mixing_temperature", 1) for _, module in connection_modules(base)}
-    name = PLAIN_BASE_GUARD if base.config.has_plain_base or len(temperatures) > 1 else base.name_or_path or None
+    source = PLAIN_BASE_GUARD if base.config.has_plain_base or len(temperatures) > 1 else base.name_or_path or None
     stored = json.loads((folder / ADAPTER_CONFIG_NAME).read_text(encoding="utf-8"))
-    _write(folder / ADAPTER_CONFIG_NAME, stored | {"base_model_name_or_path": name})
+    _write(folder / ADAPTER_CONFIG_NAME, stored | {"base_model_name_or_path": source})
 
 
 def write_sidecar(folder: Path, base: PreTrainedModel, has_changed: bool = False) -> None:

@@ -10,9 +10,9 @@ from transformers import TrainerCallback, TrainerState
 from hf_mhc import options
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import registry
-from hf_mhc.models.decoder import set_temperature
 from hf_mhc.diagnostics import Recorder
 from hf_mhc.diagnostics.report import VERDICTS
+from hf_mhc.models.decoder import set_temperature
 
 if TYPE_CHECKING:
     from transformers import Trainer

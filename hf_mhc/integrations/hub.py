@@ -7,8 +7,8 @@ from pathlib import Path
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import EntryNotFoundError
 
-from hf_mhc.config import AUTO_CLASSES, MHCConfig
 from hf_mhc._upstream.transformers import has_native_adapter
+from hf_mhc.config import AUTO_CLASSES, MHCConfig
 from hf_mhc.connections import registry
 from hf_mhc.integrations.adapter_files import SIDECAR
 from hf_mhc.models.base import Retrofitted
@@ -29,7 +29,9 @@ class Publishable(Retrofitted):
         self.add_model_tags(list(TAGS))
 
     def before_upload(self, folder: str | os.PathLike[str], repo_id: str) -> None:
-        update_card_file(folder, self.config, repo_id, self.public_class().__name__ if has_native_adapter(self) else None)
+        update_card_file(
+            folder, self.config, repo_id, self.public_class().__name__ if has_native_adapter(self) else None
+        )
 
 
 def describe(card: ModelCard, config: MHCConfig, repo_id: str, adapted_class: str | None = None) -> ModelCard:

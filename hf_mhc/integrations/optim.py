@@ -18,7 +18,9 @@ Rates = Mapping[str, float]
 _RATE_ON_FROZEN_BASE = 2e-5
 
 
-def param_groups(model: nn.Module, weight_decay: float = 0.0, connection_lr: Rates | None = None) -> list[dict[str, Any]]:
+def param_groups(
+    model: nn.Module, weight_decay: float = 0.0, connection_lr: Rates | None = None
+) -> list[dict[str, Any]]:
     """The trainable parameters of `model`, grouped for an Adam-like optimizer.
 
     Args:
@@ -83,7 +85,9 @@ def known_roles(*kinds: str) -> dict[str, Role]:
 def check_rates(connection_lr: Rates, roles: Iterable[Role]) -> None:
     """Refuse rates for unknown roles, and rates out of range."""
     if not isinstance(connection_lr, Mapping):
-        raise ValueError(f"connection_lr gives a rate to each role, as in {{'phi': 1e-3}}; it is not {connection_lr!r}.")
+        raise ValueError(
+            f"connection_lr gives a rate to each role, as in {{'phi': 1e-3}}; it is not {connection_lr!r}."
+        )
     known = {*known_roles(), *(role.name for role in roles)}
     for name, rate in connection_lr.items():
         if name not in known:

@@ -187,7 +187,7 @@ def _holds(config: Any) -> bool:
 
 def _on_config(read: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
     """PEFT takes default targets and tied weights from the config's dictionary, which for us is the base's."""
-    [model] = (*args, *kwargs.values())
+    model = args[0] if args else kwargs["model"]
     return model.config.base_config.to_dict() if has_mhc(model) else read(model)
 
 

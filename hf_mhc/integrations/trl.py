@@ -22,7 +22,9 @@ def match_reference(trainer: Any) -> None:
         return
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
         # ZeRO-3 partitions a model as it loads, so connections without a checksum are as loaded.
-        has_moved = any(each.checksum() not in (None, each.checksum_as_loaded) for _, each in connection_modules(policy))
+        has_moved = any(
+            each.checksum() not in (None, each.checksum_as_loaded) for _, each in connection_modules(policy)
+        )
         if has_moved or getattr(trainer.args, "sync_ref_model", False):
             raise ValueError(
                 "The reference is the plain base, and sharded, so it cannot take the policy's connections. Save the "
@@ -42,8 +44,12 @@ def _on_init(init: Callable[..., None], trainer: Any, args: Any, kwargs: Any) ->
         match_reference(trainer)
 
 
-for _name in _WITH_REFERENCE:
-    wrapt.register_post_import_hook(
-        lambda module, name=_name: wrapt.wrap_function_wrapper(module, f"{name}Trainer.__init__", _on_init),
-        f"trl.trainer.{_name.lower()}_trainer",
-    )
+def _intercept(method: str) -> None:
+    def wrap(module: Any) -> None:
+        wrapt.wrap_function_wrapper(module, f"{method}Trainer.__init__", _on_init)
+
+    wrapt.register_post_import_hook(wrap, f"trl.trainer.{method.lower()}_trainer")
+
+
+for _method in _WITH_REFERENCE:
+    _intercept(_method)

@@ -28,7 +28,7 @@ def read(
         source, carrier = Source(state), None
     else:
         source, carrier = _extended(state), state.route.carrier
-    weights = Weights(*[each if each is None or each.dtype is torch.float32 else each.float() for each in weights])
+    weights = Weights._make([w if w is None or w.dtype is torch.float32 else w.float() for w in weights])
     if torch.is_grad_enabled():
         carrier, hidden, gates = _Read.apply(_Settings(backend, formula, manifold), carrier, *source[:3], *weights)
         recompute.keep_as_recipe(hidden, source.streams)
@@ -104,7 +104,10 @@ class _Read(torch.autograd.Function):
     def backward(ctx: Any, grad_mixed: Tensor, grad_hidden: Tensor, grad_gates: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, gates, projection = ctx.saved_tensors
         source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
-        downstream, wanted = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, None), ctx.needs_input_grad
+        downstream, wanted = (
+            Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, None),
+            ctx.needs_input_grad,
+        )
         # With `create_graph=True`, the gradients must have gradients of their own.
         if torch.is_grad_enabled():
             by_streams, *others = _differentiable_read_gradients(ctx.settings, source, weights, downstream)
@@ -134,7 +137,9 @@ def _differentiable_write_gradients(grad: Tensor, gates: Tensor, update: Tensor)
     return torch.nn.functional.pad(by_post, (n, gates.shape[-1] - 2 * n)), by_update
 
 
-def _differentiable_read_gradients(settings: _Settings, source: Source, weights: Weights, downstream: Downstream) -> Any:
+def _differentiable_read_gradients(
+    settings: _Settings, source: Source, weights: Weights, downstream: Downstream
+) -> Any:
     _, formula, manifold = settings
     streams, gates, update, _, _ = source
     if gates is not None and update is not None:

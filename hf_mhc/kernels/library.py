@@ -19,10 +19,11 @@ from hf_mhc.kernels.types import Downstream, Formula, Needs, Reading, Source, We
 _LIBRARY = torch.library.Library("hf_mhc", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float", str: "str"}
 _FLOAT, _NO_BACKEND = torch.float32, ""
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
-class _TensorSubclass(Exception):  # noqa: N818
+class _TensorSubclass(Exception):
     """Such a tensor may have no memory of its own, so it must go through PyTorch's dispatcher."""
 
 
@@ -31,7 +32,9 @@ def op(results: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_Argu
 
     def register(function: Any) -> Any:
         kinds = [kind for name, kind in get_type_hints(function).items() if name != "return"]
-        flat_kinds = [each for kind in kinds for each in (get_type_hints(kind).values() if _is_record(kind) else [kind])]
+        flat_kinds = [
+            each for kind in kinds for each in (get_type_hints(kind).values() if _is_record(kind) else [kind])
+        ]
         arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} a{index}" for index, kind in enumerate(flat_kinds))
 
         def run(*flat: Any) -> Any:
@@ -85,7 +88,9 @@ class Checker:
     def __init__(self, backend: str, streams: Tensor) -> None:
         shape, self.dtype, self.device, self.is_real = streams.shape, streams.dtype, streams.device, bool(backend)
         self.tokens, self.n, self.width = tuple(shape[:-2]), shape[-2], shape[-1]
-        if backend and (self.dtype not in _backend(backend).DTYPES or self.device.type not in _backend(backend).DEVICES):
+        if backend and (
+            self.dtype not in _backend(backend).DTYPES or self.device.type not in _backend(backend).DEVICES
+        ):
             raise ValueError(f"The {backend} kernels cannot take streams in {self.dtype} on {self.device}.")
 
     def __call__(self, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype = _FLOAT) -> Any:

@@ -30,7 +30,8 @@ class _Recipe:
         self.earlier: Any = earlier or streams
         self.writes, self.backend, self.formula = writes, origin.backend, origin.formula
         self.depth: int = 1 + (earlier.depth if earlier else 0)
-        self.identity, self.result = _identity(written), None
+        self.identity = _identity(written)
+        self.result: Tensor | None = None
         self.inputs = [(each, upstream.version(each)) for each in (self.earlier, *writes) if isinstance(each, Tensor)]
 
     def cook(self) -> Tensor:
@@ -39,8 +40,8 @@ class _Recipe:
             if any(upstream.version(tensor) != version for tensor, version in self.inputs):
                 raise RuntimeError("A tensor that the backward pass needs has been changed in place. Change a clone.")
             with torch.no_grad():
-                self.result = library.write(self.backend, Source(_unpack(self.earlier), *self.writes), self.formula)  # type: ignore[assignment]
-        return self.result  # type: ignore[return-value]
+                self.result = library.write(self.backend, Source(_unpack(self.earlier), *self.writes), self.formula)
+        return self.result
 
 
 @contextlib.contextmanager

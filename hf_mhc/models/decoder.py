@@ -84,7 +84,10 @@ class MHCDecoder(nn.Module):
         wiring.refit(layers, own, self.mhc_config)
 
     def _contradiction(self) -> str | None:
-        built, values = registry.in_effect(self.mhc_layers[0].mhc_wiring.options.model_dump()), self.mhc_config.mhc_options
+        built, values = (
+            registry.in_effect(self.mhc_layers[0].mhc_wiring.options.model_dump()),
+            self.mhc_config.mhc_options,
+        )
         for name, value in built.items():
             if name not in options.ADJUSTABLE | options.RUN_TIME and values.get(name) != value:
                 return (

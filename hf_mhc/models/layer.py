@@ -23,7 +23,7 @@ shown_states: contextvars.ContextVar[dict[int, tuple[Tensor, Tensor]] | None] = 
 
 @dataclass
 class Wiring:
-    """What a layer needs to know. Wrappers pass on the reading of an attribute but not its setting, hence one object."""
+    """What a layer needs to know. One object, because wrappers pass on the reading of attributes, not the setting."""
 
     kind: type[Connection]
     options: Any

@@ -11,13 +11,14 @@ from hf_mhc._upstream.transformers import renamed_arguments
 
 # The arguments of a layer's call, by name. A branch may leave its other results here.
 Call = dict[str, Any]
+Compute = Callable[[Any, Tensor, Call], Tensor]
 
 
 class Branch(NamedTuple):
     """What a layer adds to its residual stream. The name is that of its connection, without `_hc`."""
 
     name: str
-    compute: Callable[[Any, Tensor, Call], Tensor]
+    compute: Compute
 
 
 class Plan(NamedTuple):
@@ -61,7 +62,9 @@ class Layout:
     requires: Mapping[str, Any] = field(default_factory=dict)
 
     def plan(self, layer: nn.Module) -> Plan:
-        attention = Branch("attn", steps(layer, self.before_attention, self.attention, self.after_attention, self.scale))
+        attention = Branch(
+            "attn", steps(layer, self.before_attention, self.attention, self.after_attention, self.scale)
+        )
         ffn = Branch("ffn", steps(layer, self.before_ffn, self.ffn, self.after_ffn, self.scale, takes_call=False))
         if self.parallel:
             return Plan(((attention, ffn),), sums_first=self.parallel == "summed")
@@ -78,7 +81,7 @@ class Steps(NamedTuple):
     renamed: dict[str, str | None] | None
     by_name: bool
 
-    def __call__(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
+    def compute(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
         before, core, after, scale, renamed, by_name = self
         if renamed:
             call = {new: value for name, value in call.items() if (new := renamed.get(name, name))}
@@ -105,14 +108,16 @@ def steps(
     after: str | None = None,
     scale: str | None = None,
     takes_call: bool = True,
-) -> Steps:
+) -> Compute:
     for name in filter(None, (before, after, scale)):
         first_present(layer, name)
     core = first_present(layer, core)
     renamed = renamed_arguments(getattr(layer, core), argument_names(layer)) if takes_call else None
     # As the families do. Hooks and wrappers of the attention rely on it.
-    by_name = core == "self_attn" and "hidden_states" in inspect.signature(type(getattr(layer, core)).forward).parameters
-    return Steps(before, core, after, scale, renamed, by_name)
+    by_name = (
+        core == "self_attn" and "hidden_states" in inspect.signature(type(getattr(layer, core)).forward).parameters
+    )
+    return Steps(before, core, after, scale, renamed, by_name).compute
 
 
 def argument_names(layer: nn.Module) -> tuple[str, ...]:

@@ -17,7 +17,11 @@ from tests.support.models import assert_near, assert_same, logits
 @given(st.integers(0, 2**31), st.lists(st.integers(1, 5), min_size=2, max_size=3), st.floats(0, 1.5))
 def test_values_and_gradients_follow_the_formula(seed, shape, scale):
     torch.manual_seed(seed)
-    gain, values, direction = ChannelGain(Site(None, shape[-1], 0, 0.0)), torch.randn(shape, requires_grad=True), torch.randn(shape)
+    gain, values, direction = (
+        ChannelGain(Site(None, shape[-1], 0, 0.0)),
+        torch.randn(shape, requires_grad=True),
+        torch.randn(shape),
+    )
     gain.log_gain.data.normal_().mul_(scale)
     actual, expected = gain(values), values * gain.log_gain.exp()
     torch.testing.assert_close(actual, expected)

@@ -48,7 +48,9 @@ def test_it_trains_at_its_own_rate_with_peft_and_checkpointing_and_reloads(famil
     assert "sublayers_a_block=3" in report.to_html() and "moved" in str(report)
 
 
-def test_the_command_line_takes_it_from_a_plugin_and_says_when_it_is_missing(cli, own_registries, plain_folder, tmp_path):
+def test_the_command_line_takes_it_from_a_plugin_and_says_when_it_is_missing(
+    cli, own_registries, plain_folder, tmp_path
+):
     (tmp_path / "my_kind.py").write_text(KIND)
     retrofitting = ["retrofit", plain_folder, tmp_path / "out", "--connection", "attention_residual"]
     assert "register it first" in cli(*retrofitting, status=1)
@@ -78,7 +80,7 @@ def test_a_manifold_without_a_backward_method_runs_on_the_kernels(page):
     assert_same(logits(retrofit(models.plain().bfloat16(), manifold="averaging")), logits(models.plain().bfloat16()))
 
 
-@pytest.mark.parametrize("variant", ["sinkhorn", "simplex", "softmax", "learned", "history with gains"])
+@pytest.mark.parametrize("variant", ["sinkhorn", "simplex", "softmax", "learned", "gains"])
 def test_the_built_in_kinds_pass_the_check(variant):
     options = dict(models.VARIANTS[variant])
     hf_mhc.check_connection(options.pop("connection", "streams"), **options)

@@ -15,7 +15,9 @@ class TestKernels(KernelChecks):
 
 
 def test_a_full_size_layer_matches_the_reference():
-    kernels.assert_matches_reference("triton", kernels.inputs((2, 1024), width=4096, dtype=torch.bfloat16, device="cuda"))
+    kernels.assert_matches_reference(
+        "triton", kernels.inputs((2, 1024), width=4096, dtype=torch.bfloat16, device="cuda")
+    )
 
 
 def test_a_cuda_graph_replays_forward_and_backward():

@@ -5,8 +5,8 @@ from transformers import AutoModelForCausalLM, BitNetQuantConfig, BitsAndBytesCo
 
 import hf_mhc
 from hf_mhc import MHCForCausalLM, kernels, retrofit
-from tests.support.features import trl_trainer as trainer
 from tests.support import families, models
+from tests.support.features import trl_trainer as trainer
 from tests.support.models import IDS, assert_near, assert_same, logits
 
 

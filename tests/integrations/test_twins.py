@@ -136,7 +136,9 @@ def test_a_class_answers_as_a_plain_one_before_it_has_an_instance(head):
 
 
 def test_peft_on_a_plain_model_does_not_drop_the_connections(bases, tmp_path):
-    hf_mhc.get_peft_model(hf_mhc.MHCForCausalLM.from_pretrained(bases("llama")), peft.LoraConfig()).save_pretrained(tmp_path)
+    hf_mhc.get_peft_model(hf_mhc.MHCForCausalLM.from_pretrained(bases("llama")), peft.LoraConfig()).save_pretrained(
+        tmp_path
+    )
     with pytest.raises(ValueError, match="this model has none"):
         peft.PeftModel.from_pretrained(models.plain(), tmp_path)
 
@@ -145,7 +147,9 @@ def test_an_optimizers_own_keys_reach_the_new_groups():
     from hf_mhc.integrations.optim import regroup
 
     model = models.moved()
-    groups = [{"params": [p for p in model.parameters() if (p.ndim == 2) == flag], "rule": flag} for flag in (True, False)]
+    groups = [
+        {"params": [p for p in model.parameters() if (p.ndim == 2) == flag], "rule": flag} for flag in (True, False)
+    ]
     regroup(optimizer := torch.optim.SGD(groups, lr=1e-5), model, 0.0, None)
     assert all(group["rule"] == (p.ndim == 2) for group in optimizer.param_groups for p in group["params"])
     assert sorted(group["lr"] for group in optimizer.param_groups) == [1e-5, 1e-5, 1e-3, 1e-3, 3e-3]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_mhc.kernels import dispatch
-from tests.support import models, kernels
+from tests.support import kernels, models
 
 
 def chosen(name, **settings):
@@ -52,7 +52,10 @@ def test_a_bad_weight_never_reaches_a_kernel(name, spoil):
     leaves = kernels.inputs()
     leaves[name] = spoil(leaves[name])
     for with_autograd in (True, False):
-        with torch.set_grad_enabled(with_autograd), pytest.raises(ValueError, match=r"need a tensor of shape|no memory"):
+        with (
+            torch.set_grad_enabled(with_autograd),
+            pytest.raises(ValueError, match=r"need a tensor of shape|no memory"),
+        ):
             kernels.layer(leaves)
 
 
@@ -65,7 +68,9 @@ def test_a_weight_that_is_none_is_named(name, backend):
         models.logits(model)
 
 
-@pytest.mark.parametrize("spoil", [lambda gates: gates.bfloat16(), lambda gates: gates[..., 1:], lambda gates: gates[:1]])
+@pytest.mark.parametrize(
+    "spoil", [lambda gates: gates.bfloat16(), lambda gates: gates[..., 1:], lambda gates: gates[:1]]
+)
 def test_spoiled_gates_never_reach_a_kernel(spoil):
     leaves = kernels.inputs()
     hidden, route = kernels.read(leaves["streams"], kernels.weights(leaves, 0), kernels.formula(), kernels.SINKHORN)

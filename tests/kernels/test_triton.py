@@ -61,9 +61,9 @@ def test_all_that_auto_accepts_compiles(target, n, dtype):
 
 def test_a_decoding_step_is_three_launches_a_layer():
     launches = []
-    with triton_compiler.instead_of_launching(lambda kernel, *_, **__: launches.append(kernel.__name__)):
-        with kernels.backend("triton"), torch.no_grad():
-            kernels.layer(kernels.inputs((4, 1), width=4096, dtype=torch.bfloat16))
+    counting = triton_compiler.instead_of_launching(lambda kernel, *_, **__: launches.append(kernel.__name__))
+    with counting, kernels.backend("triton"), torch.no_grad():
+        kernels.layer(kernels.inputs((4, 1), width=4096, dtype=torch.bfloat16))
     assert launches == ["read_few", "read_few", "write"]
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import hf_mhc
 from hf_mhc import MHCForCausalLM, retrofit
 from tests.models.test_families import generated
-from tests.support import models, kernels, training
+from tests.support import kernels, models, training
 from tests.support.models import IDS, VARIANTS, assert_near, assert_same, logits
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)

@@ -41,7 +41,9 @@ def surface():
     yield from (f"option {name} = {value!r}" for name, value in options.defaults().items())
     yield from (f"recipe {prefix}{key}" for prefix, section in SECTIONS.items() for key in section.model_fields)
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
-        yield " ".join(["hf-mhc", command, *sorted(name for a in parser._actions for name in a.option_strings or [a.dest])])
+        yield " ".join(
+            ["hf-mhc", command, *sorted(name for a in parser._actions for name in a.option_strings or [a.dest])]
+        )
 
 
 def test_it_is_as_published():

@@ -61,7 +61,10 @@ def model_init(subject):
 def prediction(subject):
     trainer = training.trainer(subject.load(), subject.folder, label_smoothing_factor=0.1)
     result = subject.prepare(trainer).predict(training.rows(4))
-    return trainer.model, {"logits": torch.tensor(result.predictions), "loss": torch.tensor(result.metrics["test_loss"])}
+    return trainer.model, {
+        "logits": torch.tensor(result.predictions),
+        "loss": torch.tensor(result.metrics["test_loss"]),
+    }
 
 
 _BEST = {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
@@ -72,7 +75,10 @@ ARGUMENTS = {
     "NEFTune": {"neftune_noise_alpha": 5.0},
     "accumulation": {"gradient_accumulation_steps": 2},
     "checkpointing": {"gradient_checkpointing": True},
-    "reentrant checkpointing": {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+    "reentrant checkpointing": {
+        "gradient_checkpointing": True,
+        "gradient_checkpointing_kwargs": {"use_reentrant": True},
+    },
     "clipping and decay": {"max_grad_norm": 0.1, "weight_decay": 0.5},
     "the cache": {"use_cache": True},
     "counting tokens": {"include_num_input_tokens_seen": "non_padding"},
@@ -93,7 +99,8 @@ _OPTIMIZERS = {
 }
 _LOW_RANK = {"optim_target_modules": ["mlp"], "optim_args": "rank=4"}
 ARGUMENTS |= {
-    f"optim {name}": {"optim": name, "learning_rate": 1e-3} | (_LOW_RANK if name.startswith(("galore", "apollo")) else {})
+    f"optim {name}": {"optim": name, "learning_rate": 1e-3}
+    | (_LOW_RANK if name.startswith(("galore", "apollo")) else {})
     for package, names in _OPTIMIZERS.items()
     if importlib.util.find_spec(package)
     for name in names.split()
@@ -102,7 +109,9 @@ ARGUMENTS |= {
 # TRL
 
 PROMPTS = [[{"role": "user", "content": f"What follows {number}?"}] for number in range(8)]
-RIGHT, WRONG = ([[{"role": "assistant", "content": f"It is {number + step}."}] for number in range(8)] for step in (1, 5))
+RIGHT, WRONG = (
+    [[{"role": "assistant", "content": f"It is {number + step}."}] for number in range(8)] for step in (1, 5)
+)
 CHATS = {"messages": [prompt + answer for prompt, answer in zip(PROMPTS, RIGHT, strict=True)]}
 PAIRS = {"prompt": PROMPTS, "chosen": RIGHT, "rejected": WRONG}
 _SAMPLING = {"num_generations": 2, "max_completion_length": 6, "beta": 0.1}
@@ -347,7 +356,10 @@ FEATURES = {
     **_bound(with_trl, {job: job for job in JOBS}, "job"),
     **{f"{job} with LoRA": functools.partial(with_trl, job=job, peft_config=lora()) for job in ("DPO", "GRPO")},
     **_bound(with_method, METHODS, "config"),
-    **{f"LoRA's defaults in {name}": functools.partial(with_method, config=lora, family=name) for name in ("gpt2", "gpt_neox")},
+    **{
+        f"LoRA's defaults in {name}": functools.partial(with_method, config=lora, family=name)
+        for name in ("gpt2", "gpt_neox")
+    },
     "LoRA on experts": functools.partial(with_method, config=METHODS["LoRA on everything"], family="mixtral"),
     "prefix tuning in gemma2": functools.partial(with_method, config=METHODS["PEFT PREFIX_TUNING"], family="gemma2"),
     **_bound(with_operation, OPERATIONS, "operation"),
@@ -355,7 +367,10 @@ FEATURES = {
     "add_adapter": functools.partial(native_adapter, through_disk=False),
     "load_adapter": functools.partial(native_adapter, through_disk=True),
     **_bound(with_decoding, DECODING),
-    **{f"pipeline for {task}": functools.partial(with_pipeline, task=task) for task in ("text-generation", "feature-extraction")},
+    **{
+        f"pipeline for {task}": functools.partial(with_pipeline, task=task)
+        for task in ("text-generation", "feature-extraction")
+    },
     "torch.func": with_torch_func,
     "gradients of hidden states": functools.partial(hidden_state_gradients, is_checkpointed=False),
     "gradients of checkpointed hidden states": functools.partial(hidden_state_gradients, is_checkpointed=True),

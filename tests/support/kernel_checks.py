@@ -13,7 +13,7 @@ from hf_mhc.manifolds.permutations import Permutations
 from hf_mhc.manifolds.simplex import Simplex
 from hf_mhc.manifolds.sinkhorn import Sinkhorn, SinkhornWithEps
 from hf_mhc.manifolds.unconstrained import Unconstrained
-from tests.support import models, kernels
+from tests.support import kernels, models
 from tests.support.models import assert_near, assert_same
 
 
@@ -64,8 +64,10 @@ class KernelChecks:
             self.check(self.inputs(n=n, width=width, dtype=dtype))
 
     def test_one_token_in_every_dtype(self):
+        # Against fp64: with no sum over tokens, the reference's own 16-bit rounding would exceed the tolerance.
         for dtype in self.dtypes:
-            self.check(self.inputs(tokens=(1, 1), n=2, width=600, dtype=dtype))
+            leaves = self.inputs(tokens=(1, 1), n=2, width=600, dtype=dtype)
+            kernels.assert_matches_reference(self.backend, leaves, self.manifold, in_fp64=True)
 
     @pytest.mark.parametrize("tokens", [(1, 3), (0, 3), (2, 0), (3, 45)])
     def test_any_token_count(self, tokens):
@@ -89,13 +91,23 @@ class KernelChecks:
     def test_a_native_formula(self):
         manifold = SinkhornWithEps(3, 0.02)
         formula = Formula(1e-5, 3, False, pre_eps=0.1, post_scale=1.5, post_eps=0.2, sinkhorn_eps=0.02)
-        leaves, function = self.inputs(tokens=(1, 5), n=3, width=20), functools.partial(kernels.layer, constants=formula)
-        assert_near(*(kernels.by_connection(kernels.results(name, leaves, manifold, function)) for name in (self.backend, "reference")))
+        leaves, function = (
+            self.inputs(tokens=(1, 5), n=3, width=20),
+            functools.partial(kernels.layer, constants=formula),
+        )
+        assert_near(
+            *(
+                kernels.by_connection(kernels.results(name, leaves, manifold, function))
+                for name in (self.backend, "reference")
+            )
+        )
 
     def test_second_derivatives(self):
         def penalty_gradients(name):
             with kernels.backend(name):
-                first = torch.autograd.grad(kernels.layer(leaves, self.manifold).sin().sum(), [*leaves.values()], create_graph=True)
+                first = torch.autograd.grad(
+                    kernels.layer(leaves, self.manifold).sin().sum(), [*leaves.values()], create_graph=True
+                )
                 second = torch.autograd.grad(sum(each.square().sum() for each in first), [*leaves.values()])
             return kernels.by_connection(dict(zip(leaves, second, strict=True)))
 

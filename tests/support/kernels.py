@@ -65,11 +65,12 @@ def results(name, leaves, manifold=SINKHORN, function=layer):
     return {"output": output.detach(), "inference": inference, **dict(zip(wanted, grads, strict=True))}
 
 
-def assert_matches_reference(name, leaves, manifold=SINKHORN):
+def assert_matches_reference(name, leaves, manifold=SINKHORN, in_fp64=False):
     # A 16-bit result passes through up to four roundings, each of half its epsilon.
     dtype = leaves["streams"].dtype
     tolerance = 1e-4 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
-    actual, expected = results(name, leaves, manifold), results("reference", leaves, manifold)
+    given = {key: leaf.detach().double().requires_grad_() for key, leaf in leaves.items()} if in_fp64 else leaves
+    actual, expected = results(name, leaves, manifold), results("reference", given, manifold)
     assert actual["output"].dtype == dtype
     assert_near(by_connection(actual), by_connection(expected), tolerance)
 

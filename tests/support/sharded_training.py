@@ -1,4 +1,4 @@
-"""Two steps of SGD under each way of sharding. Run by two processes, with a plain and an mHC checkpoint and a folder."""
+"""Two steps of SGD under each way of sharding. Run by two processes, with two checkpoints and a folder."""
 
 import sys
 from pathlib import Path
@@ -24,7 +24,9 @@ def train(model, ids):
     for module in model.modules():
         if isinstance(module, Connection):
             module.register_forward_pre_hook(check)
-    optimizer = torch.optim.SGD([p for name, p in model.train().named_parameters() if "layers" in name], 0.2, foreach=False)
+    optimizer = torch.optim.SGD(
+        [p for name, p in model.train().named_parameters() if "layers" in name], 0.2, foreach=False
+    )
     for _ in range(2):
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()

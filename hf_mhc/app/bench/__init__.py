@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from hf_mhc.app.bench import model, sublayer
-from hf_mhc.app.bench.settings import Settings
 from hf_mhc.app.bench.measure import Figure
+from hf_mhc.app.bench.settings import Settings
 
 BENCHMARKS: dict[str, Callable[[Settings], list[Figure]]] = {
     "train": model.training_step,

@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrai
 
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
-from hf_mhc.app.bench.settings import Settings, move, on_reference
 from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
+from hf_mhc.app.bench.settings import Settings, move, on_reference
+from hf_mhc.classes import retrofit
 from hf_mhc.connections import ConnectionModule
 from hf_mhc.integrations.peft import get_peft_model
-from hf_mhc.classes import retrofit
 
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 16
 

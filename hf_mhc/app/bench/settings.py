@@ -35,9 +35,8 @@ def on_reference(work: Work) -> Work:
 
 
 @torch.no_grad()
-def move(connection: nn.Module) -> nn.Module:
+def move(connection: nn.Module) -> None:
     """Take a connection away from its start, where zeros could flatter a kernel."""
     for parameter in connection.parameters():
         scale = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.1
         parameter.add_(torch.randn_like(parameter), alpha=scale)
-    return connection

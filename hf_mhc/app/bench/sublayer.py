@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from hf_mhc.app.bench.settings import Settings, move, on_reference
 from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
+from hf_mhc.app.bench.settings import Settings, move, on_reference
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import Site, registry
 from hf_mhc.connections.streams import StreamConnection
@@ -46,7 +46,8 @@ def _ours(settings: Settings, compiled: bool = False) -> Work:
         raise ValueError("The benchmarks sublayer and scaling are for stream connections. Leave them out of --only.")
     config = _config(settings)
     site = Site(registry.typed(config.mhc_options), config.hidden_size, 0, 1e-5)
-    connection = move(StreamConnection(site, settings.device))
+    connection = StreamConnection(site, settings.device)
+    move(connection)
 
     def connect(streams: Tensor) -> Tensor:
         hidden, route = connection(streams)

@@ -4,9 +4,9 @@ import os
 
 import pandas
 
+from hf_mhc.app import output
 from hf_mhc.app.comparison import plots, results, trials
 from hf_mhc.app.comparison.plan import Plan
-from hf_mhc.app import output
 
 
 def compare(plan: Plan) -> pandas.DataFrame:

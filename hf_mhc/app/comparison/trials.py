@@ -15,8 +15,8 @@ import datasets
 import torch
 from tqdm.auto import tqdm
 
-from hf_mhc.app.comparison.plan import Plan, Trial, key_of
 from hf_mhc.app import output, plugins
+from hf_mhc.app.comparison.plan import Plan, Trial, key_of
 from hf_mhc.app.training import data
 from hf_mhc.app.training.run import DivergedError, Run
 
@@ -37,7 +37,9 @@ def _once(measure: Callable[[Trial], Figures], trial: Trial, settings: dict[str,
     path = folder / f"{key_of(settings)}.json"
     if not path.is_file():
         # A new process for each, so that its peak memory is its own.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), plugins.restore, (plugins.registered(),)) as process:
+        with ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), plugins.restore, (plugins.registered(),)
+        ) as process:
             figures = process.submit(measure, trial).result()
         record = {"settings": settings, "figures": json.loads(json.dumps(figures), parse_constant=lambda _: None)}
         output.write_file(path, json.dumps(record, indent=2) + "\n")

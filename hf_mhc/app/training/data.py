@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
-from hf_mhc.app.training import sources
 from hf_mhc.app.recipe import DataSection
+from hf_mhc.app.training import sources
 
 IGNORED_LABEL = -100
 

@@ -4,10 +4,10 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from hf_mhc.integrations import hub
-from hf_mhc.app.training import checkpoints
 from hf_mhc.app.recipe import Recipe
+from hf_mhc.app.training import checkpoints
 from hf_mhc.app.training.run import Run
+from hf_mhc.integrations import hub
 
 
 def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 from hf_mhc import options
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
+from hf_mhc.app.recipe import ModelSection, Recipe
+from hf_mhc.classes import MHCForCausalLM
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import roles_of
 from hf_mhc.integrations.peft import get_peft_model
-from hf_mhc.classes import MHCForCausalLM
-from hf_mhc.app.recipe import ModelSection, Recipe
 
 
 def check_source(section: ModelSection) -> bool:

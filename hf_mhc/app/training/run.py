@@ -10,12 +10,12 @@ import peft
 from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from hf_mhc.app import output, pretrained
-from hf_mhc.connections import registry
+from hf_mhc.app.recipe import Recipe
 from hf_mhc.app.training import data, model
-from hf_mhc.integrations.callbacks import DiagnosticsCallback, TemperatureSchedule
 from hf_mhc.app.training.defaults import with_defaults
 from hf_mhc.app.training.evaluation import mean_loss
-from hf_mhc.app.recipe import Recipe
+from hf_mhc.connections import registry
+from hf_mhc.integrations.callbacks import DiagnosticsCallback, TemperatureSchedule
 from hf_mhc.integrations.trainer import prepare_trainer
 
 _FIXED_ARGUMENTS = {

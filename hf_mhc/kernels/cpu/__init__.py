@@ -28,7 +28,18 @@ def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> No
 
 
 def mixing_gradient(source: Source, formula: Formula, grad_mixed: Tensor, out: Tensor) -> None:
-    run(backward.mixing_gradient, out, _sizes(source), formula, *source, *_NO_WEIGHTS, *_NO_READING, None, None, grad_mixed)
+    run(
+        backward.mixing_gradient,
+        out,
+        _sizes(source),
+        formula,
+        *source,
+        *_NO_WEIGHTS,
+        *_NO_READING,
+        None,
+        None,
+        grad_mixed,
+    )
 
 
 def read_backward(
@@ -37,7 +48,18 @@ def read_backward(
     sizes = _sizes(source, weights.bias_res)
     rows, pitch = -(-(2 * sizes.n + sizes.logits) // 4) * 4, -(-sizes.width // SPAN) * SPAN
     by_part = weights.bias.new_empty((sizes.parts, rows, sizes.n * pitch + LANES))
-    run(backward.read_backward, by_part, sizes, formula, *source, *weights, *_NO_READING, *downstream, *by_source, *by_weights)
+    run(
+        backward.read_backward,
+        by_part,
+        sizes,
+        formula,
+        *source,
+        *weights,
+        *_NO_READING,
+        *downstream,
+        *by_source,
+        *by_weights,
+    )
 
 
 def _sizes(source: Source, bias_res: Tensor | None = None) -> Sizes:

@@ -7,7 +7,19 @@ from typing import NamedTuple
 
 from hf_mhc.kernels.cpu.compiler import helper, inlined
 from hf_mhc.kernels.cpu.memory import Matrix, prefetch
-from hf_mhc.kernels.cpu.vectors import GROUP, LANES, SPAN, add_totals, element, fma, load, load_down, load_repeated, splat, store
+from hf_mhc.kernels.cpu.vectors import (
+    GROUP,
+    LANES,
+    SPAN,
+    add_totals,
+    element,
+    fma,
+    load,
+    load_down,
+    load_repeated,
+    splat,
+    store,
+)
 
 _STRETCH = 1152  # Four rows of this many values stay in the first-level cache.
 _LINE = 64
@@ -52,7 +64,9 @@ def dots(out: Matrix, a: Matrix, a_rows: int, b: Matrix, b_rows: int, length: in
 
 
 @helper
-def add_product(out: Matrix, rows: int, factors: Matrix, b: Matrix, b_rows: int, length: int, upcoming: Upcoming) -> None:
+def add_product(
+    out: Matrix, rows: int, factors: Matrix, b: Matrix, b_rows: int, length: int, upcoming: Upcoming
+) -> None:
     """`out[i] += sum(factors[k, i] * b[k])`."""
     asked = 0
     for c in range(0, length, SPAN):

@@ -59,7 +59,11 @@ def read_backward(job: Job) -> None:
     x, by_x, work = flat_rows(job, np.intp(TILE)), flat_rows(job, np.intp(TILE)), _token_scratch(job)
     phi = flat_rows(job, rows if is_dynamic and job.by_source.streams else 0)
     projection, logits, grad = scratch(rows + 1, TILE), scratch(rows, TILE), scratch(max(rows + 1, gate_count), TILE)
-    by_rows, sums, factors = scratch(n * n, TILE), scratch(2 * job.formula.iters * n, TILE), scratch(TILE, padded(rows, 4))
+    by_rows, sums, factors = (
+        scratch(n * n, TILE),
+        scratch(2 * job.formula.iters * n, TILE),
+        scratch(TILE, padded(rows, 4)),
+    )
     if len(phi):
         load_phi(job, phi)
     for _ in range(job.size.parts):
@@ -154,7 +158,9 @@ def _through_logits(job: Job, projection: Matrix, logits: Matrix, grad: Matrix, 
         by_logit = get(grad, k)
         if k < 2 * n:
             share = sigmoid(get(logits, k))
-            by_logit = by_logit * share * (1.0 - share) * (job.formula.post_scale if k >= n else 1 - job.formula.reads_whole)
+            by_logit = (
+                by_logit * share * (1.0 - share) * (job.formula.post_scale if k >= n else 1 - job.formula.reads_whole)
+            )
         by_alpha = by_logit * get(projection, k)
         by_weights[k, length] += total(by_logit)
         by_weights[k, length + 1] += total(by_alpha)
@@ -177,13 +183,20 @@ def _put_by_streams(job: Job, token: int, x: Matrix, by_x: Matrix, t: int, throu
 def _through_write(job: Job, token: int, by_x: Matrix, t: int, sums: Matrix) -> None:
     """The gradients of a write's update and `post`. That of its result is in `by_x`, or else the source's streams."""
     n, count = job.size.n, job.size.gate_count
-    gates, by_gates = matrix(job.source.gates + 4 * token * count, 2, n), matrix(job.by_source.gates, job.size.tokens, count)
+    gates, by_gates = (
+        matrix(job.source.gates + 4 * token * count, 2, n),
+        matrix(job.by_source.gates, job.size.tokens, count),
+    )
     for i in range(n):
         store(sums, i, 0, splat(0))
     for c in range(0, job.size.width, SPAN):
         update, by_update = fetch(as_hidden(job, job.source.update), token, c), splat(0)
         for i in range(n):
-            grad = load(by_x, t, i * pitch(job) + c) if len(by_x) else fetch(as_streams(job, job.source.streams), token * n + i, c)
+            grad = (
+                load(by_x, t, i * pitch(job) + c)
+                if len(by_x)
+                else fetch(as_streams(job, job.source.streams), token * n + i, c)
+            )
             by_update = fma(element(gates, 1, i), grad, by_update)
             store(sums, i, 0, fma(grad, update, load(sums, i, 0)))
         put(as_hidden(job, job.by_source.update), token, c, by_update)

@@ -26,7 +26,9 @@ def set_logits(job: Job, projection: Matrix, logits: Matrix) -> None:
     n = job.size.n
     bias, bias_res = matrix(job.weights.bias, 1, 2 * n), matrix(job.weights.bias_res, 1, job.size.logits)
     for k in range(2 * n + job.size.logits):
-        store(logits, k, 0, fma(alpha_of(job, k), get(projection, k), bias[0, k] if k < 2 * n else bias_res[0, k - 2 * n]))
+        store(
+            logits, k, 0, fma(alpha_of(job, k), get(projection, k), bias[0, k] if k < 2 * n else bias_res[0, k - 2 * n])
+        )
 
 
 @inlined

@@ -50,7 +50,9 @@ _SECTIONS = {
 }
 _COUNTERS = ("claimed", "finished", "out")
 _JOB = np.dtype([*((name, "i8") for name in _COUNTERS), *((name, _record(kind)) for name, kind in _SECTIONS.items())])
-_CODES = "qqq" + "".join("d" if hint is float else "q" for kind in _SECTIONS.values() for hint in kind.__annotations__.values())
+_CODES = "qqq" + "".join(
+    "d" if hint is float else "q" for kind in _SECTIONS.values() for hint in kind.__annotations__.values()
+)
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
 
@@ -68,7 +70,9 @@ def count_parts(tokens: int, values_a_token: int) -> int:
     return min(torch.get_num_threads(), worthwhile) if worthwhile > 1 and _in_parallel else 1
 
 
-def run(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None) -> None:
+def run(
+    kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None
+) -> None:
     """The tensors are the fields of the sections from `source` on."""
     function, pack = _prepared(kernel, len(tensors))
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

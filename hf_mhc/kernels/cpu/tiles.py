@@ -76,7 +76,7 @@ def load_source(job: Job, token: int, x: Matrix, row: int, spare: Matrix, out: i
 
 @inlined
 def _write(job: Job, x: Matrix, row: int, at: int, step: int, gates: Matrix, update: Vector, spare: Matrix) -> None:
-    """`H_res @ X + outer(post, update)` on SPAN channels, in place. The rows of `gates` are `pre`, `post` and the mix."""
+    """`H_res @ X + outer(post, update)` on SPAN channels, in place. `gates` has the rows `pre`, `post`, H_res."""
     n, mixes, first = job.size.n, len(gates) > 2, job.formula.unit_sums
     # Where the weights sum to 1, any origin cancels. Taking a stream leaves equal streams equal to the bit.
     origin = load(x, row, at) if first else splat(0)

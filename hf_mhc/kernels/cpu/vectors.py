@@ -7,7 +7,7 @@ four vectors of sums and their operands fit. A vector of TILE values holds one v
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import binding, ir
 from numba import config, types
@@ -19,7 +19,8 @@ LANES, GROUP = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
 SPAN, TILE = LANES * GROUP, 16
 
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
-Builder, Value = ir.IRBuilder, ir.Value
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 Typed = tuple[types.Type, Callable[..., Value | None]]
 
 
@@ -176,7 +177,9 @@ def total(typing: Any, vector: Vector) -> Typed:
 
 
 @intrinsic
-def add_totals(typing: Any, matrix: types.Array, row: types.Integer, column: types.Integer, sums: types.UniTuple) -> Typed:
+def add_totals(
+    typing: Any, matrix: types.Array, row: types.Integer, column: types.Integer, sums: types.UniTuple
+) -> Typed:
     """`matrix[row + g, column + i] += sum(register g of sums[i])`, for four vectors of sums."""
 
     def emit(builder: Builder, matrix: Value, row: Value, column: Value, four: Value) -> None:
@@ -191,18 +194,28 @@ def add_totals(typing: Any, matrix: types.Array, row: types.Integer, column: typ
             parts = [builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high)) for pair in pairs]
             left //= 2
         for g in range(GROUP):
-            place, own = _pointer(builder, matrix, row, column, 4, g), shuffle(builder, parts[0], parts[0], range(4 * g, 4 * g + 4))
+            place, own = (
+                _pointer(builder, matrix, row, column, 4, g),
+                shuffle(builder, parts[0], parts[0], range(4 * g, 4 * g + 4)),
+            )
             builder.store(builder.fadd(builder.load(place, align=4, typ=own.type), own), place, align=4)
 
     return emitted(types.void(matrix, types.intp, types.intp, sums), emit)
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
-    apply = intrinsic(lambda typing, a, b: _elementwise((a, b), lambda builder, x, y: getattr(builder, instruction)(x, y)))
+    apply = intrinsic(
+        lambda typing, a, b: _elementwise((a, b), lambda builder, x, y: getattr(builder, instruction)(x, y))
+    )
     overload(symbol)(
         lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) or isinstance(b, Vector) else None
     )
 
 
-for _symbol, _instruction in {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul", operator.truediv: "fdiv"}.items():
+for _symbol, _instruction in {
+    operator.add: "fadd",
+    operator.sub: "fsub",
+    operator.mul: "fmul",
+    operator.truediv: "fdiv",
+}.items():
     _define_operator(_symbol, _instruction)

@@ -135,7 +135,7 @@ def _shares(programs: int, most: int) -> int:
 
 
 def _take_counters(device: torch.device) -> tuple[Tensor, int]:
-    """Zeros, which `read_few` leaves at zero. Launches take them in turn, so that those on other streams do not meet."""
+    """Zeros, which `read_few` leaves at zero. Launches take them in turn, so concurrent ones do not meet."""
     if device not in _counters:
         zeros = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
         # While a graph is captured, nothing has filled them yet.

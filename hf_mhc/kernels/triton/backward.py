@@ -64,7 +64,14 @@ def write_backward(
 
 @triton.jit
 def mixing_gradient(
-    source: Source, grad: Block, out: Block, tokens: Block, width: Block, S: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
+    source: Source,
+    grad: Block,
+    out: Block,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     t, k = token_block(tl.program_id(0), TOKENS), tl.arange(0, S.SLOTS * S.SLOTS)
     _, by_mix = _gate_products(source, grad, None, t, tokens, width, S, COLUMNS)
@@ -93,7 +100,9 @@ def through_gates(
     gates = Place(t, tokens, i, S.N)
     share = sigmoid(_logits(weights, given, gates, PRE, S))
     grad = load_tile(given.grad_gates, S.GATES, gates) + _side_by_side(by_pre, i, S.N)
-    through_rms = _onward(weights, given, work, gates, grad * share * (1 - share) * (0.0 if S.READS_WHOLE else 1.0), PRE, S)
+    through_rms = _onward(
+        weights, given, work, gates, grad * share * (1 - share) * (0.0 if S.READS_WHOLE else 1.0), PRE, S
+    )
     share = sigmoid(_logits(weights, given, gates, POST, S))
     grad = load_tile(given.grad_gates + S.N, S.GATES, gates)
     through_rms += _onward(weights, given, work, gates, grad * share * (1 - share) * constants.post_scale, POST, S)
@@ -135,7 +144,10 @@ def through_streams(
     for block in range(tl.program_id(1), tl.cdiv(tokens, TOKENS), tl.num_programs(1)):
         at = Place(token_block(block, TOKENS), tokens, first + tl.arange(0, COLUMNS), width)
         if weights.phi is not None:
-            x, factors = stacked.load_source(source, at, S), load_tile(work.factors, S.SIZE + 1, Place(at.t, tokens, k, S.SIZE))
+            x, factors = (
+                stacked.load_source(source, at, S),
+                load_tile(work.factors, S.SIZE + 1, Place(at.t, tokens, k, S.SIZE)),
+            )
         if work.phi_shares is not None:
             flat = tl.reshape(x, (TOKENS, S.SLOTS * COLUMNS))
             by_phi = tl.dot(tl.trans(factors), flat, by_phi, input_precision=PRECISION)
@@ -159,7 +171,11 @@ def through_streams(
     if work.phi_shares is not None:
         rows = tl.program_id(1).to(tl.int64) * S.SIZE + k
         offsets, exists = stacked.flat_columns(first, width, S, COLUMNS)
-        tl.store(work.phi_shares + rows[:, None] * S.N * width + offsets[None, :], by_phi, (k < S.SIZE)[:, None] & exists[None, :])
+        tl.store(
+            work.phi_shares + rows[:, None] * S.N * width + offsets[None, :],
+            by_phi,
+            (k < S.SIZE)[:, None] & exists[None, :],
+        )
 
 
 @triton.jit(do_not_specialize=["small_count", "phi_count", "post_count"])
@@ -182,16 +198,25 @@ def add_up(
         rows, length = k.to(tl.int64), S.N * width
         by_phi = tl.zeros((S.ROWS, COLUMNS), tl.float32)
         for share in range(phi_count):
-            by_phi += load_tile(work.phi_shares, length, Place(share * S.SIZE + rows, (share + 1) * S.SIZE, own, length))
+            by_phi += load_tile(
+                work.phi_shares, length, Place(share * S.SIZE + rows, (share + 1) * S.SIZE, own, length)
+            )
         store_tile(out.phi, length, Place(rows, 2 * S.N, own, length), by_phi)
         if S.LOGITS > 0:
             later = tl.where(rows < 2 * S.N, S.LOGITS, rows - 2 * S.N)
             store_tile(out.phi_res, length, Place(later, S.LOGITS, own, length), by_phi)
     if work.post_shares is not None:
         g = tl.arange(0, ALL_GATES)
-        is_post, by_gates = (own < tokens)[:, None] & ((g >= S.N) & (g < 2 * S.N))[None, :], tl.zeros((COLUMNS, ALL_GATES), tl.float32)
+        is_post, by_gates = (
+            (own < tokens)[:, None] & ((g >= S.N) & (g < 2 * S.N))[None, :],
+            tl.zeros((COLUMNS, ALL_GATES), tl.float32),
+        )
         for program in range(post_count):
-            by_gates += tl.load(work.post_shares + ((tl.cast(program, tl.int64) * tokens + own) * S.N)[:, None] + (g - S.N)[None, :], is_post, 0.0)
+            by_gates += tl.load(
+                work.post_shares + ((tl.cast(program, tl.int64) * tokens + own) * S.N)[:, None] + (g - S.N)[None, :],
+                is_post,
+                0.0,
+            )
         store_tile(grad_gates, S.FIRST_GATES, Place(own, tokens, g, S.FIRST_GATES), by_gates)
     if tl.program_id(0) == 0:
         by_bias, by_alpha = tl.zeros((S.ROWS,), tl.float32), tl.zeros((S.ROWS,), tl.float32)
@@ -212,7 +237,14 @@ def add_up(
 
 @triton.jit
 def _gate_products(
-    source: Source, grad_mixed: Block, grad_hidden: Block, t: Block, tokens: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr
+    source: Source,
+    grad_mixed: Block,
+    grad_hidden: Block,
+    t: Block,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tuple[Blocks, Blocks]:
     """The gradients of `pre` and of the mixing matrix, as a number a token for each entry."""
     by_pre, by_mix = _zeros(S.N, t.shape[0]), _zeros(S.N * S.N, t.shape[0])

@@ -5,13 +5,28 @@ import triton.language as tl
 
 from hf_mhc.kernels.triton import stacked
 from hf_mhc.kernels.triton.gates import store_gates
-from hf_mhc.kernels.triton.tiles import Block, Constants, Place, as_operand, column, load_source, store_tile, token_block
+from hf_mhc.kernels.triton.tiles import (
+    Block,
+    Constants,
+    Place,
+    as_operand,
+    column,
+    load_source,
+    store_tile,
+    token_block,
+)
 from hf_mhc.kernels.types import Reading, Source, Weights
 
 
 @triton.jit
 def write(
-    source: Source, out: Block, tokens: Block, width: Block, S: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
+    source: Source,
+    out: Block,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     at = Place(token_block(tl.program_id(0), TOKENS), tokens, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), width)
     x = load_source(source, at, S)
@@ -96,7 +111,7 @@ def read_few(
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Many programs share a token's projection, and the one that finishes last does the rest. None waits for another."""
+    """Many programs share a token's projection, and the last to finish does the rest. None waits for another."""
     t = token_block(tl.program_id(0), 1)
     products, squares = tl.zeros((S.ROWS,), tl.float32), tl.zeros((1,), tl.float32)
     for first in range(tl.program_id(1) * COLUMNS, width, tl.num_programs(1) * COLUMNS):
@@ -112,7 +127,9 @@ def read_few(
 
 
 @triton.jit
-def _load_flat(source: Source, t: Block, tokens: Block, first: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr) -> Block:
+def _load_flat(
+    source: Source, t: Block, tokens: Block, first: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr
+) -> Block:
     x = stacked.load_source(source, Place(t, tokens, first + tl.arange(0, COLUMNS), width), S)
     return tl.reshape(x, (t.shape[0], S.SLOTS * COLUMNS))
 

@@ -15,7 +15,9 @@ Grid = tuple[int, ...] | Callable[[Settings], tuple[int, ...]]
 _LEAST_TUNED_VALUES = 1 << 22  # A smaller launch is over too soon for its time to say anything.
 
 
-def launch(kernel: Any, grid: Grid, streams: Tensor, choices: list[Settings], *arguments: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any, grid: Grid, streams: Tensor, choices: list[Settings], *arguments: Any, **constants: Any
+) -> None:
     """Tuning waits for the GPU, and its choice can change a sum's rounding. Where that matters, the first one runs."""
     is_tuned = (
         len(choices) > 1

@@ -22,7 +22,9 @@ def first_round(logits: Block, eps: Block, S: tl.constexpr) -> tuple[Block, Bloc
     """From flattened logits: the rows' softmax, the matrix after the columns' half, and the sums that it took."""
     row, column = tl.arange(0, S.SLOTS)[None, :, None], tl.arange(0, S.SLOTS)[None, None, :]
     exists = (row < S.N) & (column < S.N)
-    z = tl.where(exists, tl.reshape(logits, (logits.shape[0], S.SLOTS, S.SLOTS)), tl.where(row == column, 0.0, float("-inf")))
+    z = tl.where(
+        exists, tl.reshape(logits, (logits.shape[0], S.SLOTS, S.SLOTS)), tl.where(row == column, 0.0, float("-inf"))
+    )
     z -= tl.max(z, 2, keep_dims=True)
     log_rows = z - tl.log(tl.sum(tl.exp(z), 2, keep_dims=True))
     by_rows = tl.exp(log_rows)

@@ -55,7 +55,9 @@ def load_source(source: Source, at: Place, S: tl.constexpr) -> Block:
             x = load_gates(source.gates + 2 * S.N, S.FIRST_GATES, 1, at, S) * origin
         for j in tl.static_range(1, S.N):
             stream = load_row(source.streams + j * at.width, S.N * at.width, at)
-            x += load_gates(source.gates + (2 + j) * S.N, S.FIRST_GATES, 1, at, S) * (stream - origin if S.UNIT_SUMS else stream)
+            x += load_gates(source.gates + (2 + j) * S.N, S.FIRST_GATES, 1, at, S) * (
+                stream - origin if S.UNIT_SUMS else stream
+            )
     if S.FIRST_GATES > 0:
         x += load_gates(source.gates + S.N, S.FIRST_GATES, 1, at, S) * load_row(source.update, at.width, at)
         x = rounded(x, source.update).to(tl.float32)
