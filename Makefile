@@ -43,6 +43,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 docs: .venv/installed-dev
+	$(BIN)/python docs/generate.py
 	$(BIN)/mkdocs build
 
 figures: .venv/installed-bench

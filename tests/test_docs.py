@@ -1,39 +1,62 @@
-"""The manual's Python examples run, with a tiny model in place of the real one."""
+"""The manual's examples run as they stand, but with a tiny model in place of the real one."""
 
 import re
+import runpy
+import sys
 
-import datasets
+import nbclient
+import nbformat
 import pytest
 import torch
-from transformers import TrainingArguments
 
-from hf_mhc.models.families import FAMILIES
-from tests.support import models, processes
+import hf_mhc
+from tests.support import manual, models, processes
 
-PAGES = [processes.ROOT / "README.md", *sorted(processes.ROOT.glob("docs/*.md"))]
-EXAMPLES = {
+DOCS = processes.ROOT / "docs"
+# On these pages, an example goes on from the one before. The tutorial runs as a notebook.
+EXAMPLES = {"extending.md": "".join(manual.examples("docs/extending.md"))} | {
     f"{page.name}-{index}": code
-    for page in PAGES
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for page in manual.PAGES
+    for index, code in enumerate(manual.examples(page))
+    if page.name not in ("extending.md", "tutorial.md")
 }
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 @torch.compiler.set_stance("force_eager")  # Compilation has tests of its own.
-def test_an_example_runs(name, plain_folder, tmp_path, monkeypatch):
+def test_an_example_runs(name, plain_folder, own_registries, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(FAMILIES, "my_model", None)  # So that the example's entry is removed again.
-    rows = models.IDS.tolist()
-    given = {
-        "args": TrainingArguments("run", max_steps=2, use_cpu=True),
-        "data": datasets.Dataset.from_dict({"input_ids": rows, "labels": rows}),
-        "model": models.plain(),
-    }
-    exec(EXAMPLES[name].replace(models.SMOLLM2, str(plain_folder)), given)
-    assert any("_hc." in key for key in given["model"].state_dict())
+    names = {"__name__": "page"}
+    exec(EXAMPLES[name].replace(models.SMOLLM2, str(plain_folder)), names)
+    assert models.connections(names["model"])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_the_layout_example_fails_with_a_wrong_layout(own_registries):
+    [code] = manual.examples("docs/families.md")
+    with pytest.raises(ValueError, match="layout of the model type 'olmo2' is wrong"):
+        exec(code.replace('"post_feedforward_layernorm"', "None"), {})
+
+
+def test_the_notebook_trains_inspects_and_reloads(plain_folder, tmp_path):
+    text = (DOCS / "tutorial.ipynb").read_text().replace(models.SMOLLM2, str(plain_folder))
+    notebook = nbformat.reads(text, as_version=4)
+    check = "assert after < before and report.verdict == 'well' and isinstance(generate.model, hf_mhc.MHCForCausalLM)"
+    notebook.cells.append(nbformat.v4.new_code_cell(check))
+    nbclient.execute(notebook, cwd=tmp_path)
+    assert (tmp_path / "out/tutorial-model/model.safetensors").is_file()
+
+
+def test_what_is_generated_is_up_to_date():
+    for name, make in runpy.run_path(DOCS / "generate.py")["GENERATED"].items():
+        assert (DOCS / name).read_text() == make(), "Run make docs."
+
+
+def test_the_site_builds_with_every_public_name_and_no_broken_link(tmp_path):
+    processes.run(sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path, cwd=processes.ROOT)
+    shown = set(re.findall(r'<h3 id="hf_mhc[\w.]*\.(\w+)"', (tmp_path / "reference/index.html").read_text()))
+    assert set(hf_mhc.__all__) - shown == {"manifolds"}
+
+
+def test_the_readmes_links_lead_to_files():
+    links = re.findall(r"\]\((?!https:|#)([^)#]+)", (processes.ROOT / "README.md").read_text())
+    assert links and [link for link in links if not (processes.ROOT / link).exists()] == []
