@@ -10,14 +10,15 @@ from typing import Any
 
 import pandas
 import torch
-from transformers import AutoTokenizer
 
 import hf_mhc
 from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
 from hf_mhc.app.bench.measure import race
 from hf_mhc.app.bench.settings import move
 from hf_mhc.app.recipe import load_recipe
-from hf_mhc.app.training import data, job
+from hf_mhc.app.training import job
+from hf_mhc.app.training.data import Data
+from hf_mhc.app.training.run import arguments
 from hf_mhc.connections import Connection
 from hf_mhc.diagnostics import Recorder
 
@@ -82,8 +83,9 @@ def learning(overrides: list[str]) -> Iterator[dict[str, Any]]:
             own += ["model.mhc.channel_gains=false", "training.save_strategy=no"]
             recipe = load_recipe(RECIPE, [*overrides, *own])
             metrics = job.train(recipe)
-            rows = data.tokenize(data.load_splits(recipe.data)[1].take(8), AutoTokenizer.from_pretrained(folder), 256)
-            report = hf_mhc.inspect(hf_mhc.MHCForCausalLM.from_pretrained(folder), map(torch.tensor, rows["input_ids"]))
+            held_out = Data(recipe, arguments(recipe)).held_out
+            rows = (torch.tensor(held_out[index]["input_ids"], dtype=torch.long) for index in range(8))
+            report = hf_mhc.inspect(hf_mhc.MHCForCausalLM.from_pretrained(folder), rows)
         kept = {key: metrics[key] for key in ("trained_parameters", "eval_loss_before", "eval_loss")}
         yield {"variant": name, **kept, "verdict": report.verdict, **report.summary}
 

@@ -13,6 +13,7 @@ _HOMES = {
     "connections": "Connection Role register_connection",
     "diagnostics": "inspect",
     "integrations.callbacks": "DiagnosticsCallback TemperatureSchedule",
+    "integrations.muon": "muon",
     "integrations.optim": "param_groups",
     "integrations.peft": "get_peft_model",
     "integrations.trainer": "prepare_trainer",

@@ -73,6 +73,20 @@ def test_a_killed_comparison_resumes_and_pairs_its_runs(recipe, tmp_path, capsys
     assert pandas.read_csv(out / "table.csv").verdict.tolist() == ["no difference shown", "baseline"]
 
 
+def test_a_name_stays_text_in_a_spreadsheet(recipe, cli, tmp_path, monkeypatch):
+    figures = {
+        "eval_loss": 1.0,
+        "seconds": 1,
+        "peak_mib": 1,
+        "trained_parameters": 1,
+        "curve": [{"step": 1, "loss": 1}],
+    }
+    monkeypatch.setattr("hf_mhc.app.comparison.trials._once", lambda *_: figures)
+    cli("compare", recipe({"methods": dict.fromkeys(["a-b", "=1+1", "@x", " -2"]), "seeds": [0]}))
+    for name in ("table", "runs", "curves"):
+        assert pandas.read_csv(tmp_path / f"out/{name}.csv").method.tolist() == ["a-b", "'=1+1", "'@x", "' -2"]
+
+
 def test_verdicts_follow_the_paired_interval():
     losses = {
         "base": [1.0, 2.0, 3.0],

@@ -10,6 +10,7 @@ from hf_mhc.app import commands
 
 _BENCHMARK_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _BENCHMARKS = ("train", "prefill", "decode", "memory", "sublayer", "scaling")
+_SOURCE = "a file, a folder, a glob or a Hub data set"
 _SAMPLE_TEXT = "The ferry leaves at nine and takes 45 minutes. If it is 10 minutes late, when does it reach the island?"
 
 
@@ -66,18 +67,24 @@ def build_parser() -> argparse.ArgumentParser:
     _add_options(add)
 
     command(commands.train, "Train from a recipe.", "recipe", "overrides", "--json", "--overwrite")
+    summary = "Show a recipe's data as the model gets it, and the size of its run. No weights are loaded."
+    add = command(commands.preview, summary, "recipe", "overrides", "--json")
+    add("--rows", type=_positive, default=3, help="how many to show; default: 3")
     command(
         commands.compare, "Train a recipe with and without mHC, over several seeds.", "recipe", "overrides", "--json"
     )
 
     add = command(commands.evaluate, "Measure the loss per token on some text.", "model", "--dtype", "--json")
-    add("--data", required=True, help="a file, or a Hub data set")
+    add("--data", required=True, action="append", help=f"{_SOURCE}; it may be given again")
     _add_data_arguments(add, max_rows=None)
     add("--pack", action="store_true", help="join the texts into blocks of --max-length")
+    add("--isolate-documents", action="store_true", help="with --pack, keep attention inside each text")
     add("--batch-size", type=_positive, default=1)
 
     add = command(commands.generate, "Continue a prompt.", "model", "--dtype")
     add("prompt")
+    add("--chat", action="store_true", help="take the prompt as a user's turn, and print the reply")
+    add("--system", help="with --chat, a system turn")
     add("--max-new-tokens", type=_positive, default=64)
     add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     add("--seed", type=int, default=0)
@@ -86,7 +93,7 @@ def build_parser() -> argparse.ArgumentParser:
         commands.inspect, "Show what a model's connections have learned.", "model", "--dtype", "--json", "--overwrite"
     )
     add("--prompt", default=_SAMPLE_TEXT, help="the text to run; default: a short sample")
-    add("--data", help="a file or a Hub data set, in place of the prompt")
+    add("--data", action="append", help=f"in place of the prompt: {_SOURCE}")
     _add_data_arguments(add, max_rows=32)
     add("--html", type=Path, metavar="FILE", help="also write a page of heat maps and curves")
 
@@ -110,7 +117,14 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_data_arguments(add: Any, max_rows: int | None) -> None:
     add("--template", default="{text}", help="how a row's columns make a text; default: {text}")
-    add("--split", default="test", help="of a Hub data set; default: test")
+    add(
+        "--documents",
+        default="lines",
+        choices=["lines", "paragraphs", "files"],
+        help="the rows of a .txt; default: lines",
+    )
+    add("--loss-on", default="all", choices=["all", "replies"], help="default: all")
+    add("--split", default="test", help="of a Hub data set or a folder; default: test")
     add("--subset", help="of a Hub data set")
     add("--max-length", type=_positive, default=512, help="in tokens; default: 512")
     add("--max-rows", type=_positive, default=max_rows, help=f"use only the first rows; default: {max_rows or 'all'}")

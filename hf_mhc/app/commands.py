@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import math
 import shutil
 from importlib import resources
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from hf_mhc import options
 from hf_mhc.app import output
-from hf_mhc.app.recipe import load_recipe
+from hf_mhc.app.recipe import Source, load_recipe
 
 Result = str | dict[str, Any] | list[dict[str, Any]] | None
 
@@ -33,7 +32,7 @@ def retrofit(args: argparse.Namespace) -> Result:
         raise ValueError(f"{args.base!r} already has mHC. Use it as it is, or retrofit its plain base model.")
     model = MHCForCausalLM.from_pretrained(args.base, dtype=args.dtype, **chosen)
     tokenizer = pretrained.load_tokenizer(args.base)
-    with output.staged(args.out) as scratch:
+    with output.locked(args.out), output.staged(args.out, replaces_result=True) as scratch:
         model.save_pretrained(scratch)
         tokenizer.save_pretrained(scratch)
     return f"Saved the mHC model in {args.out}"
@@ -51,6 +50,14 @@ def train(args: argparse.Namespace) -> Result:
     return metrics if state.is_main_process else None
 
 
+def preview(args: argparse.Namespace) -> Result:
+    recipe = load_recipe(args.recipe, args.overrides, may_compare=True)
+    from hf_mhc.app.training import preview
+
+    found = preview.preview(recipe, args.rows)
+    return found if args.json else preview.as_text(found)
+
+
 def compare(args: argparse.Namespace) -> Result:
     from hf_mhc.app.comparison.plan import load_plan
 
@@ -64,25 +71,43 @@ def compare(args: argparse.Namespace) -> Result:
 
 
 def evaluate(args: argparse.Namespace) -> Result:
-    from hf_mhc.app.training import data, evaluation
+    from hf_mhc.app.data.sequences import refuse_leaks
+    from hf_mhc.app.training import evaluation
 
-    texts = data.first_rows(data.load_texts(args.data, args.template, args.split, args.subset), args.max_rows)
-    model, tokenizer = _load(args)
-    loss = evaluation.mean_loss(model, data.tokenize(texts, tokenizer, args.max_length, args.pack), args.batch_size)
-    return {"eval_loss": loss, "perplexity": math.exp(loss), "rows": len(texts)}
+    if args.isolate_documents and not args.pack:
+        raise ValueError("--isolate-documents is for packed data. Add --pack, or remove it.")
+    corpora, (model, tokenizer) = _corpora(args), _load(args)
+    if args.isolate_documents:
+        refuse_leaks(model)
+    tokens = _sequences(args, corpora, tokenizer, args.pack, args.isolate_documents)
+    loss = evaluation.mean_loss(model, tokens, args.batch_size)
+    return evaluation.figures(loss, tokens, tokenizer) | {"rows": len(tokens.order)}
 
 
 def generate(args: argparse.Namespace) -> Result:
     if not args.prompt:
         raise ValueError("The prompt is empty. Give some text to continue.")
+    if args.system is not None and not args.chat:
+        raise ValueError("--system is a turn of a chat. Add --chat.")
     from transformers import set_seed
 
     model, tokenizer = _load(args)
     set_seed(args.seed)
-    inputs = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False).to(model.device)
-    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-    tokens = model.generate(**inputs, max_new_tokens=args.max_new_tokens, **sampling)
-    return str(tokenizer.decode(tokens[0], skip_special_tokens=True))
+    settings: dict[str, Any] = (
+        {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    )
+    if not args.chat:
+        inputs = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False)
+    elif tokenizer.chat_template is None:
+        raise ValueError(f"{args.model!r} has no chat template. Leave --chat out, or train with data.chat_template.")
+    else:
+        turns = [
+            {"role": role, "content": text} for role, text in (("system", args.system), ("user", args.prompt)) if text
+        ]
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    inputs = {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask") if name in inputs}
+    [tokens] = model.generate(**inputs, max_new_tokens=args.max_new_tokens, **settings)
+    return str(tokenizer.decode(tokens[inputs["input_ids"].shape[1] * args.chat :], skip_special_tokens=True))
 
 
 def inspect(args: argparse.Namespace) -> Result:
@@ -95,20 +120,19 @@ def inspect(args: argparse.Namespace) -> Result:
 
     from hf_mhc import diagnostics
     from hf_mhc.app import pretrained
-    from hf_mhc.app.training import data
 
     if not pretrained.has_mhc(args.model):
         raise ValueError(f"{args.model!r} has no mHC to inspect. Give a model from hf-mhc train or hf-mhc retrofit.")
-    if args.data is not None:
-        texts = data.first_rows(data.load_texts(args.data, args.template, args.split, args.subset), args.max_rows)
-    model, tokenizer = _load(args)
+    corpora, (model, tokenizer) = _corpora(args), _load(args)
     batches: Any
     if args.data is None:
         batches = [tokenizer(args.prompt, return_tensors="pt").input_ids]
     else:
-        rows = data.tokenize(texts, tokenizer, args.max_length)
-        batches = (torch.tensor([row["input_ids"]]) for row in tqdm(rows, desc="Inspecting", leave=False))
-    report = dataclasses.replace(diagnostics.inspect(model, batches), model=args.model, text=args.data or args.prompt)
+        rows = _sequences(args, corpora, tokenizer)
+        places = tqdm(range(len(rows)), desc="Inspecting", leave=False)
+        batches = (torch.tensor(rows[index]["input_ids"], dtype=torch.long)[None] for index in places)
+    text = ", ".join(args.data) if args.data else args.prompt
+    report = dataclasses.replace(diagnostics.inspect(model, batches), model=args.model, text=text)
     if args.html is not None:
         output.write_file(args.html, report.to_html())
     return report.to_dict() if args.json else str(report)
@@ -149,6 +173,22 @@ def bench(args: argparse.Namespace) -> Result:
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     known = {name for kind in options.KINDS for name in options.fields(kind)}
     return options.validate({name: value for name, value in vars(args).items() if name in known})
+
+
+def _corpora(args: argparse.Namespace) -> list[Any]:
+    from hf_mhc.app.data.corpus import Corpus
+
+    shared = {name: getattr(args, name) for name in ("subset", "split", "template", "documents")}
+    return [Corpus(Source(source=name, **shared), args.loss_on == "replies") for name in args.data or ()]
+
+
+def _sequences(args: argparse.Namespace, corpora: list[Any], tokenizer: Any, *packing: bool) -> Any:
+    from hf_mhc.app.data import corpus, encoding, sequences
+
+    documents = corpus.tokenized(corpora, encoding.Encoder(tokenizer, args.loss_on == "replies"), args.max_rows)
+    found = sequences.Sequences(documents, sequences.Shape(args.max_length, *packing))
+    found.warn()
+    return found
 
 
 def _load(args: argparse.Namespace) -> tuple[Any, Any]:

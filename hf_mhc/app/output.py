@@ -1,14 +1,51 @@
 """Write a result into a folder without harming what is there."""
 
 import contextlib
+import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "config.json")
-_SCRATCH = ".unfinished-"
-_ADAPTER = ("adapter_model.safetensors", "adapter_config.json", "mhc_*.json", "mhc_*.safetensors")
+import filelock
+
+# The files that were written into the folder that holds this one.
+LEDGER = ".written.json"
+
+_SCRATCH, _READY, _LOCK = ".unfinished-", ".ready", ".in-use"
+# Without these a folder does not load, so they go first and come last.
+_KEYSTONES = ("adapter_config.json", "config.json")
+# A result of format 1 has no ledger. Its weights, in other shards or as an adapter, could load in place of new ones.
+_MODEL_FILES = """
+    model.safetensors model-*-of-*.safetensors model.safetensors.index.json adapter_model.safetensors mhc_config.json
+    mhc_changed_connections.safetensors modeling_mhc.py generation_config.json tokenizer.json tokenizer_config.json
+    tokenizer.model chat_template.jinja special_tokens_map.json added_tokens.json vocab.json merges.txt
+"""
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[bool]:
+    """Keep other runs out. The system releases the lock when its process ends, however that happens.
+
+    Yields whether a result that had been written whole was still to be moved into place, which it now is.
+    """
+    refuse_occupied(folder, overwrite=True)
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / _LOCK, blocking=False).acquire()
+    except filelock.Timeout:
+        raise ValueError(
+            f"{str(folder)!r} is in use by another run. Wait for it to end, or choose another folder."
+        ) from None
+    with lock:
+        try:
+            yield _move_into_place(folder)
+        finally:
+            with contextlib.suppress(OSError):
+                (folder / _LOCK).unlink()
+                for path in created:
+                    path.rmdir()
 
 
 def refuse_occupied(folder: Path, overwrite: bool) -> None:
@@ -22,7 +59,7 @@ def refuse_occupied(folder: Path, overwrite: bool) -> None:
 
 def holds_anything(folder: Path) -> bool:
     """What a killed save left behind does not count."""
-    return any(not path.name.startswith(_SCRATCH) for path in folder.glob("*"))
+    return any(not path.name.startswith((_SCRATCH, _LOCK)) for path in folder.glob("*"))
 
 
 def refuse_existing_file(path: Path, overwrite: bool) -> None:
@@ -65,16 +102,53 @@ def _scratch(folder: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A scratch folder, whose files move into `folder` only once all of them are written."""
+def staged(folder: Path, replaces_result: bool = False) -> Iterator[Path]:
+    """A scratch folder, whose files move into `folder` only once all of them are written.
+
+    If it `replaces_result`, the folder holds the old model, or the new one, or none that loads. It must be locked.
+    """
     with _scratch(folder) as scratch:
-        yield scratch
-        written = {path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()}
-        for relative in sorted(written):
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / relative).replace(folder / relative)
-    # An earlier result's weights, sharded differently or as an adapter, could be loaded in place of the new ones.
-    for pattern in _WEIGHTS + _ADAPTER:
-        for path in folder.glob(pattern):
-            if path.relative_to(folder) not in written:
-                path.unlink()
+        (new := scratch / "new").mkdir()
+        yield new
+        if replaces_result:
+            (new / LEDGER).write_text(json.dumps(files_below(new)), encoding="utf-8")
+            new.replace(folder / _READY)
+            _move_into_place(folder)
+        else:
+            _move(new, folder, files_below(new))
+
+
+def files_below(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """And the folders within `folder` that this leaves empty."""
+    for path in (folder / name for name in names):
+        if path.parent.resolve().is_relative_to(folder.resolve()):
+            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for parent in path.relative_to(folder).parents[:-1]:
+                    (folder / parent).rmdir()
+
+
+def _move_into_place(folder: Path) -> bool:
+    """Each step can be done again after a kill."""
+    ready, ledger = folder / _READY, folder / LEDGER
+    if not ready.is_dir():
+        return False
+    if (ready / LEDGER).is_file():
+        old = json.loads(ledger.read_bytes()) if ledger.is_file() else []
+        if any((folder / name).is_file() for name in _KEYSTONES):
+            old += [path.name for pattern in _MODEL_FILES.split() for path in folder.glob(pattern)]
+        remove_files(folder, [*_KEYSTONES, *old])
+        (ready / LEDGER).replace(ledger)
+    _move(ready, folder, sorted(files_below(ready), key=lambda name: name in _KEYSTONES))
+    shutil.rmtree(ready)
+    return True
+
+
+def _move(source: Path, folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).replace(folder / name)

@@ -11,7 +11,21 @@ import pydantic
 from hf_mhc import options
 from hf_mhc.app import recipe_file
 
+DEFAULT_TEMPLATE = "{text}"
 _FLAT_PREFIX = "mhc_"
+_LEAST_VOCABULARY = 257  # The bytes, and the end token.
+# Format 1's keys. The others count in a run's settings only where they are set, so that stored runs are recognised.
+_FIRST_DATA_KEYS = {
+    "train",
+    "eval",
+    "subset",
+    "train_split",
+    "eval_split",
+    "template",
+    "max_length",
+    "pack",
+    "max_eval_rows",
+}
 _SCALARS: dict[type, Any] = {kind: pydantic.TypeAdapter(kind) for kind in (bool, int, float)}
 
 
@@ -79,7 +93,12 @@ class ModelSection(Section):
         if (self.name_or_path is None) == (self.config is None):
             raise ValueError("Give either name_or_path, for a pretrained model, or config, to train from scratch.")
         if self.config is not None and self.tokenizer is None:
-            raise ValueError("Training from scratch needs a tokenizer. Give its Hub name or folder as model.tokenizer.")
+            size = self.config.get("vocab_size")
+            if type(size) is not int or size < _LEAST_VOCABULARY:
+                raise ValueError(
+                    "Training from scratch needs a tokenizer. Give its Hub name or folder as model.tokenizer, or set "
+                    f"model.config.vocab_size to {_LEAST_VOCABULARY} or more to train one on the data."
+                )
         _refuse_unknown(self.mhc, ["enabled", *options.names(self.mhc.get("connection"))])
         chosen = options.validate(self.mhc_options)
         enabled = self.mhc.get("enabled")
@@ -94,18 +113,62 @@ class ModelSection(Section):
         return self
 
 
-class DataSection(Section):
-    """`train` and `eval` are files or Hub data sets."""
+class Source(Section):
+    """A file, a glob, a folder or a Hub data set. What an entry of a list leaves out comes from `data`."""
 
-    train: str
-    eval: str | None = None
+    source: str
+    subset: str | None = None
+    split: str = "test"
+    template: str = DEFAULT_TEMPLATE
+    documents: Literal["lines", "paragraphs", "files"] = "lines"
+    weight: float | None = pydantic.Field(None, gt=0, allow_inf_nan=False)
+
+
+class DataSection(Section):
+    """`train` and `eval` are each a source, or a list of them."""
+
+    train: str | list[str | dict[str, Any]]
+    eval: str | list[str | dict[str, Any]] | None = None
     subset: str | None = None
     train_split: str = "train"
     eval_split: str = "test"
-    template: str = "{text}"
+    template: str = DEFAULT_TEMPLATE
+    documents: Literal["lines", "paragraphs", "files"] = "lines"
+    chat_template: str | None = None
+    loss_on: Literal["all", "replies"] = "all"
     max_length: int = pydantic.Field(512, ge=2)
     pack: bool = False
+    isolate_documents: bool = False
+    streaming: bool = False
+    shuffle_buffer: pydantic.PositiveInt = 1000
     max_eval_rows: pydantic.PositiveInt | None = None
+
+    def sources(self, part: str) -> list[Source]:
+        """Those of "train", or of "eval"."""
+        given = getattr(self, part) or []
+        shared = self.model_dump(include={"subset", "template", "documents"}) | {
+            "split": getattr(self, f"{part}_split")
+        }
+        entries = (
+            {"source": each} if isinstance(each, str) else each
+            for each in ([given] if isinstance(given, str) else given)
+        )
+        return [validate(Source, shared | entry, part) for entry in entries]
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        weights = [source.weight for source in self.sources("train")]
+        if not weights:
+            raise ValueError("train is empty. Give a file, a folder or a data set.")
+        if any(source.weight for source in self.sources("eval")):
+            raise ValueError("Held-out data is read whole, so its sources take no weight. Remove it.")
+        if any(weights) and not self.streaming:
+            raise ValueError("Sources are mixed by weight as they stream. Set data.streaming to true.")
+        if any(weights) and not all(weights):
+            raise ValueError("Some sources have a weight, and some have none. Give one to each.")
+        if self.isolate_documents and not self.pack:
+            raise ValueError("isolate_documents is for packed data. Set data.pack to true, or remove it.")
+        return self
 
 
 class ScheduleSection(Section):
@@ -150,12 +213,25 @@ class Recipe(Section):
         kind = registry.resolve(self.model.mhc_options)["connection"]
         optim.check_rates(self.connection_lr, optim.known_roles(kind).values())
         self.lora = _as_fields(self.lora, LoraConfig, "lora")
-        self.training = _as_fields(self.training, TrainingArguments, "training")
+        self.training = _as_fields(self.training, TrainingArguments, "training", max_tokens=int | None)
+        self._check_length()
         rate = self.training.get("learning_rate", 0)
         if not 0 <= rate < math.inf:
             raise ValueError(f"training.learning_rate must be a number such as 1e-4, not {rate!r}.")
         if self.training.get("push_to_hub") and not self.model.mhc_enabled:
             raise ValueError("Only mHC models are pushed. Remove training.push_to_hub, and upload with `hf upload`.")
+
+    def _check_length(self) -> None:
+        budget, has_steps = self.training.get("max_tokens"), self.training.get("max_steps", -1) > 0
+        if budget is not None and budget < 1:
+            raise ValueError(f"training.max_tokens must be 1 or more, not {budget}.")
+        for other in ("max_steps", "num_train_epochs"):
+            if budget and self.training.get(other, -1) > 0:
+                raise ValueError(
+                    f"training.max_tokens stands in place of {other}. Remove one, as with training.{other}=null."
+                )
+        if self.data.streaming and not (budget or has_steps):
+            raise ValueError("A stream has no known length. Set training.max_tokens, or training.max_steps.")
 
     def save(self, path: Path) -> None:
         """Write the recipe as YAML, without any access token."""
@@ -163,16 +239,28 @@ class Recipe(Section):
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result. A data file counts by its contents, so it may move."""
-        from hf_mhc.app.training import sources
+        from hf_mhc.app.data import files
 
         values = self.model_dump(exclude={"training": {"output_dir", "hub_token", "resume_from_checkpoint"}})
-        values["data"] |= {key: sources.identity(values["data"][key]) for key in ("train", "eval")}
+        kept = _FIRST_DATA_KEYS | self.data.model_dump(exclude_defaults=True).keys()
+        values["data"] = {key: value for key, value in values["data"].items() if key in kept}
+        for part in ("train", "eval"):
+            sources = self.data.sources(part)
+            found = [files.identity(source, self.data.streaming) for source in sources]
+            if isinstance(values["data"][part], list):
+                values["data"][part] = [
+                    each.model_dump() | {"source": name} for each, name in zip(sources, found, strict=True)
+                ]
+            elif found:
+                [values["data"][part]] = found
         return values
 
 
-def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(path: Path, overrides: Sequence[str] = (), may_compare: bool = False) -> Recipe:
     """Read and check a recipe. Each override is `dotted.key=value`."""
     values = recipe_file.read_values(path, overrides)
+    if may_compare:
+        values.pop("compare", None)
     if "compare" in values:
         raise ValueError(f"{path} describes a comparison. Run hf-mhc compare, or remove the key compare.")
     return validate(Recipe, values, str(path))
@@ -189,9 +277,9 @@ def validate(section: type[_AnySection], values: Any, where: str) -> _AnySection
         raise ValueError(f"{where}: {'; '.join(problems)}") from None
 
 
-def _as_fields(values: dict[str, Any], target: Any, section: str) -> dict[str, Any]:
+def _as_fields(values: dict[str, Any], target: Any, section: str, **own: Any) -> dict[str, Any]:
     """Give numbers and switches the types of `target`, which checks none: it would take the text `no` for true."""
-    kinds = {field.name: field.type for field in dataclasses.fields(target)}
+    kinds = {field.name: field.type for field in dataclasses.fields(target)} | own
     _refuse_unknown(values, kinds, f"key of {section}")
     typed = dict(values)
     for name, value in values.items():

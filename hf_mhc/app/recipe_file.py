@@ -13,6 +13,7 @@ _TEXT_KEYS = {
     "data.train",
     "data.eval",
     "data.subset",
+    "data.chat_template",
     "model.name_or_path",
     "model.tokenizer",
     "training.output_dir",
@@ -48,7 +49,8 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     if not equals:
         raise ValueError(f"Cannot read the override {override!r}. Write key=value, as in training.max_steps=100.")
     is_text = key in _TEXT_KEYS and text != "null" and not text.startswith('"')
-    set_value(values, key, text if is_text else _parse(text, f"The value of {key}"))
+    is_list = key in ("data.train", "data.eval") and text[:1] + text[-1:] == "[]" and not Path(text).exists()
+    set_value(values, key, text if is_text and not is_list else _parse(text, f"The value of {key}"))
 
 
 def set_value(values: dict[str, Any], key: str, value: Any) -> None:

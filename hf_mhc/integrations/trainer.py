@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hf_mhc.config import require_mhc
 from hf_mhc.connections.base import roles_of
 from hf_mhc.integrations import adapter_files, hub, optim, trl
+from hf_mhc.integrations.muon import Muon
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -25,7 +26,8 @@ def prepare_trainer(trainer: "Trainer", connection_lr: optim.Rates | None = None
         The same trainer.
     """
     require_mhc(trainer.model, "This trainer's model")
-    _refuse_fixed_rates(trainer)
+    if not isinstance(trainer.optimizer, Muon) or connection_lr:
+        _refuse_fixed_rates(trainer)
     optim.check_rates(connection_lr or {}, roles_of(trainer.model).values())
     _prepare_adapter(trainer, trainer.model)
     trl.match_reference(trainer)
@@ -64,7 +66,7 @@ def _refuse_fixed_rates(trainer: "Trainer") -> None:
     if trainer.optimizer is not None:
         raise ValueError(
             "This trainer already has an optimizer. Call prepare_trainer before training and pass no optimizer, "
-            "or build yours from hf_mhc.param_groups(model)."
+            "or build yours with hf_mhc.muon or from hf_mhc.param_groups(model), and give connection_lr there."
         )
     if trainer.is_deepspeed_enabled and "optimizer" in trainer.accelerator.state.deepspeed_plugin.deepspeed_config:
         raise ValueError(

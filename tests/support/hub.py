@@ -7,7 +7,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 _REPO = r"([\w.-]+/[\w.-]+?)"
 
@@ -39,13 +39,14 @@ def serve():
 class _Handler(BaseHTTPRequestHandler):
     def route(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        path = unquote(urlsplit(self.path).path)
+        # Data sets are served as models are.
+        path = unquote(urlsplit(self.path).path).replace("/api/datasets/", "/api/models/").removeprefix("/datasets")
         for pattern, answer in {
             "/api/repos/create": self.create,
             "/api/validate-yaml": lambda: self.reply({}),
             f"/api/models/{_REPO}/preupload/.+": self.preupload,
             f"/api/models/{_REPO}/commit/.+": self.commit,
-            f"/api/models/{_REPO}/tree/[^/]+": self.tree,
+            f"/api/models/{_REPO}/(?:tree|paths-info)/[^/]+": self.tree,
             f"/api/models/{_REPO}(?:/revision/.+)?": self.info,
             f"/{_REPO}.git/info/lfs/objects/batch": self.batch,
             "/large/(.+)": self.store,
@@ -107,7 +108,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.reply({"commitUrl": f"{self.server.url}/{repo}/commit/{revision}", "commitOid": revision})
 
     def tree(self, repo):
-        files = self.server.repos[repo].items()
+        asked = parse_qs(self.body.decode()).get("paths")
+        files = [(path, content) for path, content in self.server.repos[repo].items() if not asked or path in asked]
         self.reply([{"type": "file", "path": p, "size": len(c), "oid": hashlib.sha1(c).hexdigest()} for p, c in files])
 
     def info(self, repo):
@@ -119,7 +121,10 @@ class _Handler(BaseHTTPRequestHandler):
         if path not in self.server.repos[repo]:
             return self.reply({}, 404, headers | {"X-Error-Code": "EntryNotFound"})
         content = self.server.repos[repo][path]
-        return self.reply(content, headers=headers | {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'})
+        headers["ETag"] = f'"{hashlib.sha1(content).hexdigest()}"'
+        if part := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return self.reply(content[int(part[1]) : int(part[2] or len(content)) + 1], 206, headers)
+        return self.reply(content, headers=headers)
 
     def log_message(self, *args):
         pass

@@ -4,7 +4,7 @@ import datasets
 import torch
 from transformers import Trainer, TrainingArguments
 
-from hf_mhc.app.training.data import collate
+from hf_mhc.app.data.sequences import collate
 from tests.support import models
 
 

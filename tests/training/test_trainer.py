@@ -6,7 +6,7 @@ from accelerate import Accelerator
 
 import hf_mhc
 from hf_mhc import retrofit
-from hf_mhc.app.training.data import collate
+from hf_mhc.app.data.sequences import collate
 from tests.support import models, processes, training
 from tests.support.models import FAMILIES, IDS, assert_near, assert_same, gradients
 

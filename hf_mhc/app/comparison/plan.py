@@ -12,10 +12,16 @@ import pydantic
 
 from hf_mhc.app import recipe as recipes
 from hf_mhc.app import recipe_file
-from hf_mhc.app.recipe import Recipe, Section
+from hf_mhc.app.recipe import Recipe, Section, Source
 
 _SET_BY_COMPARE = ("seed", "data_seed", "push_to_hub", "resume_from_checkpoint")
-_BATCH_KEYS = ("max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps")
+_BATCH_KEYS = (
+    "max_steps",
+    "max_tokens",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+)
 
 
 class SecondText(Section):
@@ -26,6 +32,9 @@ class SecondText(Section):
     split: str = "test"
     template: str = "{text}"
     max_rows: pydantic.PositiveInt | None = None
+
+    def as_source(self) -> Source:
+        return Source(**self.model_dump(exclude={"max_rows"}))
 
 
 class CompareSection(Section):
@@ -49,16 +58,23 @@ class Trial:
     seed: int
     recipe: Recipe
     second_text: SecondText | None
+    folder: Path
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """All that decides the figures."""
-        from hf_mhc.app.training import sources
+        from hf_mhc.app.data import files
 
         values = self.recipe.settings()
         if second := self.second_text:
-            values["second_text"] = second.model_dump() | {"source": sources.identity(second.source)}
+            values["second_text"] = second.model_dump() | {"source": files.identity(second.as_source())}
         return values
+
+    @property
+    def tokenizer(self) -> Path:
+        """Where the comparison keeps a tokenizer that is trained on its data."""
+        settings = {"data": self.settings["data"], "size": (self.recipe.model.config or {}).get("vocab_size")}
+        return self.folder / "finished-runs" / f"tokenizer-{key_of(settings)}"
 
     @property
     def start_settings(self) -> dict[str, Any]:
@@ -91,13 +107,14 @@ def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan:
     if baseline not in methods:
         raise ValueError(f"compare.baseline is {baseline!r}, which is no method. Choose from {', '.join(methods)}.")
     changed = {name: _changed(shared, changes or {}, f"{path}: method {name!r}") for name, changes in methods.items()}
+    folder = Path(shared.training["output_dir"])
     # Seed by seed, so that a drift in the machine's speed falls on every method.
     trials = [
-        Trial(name, seed, _seeded(recipe, seed), section.second_text)
+        Trial(name, seed, _seeded(recipe, seed), section.second_text, folder)
         for seed in section.seeds
         for name, recipe in changed.items()
     ]
-    return Plan(Path(shared.training["output_dir"]), baseline, trials)
+    return Plan(folder, baseline, trials)
 
 
 def _with_and_without_mhc(recipe: Recipe) -> dict[str, dict[str, Any] | None]:

@@ -11,14 +11,14 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 from tqdm.auto import tqdm
 
 from hf_mhc.app import output, plugins
 from hf_mhc.app.comparison.plan import Plan, Trial, key_of
-from hf_mhc.app.training import data
-from hf_mhc.app.training.run import DivergedError, Run
+from hf_mhc.app.data import corpus, encoding
+from hf_mhc.app.data.sequences import Sequences
+from hf_mhc.app.training.run import DivergedError, Run, arguments
 
 Figures = dict[str, Any]
 
@@ -67,18 +67,20 @@ def _measure_training(trial: Trial) -> Figures:
 
 
 @contextmanager
-def _prepared(trial: Trial) -> Iterator[tuple[Run, dict[str, datasets.Dataset]]]:
+def _prepared(trial: Trial) -> Iterator[tuple[Run, dict[str, Sequences]]]:
     """The trial's run, and the tokens of each loss."""
     recipe, second = trial.recipe, trial.second_text
     with tempfile.TemporaryDirectory() as unused, redirect_stdout(sys.stderr):
-        if second:
-            rows = data.load_texts(second.source, second.template, second.split, second.subset)
-            rows = data.first_rows(rows, second.max_rows)
+        corpora = [corpus.Corpus(second.as_source())] if second else []
         recipe.training["output_dir"] = unused
-        run = Run(recipe)
+        run = Run(recipe, arguments(recipe), trial.tokenizer)
+        if recipe.model.config is not None and recipe.model.tokenizer is None:
+            with output.staged(trial.tokenizer) as scratch:
+                run.tokenizer.save_pretrained(scratch)
         texts = {"eval_loss": run.held_out}
         if second:
-            texts["second_loss"] = data.tokenize(rows, run.tokenizer, recipe.data.max_length, recipe.data.pack)
+            documents = corpus.tokenized(corpora, encoding.Encoder(run.tokenizer), second.max_rows)
+            texts["second_loss"] = Sequences(documents, run.data.shape)
         yield run, texts
 
 

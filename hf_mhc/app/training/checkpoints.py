@@ -1,76 +1,109 @@
-"""Where a run starts: afresh, or from the last checkpoint that was saved whole."""
+"""Which checkpoints in a folder are a run's own, and how they are pruned. A user's files are never removed."""
 
+import contextlib
 import json
-import shutil
 from pathlib import Path
+from typing import Any
 
+from transformers import TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_mhc.app import output
-from hf_mhc.app.recipe import Recipe
 
 # Holds the settings of a run, from its first step until its result is saved.
-_MARKER = ".unfinished.json"
+MARKER = ".unfinished.json"
 
 
-def starting_point(folder: Path, recipe: Recipe, overwrite: bool) -> Path | None:
-    """The checkpoint to resume, if any. Refuses a run that would destroy something that it was not told to."""
-    if any(Path(recipe.model.name_or_path or "").resolve() == path.resolve() for path in _all(folder)):
-        raise ValueError("model.name_or_path is a checkpoint that this run would delete. Set another output_dir.")
-    asked, last = recipe.training.get("resume_from_checkpoint"), _last_whole(folder)
-    if isinstance(asked, str):
-        if not _is_whole(Path(asked)):
-            raise ValueError(f"{asked!r} is not a whole checkpoint. Set resume_from_checkpoint=true for the last one.")
-        output.refuse_occupied(folder, overwrite or (last is not None and Path(asked).resolve() == last.resolve()))
-        return Path(asked)
-    marker = folder / _MARKER
-    if (marker.is_file() and marker.read_text(encoding="utf-8") == _settings(recipe)) or (asked and last):
-        return last
-    if last and marker.is_file() and not overwrite:
-        raise ValueError(
-            f"{str(folder)!r} holds an unfinished run with other settings or data. Pass "
-            "training.resume_from_checkpoint=true to continue it with these, or --overwrite to start again."
-        )
-    is_debris = marker.is_file() and set(folder.glob("[!.]*")) <= set(_all(folder))
-    output.refuse_occupied(folder, overwrite or is_debris)
-    return None
+class Keeper(TrainerCallback):
+    """Notes what each save writes, and prunes to `limit` checkpoints."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any], limit: int | None) -> None:
+        self.folder, self.settings, self.limit = folder, settings, limit
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        for path in set(_named(self.folder)) - set(own(self.folder)):
+            is_reached = args.save_strategy != "no" and state.global_step < step(path) <= state.max_steps
+            if is_reached and any(file.suffix in (".safetensors", ".bin", ".pt") for file in path.iterdir()):
+                raise ValueError(f"{str(path)!r} is not this run's, and a save could write over it. Move it elsewhere.")
+
+    def before_save(self, checkpoint: Path) -> None:
+        found = _ledger(checkpoint).get("found", output.files_below(checkpoint))
+        _write_ledger(checkpoint, {"settings": self.settings, "found": found})
+
+    def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if not args.should_save:
+            return
+        newest = self.folder / f"checkpoint-{state.global_step}"
+        _write_ledger(newest, _ledger(newest) | {"written": _written(newest)})
+        kept = {newest.name, Path(state.best_model_checkpoint or newest).name}
+        others = [path for path in own(self.folder) if path.name not in kept]
+        if self.limit and self.limit > 0:
+            for path in others[: max(0, len(others) - max(0, self.limit - len(kept)))]:
+                remove(path)
 
 
-def begin(folder: Path, recipe: Recipe, start: Path | None) -> None:
-    """Remove the checkpoints that a later start could mistake for this run's, and mark the run as unfinished."""
-    is_own = start is not None and start.resolve().parent == folder.resolve()
-    for path in _all(folder):
-        if start is None or not is_own or _step(path) > _step(start):
-            shutil.rmtree(path)
-    output.remove_scratch(folder)
-    output.write_file(folder / _MARKER, _settings(recipe))
+def own(folder: Path) -> list[Path]:
+    """From the earliest step."""
+    return [path for path in _named(folder) if (path / output.LEDGER).is_file() or _is_of_format_1(path)]
 
 
-def finish(folder: Path) -> None:
-    (folder / _MARKER).unlink()
+def adopt(checkpoint: Path) -> None:
+    """Give one of format 1 a ledger, while the files beside it still show whose it is."""
+    if not _ledger(checkpoint):
+        _write_ledger(checkpoint, {"found": []})
 
 
-def _settings(recipe: Recipe) -> str:
-    return json.dumps(recipe.settings(), sort_keys=True)
+def remove(checkpoint: Path) -> None:
+    # First what makes it whole, and last what makes it ours.
+    output.remove_files(checkpoint, [TRAINER_STATE_NAME, *_written(checkpoint), output.LEDGER])
+    with contextlib.suppress(OSError):
+        checkpoint.rmdir()
 
 
-def _all(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob("checkpoint-*") if path.is_dir() and _step(path) >= 0), key=_step)
-
-
-def _step(path: Path) -> int:
+def step(path: Path) -> int:
     number = path.name.removeprefix("checkpoint-")
     return int(number) if number.isdecimal() else -1
 
 
-def _last_whole(folder: Path) -> Path | None:
-    return next(filter(_is_whole, reversed(_all(folder))), None)
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    """Trainer writes its state last, and only then deletes older checkpoints."""
+def is_whole(checkpoint: Path) -> bool:
+    """Trainer writes its state last."""
     try:
         json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
     except (OSError, ValueError):
         return False
     return True
+
+
+def settings(checkpoint: Path) -> dict[str, Any]:
+    """Those of the run that wrote it. Empty for one of format 1."""
+    return dict(_ledger(checkpoint).get("settings", {}))
+
+
+def _named(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("checkpoint-*") if path.is_dir() and step(path) >= 0), key=step)
+
+
+def _is_of_format_1(checkpoint: Path) -> bool:
+    folder = checkpoint.parent
+    is_run = (folder / MARKER).is_file() or (folder / "recipe.yaml").is_file()
+    if not is_run or (folder / output.LEDGER).is_file():
+        return False
+    return is_whole(checkpoint) and json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()).get(
+        "global_step"
+    ) == step(checkpoint)
+
+
+def _ledger(checkpoint: Path) -> dict[str, Any]:
+    path = checkpoint / output.LEDGER
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _write_ledger(checkpoint: Path, content: dict[str, Any]) -> None:
+    output.write_file(checkpoint / output.LEDGER, json.dumps(content))
+
+
+def _written(checkpoint: Path) -> list[str]:
+    """Of a save that was cut short, all that was not there before it."""
+    ledger = _ledger(checkpoint)
+    found = {*ledger.get("found", ()), output.LEDGER}
+    return list(ledger.get("written") or (name for name in output.files_below(checkpoint) if name not in found))

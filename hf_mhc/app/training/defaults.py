@@ -7,7 +7,7 @@ from hf_mhc.integrations import optim
 
 _LEARNING_RATES = {"connections": 3e-3, "lora": 3e-3, "full": 1e-4}
 _RATE_FROM_SCRATCH = 1e-3
-_LORA_DEFAULTS = {"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+LORA_DEFAULTS = {"r": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 _TRAINING_DEFAULTS: dict[str, Any] = {
     "report_to": "none",
     "logging_steps": 10,
@@ -24,7 +24,7 @@ def with_defaults(recipe: Recipe) -> Recipe:
     rate = _RATE_FROM_SCRATCH if recipe.model.config is not None else _LEARNING_RATES[recipe.tune]
     recipe.training = _TRAINING_DEFAULTS | {"learning_rate": rate} | recipe.training
     if recipe.tune == "lora":
-        recipe.lora = _LORA_DEFAULTS | recipe.lora
+        recipe.lora = LORA_DEFAULTS | recipe.lora
     roles = optim.known_roles(recipe.model.mhc.get("connection", "streams")).values()
     rates = {role.name: lr for role in roles if (lr := optim.default_rate(role, recipe.tune == "connections"))}
     if recipe.tune == "connections":

@@ -1,12 +1,18 @@
 """Carry out a recipe, from its output folder to the Hub."""
 
+import contextlib
+import json
 import shlex
 from pathlib import Path
 from typing import Any
 
+from transformers import TrainingArguments
+
+from hf_mhc.app import output
 from hf_mhc.app.recipe import Recipe
-from hf_mhc.app.training import checkpoints
-from hf_mhc.app.training.run import Run
+from hf_mhc.app.training import checkpoints, model, start
+from hf_mhc.app.training.defaults import with_defaults
+from hf_mhc.app.training.run import Run, arguments
 from hf_mhc.integrations import hub
 
 
@@ -15,18 +21,34 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
 
     An unfinished run of the same recipe in that folder is resumed.
     """
-    folder = Path(recipe.training["output_dir"])
-    start = checkpoints.starting_point(folder, recipe, overwrite)
-    run = Run(recipe)
-    is_main = run.trainer.is_world_process_zero()
-    if is_main:
-        checkpoints.begin(folder, recipe, start)
-    metrics = run.fit(start)
+    folder, args = Path(recipe.training["output_dir"]), arguments(recipe)
+    is_main = args.process_index == 0
+    model.prepare(with_defaults(recipe))
+    with contextlib.ExitStack() as stack:
+        with args.main_process_first(local=False):
+            was_written = is_main and stack.enter_context(output.locked(folder))
+        settings = recipe.settings()
+        # Other processes cannot know of it, and go through the last checkpoint again.
+        if was_written and args.world_size == 1 and start.is_same_run(folder, recipe, settings):
+            metrics = json.loads((folder / "metrics.json").read_bytes())
+        else:
+            metrics = _train(folder, recipe, args, settings, overwrite)
+        if is_main:
+            start.finish(folder)
+        if is_main and recipe.training.get("push_to_hub"):
+            _push(folder, recipe.training)
+    return dict(metrics)
+
+
+def _train(folder: Path, recipe: Recipe, args: TrainingArguments, settings: dict[str, Any], overwrite: bool) -> Any:
+    checkpoint = start.starting_point(folder, recipe, settings, overwrite)
+    run = Run(recipe, args, checkpoint)
+    run.trainer.add_callback(checkpoints.Keeper(folder, settings, run.recipe.training["save_total_limit"]))
+    if run.trainer.is_world_process_zero():
+        start.begin(folder, settings, checkpoint)
+    run.trainer.accelerator.wait_for_everyone()
+    metrics = run.fit(checkpoint)
     run.export(folder, metrics)
-    if is_main:
-        checkpoints.finish(folder)
-    if is_main and recipe.training.get("push_to_hub"):
-        _push(folder, recipe.training)
     return metrics
 
 

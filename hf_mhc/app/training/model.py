@@ -3,6 +3,7 @@
 from typing import Any
 
 import peft
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_mhc import options
@@ -12,10 +13,20 @@ from hf_mhc.app.recipe import ModelSection, Recipe
 from hf_mhc.classes import MHCForCausalLM
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import roles_of
+from hf_mhc.integrations.adapter_files import describe_base
 from hf_mhc.integrations.peft import get_peft_model
+from hf_mhc.models.loading import resolve_config
 
 
-def check_source(section: ModelSection) -> bool:
+def prepare(recipe: Recipe) -> peft.LoraConfig | None:
+    """What can fail before the data is read. Gives connections that train alone their channel gains."""
+    lora = peft.LoraConfig(**recipe.lora) if recipe.tune == "lora" else None
+    if not _check_source(recipe.model) and recipe.tune == "connections":
+        recipe.model.mhc.setdefault("channel_gains", True)
+    return lora
+
+
+def _check_source(section: ModelSection) -> bool:
     """Whether the model has mHC already. Reads only its config, so that a wrong name fails before other work."""
     has_mhc = section.name_or_path is not None and pretrained.has_mhc(section.name_or_path)
     if has_mhc and not section.mhc_enabled:
@@ -39,6 +50,22 @@ def build(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, lora: peft.LoraCon
     if lora is None:
         return model
     return (get_peft_model if section.mhc_enabled else peft.get_peft_model)(model, lora)
+
+
+def skeleton(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    """The model without weights, and without any adapter."""
+    section, source = recipe.model, str(recipe.model.name_or_path)
+    with torch.device("meta"):
+        if section.config is not None:
+            return _new(section, section.config, tokenizer)
+        chosen = section.mhc_options
+        if (adapter := describe_base(source, {})) is not None:
+            source, chosen = adapter["base_model_name_or_path"], adapter["options"] | chosen
+        if section.mhc_enabled:
+            return MHCForCausalLM(resolve_config(source, chosen, MHCForCausalLM.family_classes)[0])
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.from_pretrained(source, trust_remote_code=False), trust_remote_code=False
+        )
 
 
 def _pretrained(section: ModelSection) -> PreTrainedModel:

@@ -5,17 +5,21 @@ import math
 from pathlib import Path
 from typing import Any
 
-import datasets
-import peft
 from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from hf_mhc.app import output, pretrained
+from hf_mhc.app import output
+from hf_mhc.app.data import sequences
+from hf_mhc.app.data.sequences import Sequences
+from hf_mhc.app.data.stream import Stream
 from hf_mhc.app.recipe import Recipe
-from hf_mhc.app.training import data, model
+from hf_mhc.app.training import evaluation, model
+from hf_mhc.app.training.data import Data
 from hf_mhc.app.training.defaults import with_defaults
 from hf_mhc.app.training.evaluation import mean_loss
+from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.connections import registry
 from hf_mhc.integrations.callbacks import DiagnosticsCallback, TemperatureSchedule
+from hf_mhc.integrations.muon import muon
 from hf_mhc.integrations.trainer import prepare_trainer
 
 _FIXED_ARGUMENTS = {
@@ -23,7 +27,18 @@ _FIXED_ARGUMENTS = {
     "push_to_hub": False,
     "hub_token": None,
     "logging_nan_inf_filter": False,
+    # Trainer would prune every folder that is named like a checkpoint.
+    "save_total_limit": None,
 }
+
+
+def arguments(recipe: Recipe) -> TrainingArguments:
+    """Without the keys and values that only a recipe has."""
+    values = {"include_num_input_tokens_seen": "non_padding"} | with_defaults(recipe).training | _FIXED_ARGUMENTS
+    values.pop("max_tokens", None)
+    if values.get("optim") == "muon":
+        del values["optim"]
+    return TrainingArguments(**values | ({"ignore_data_skip": True} if recipe.data.streaming else {}))
 
 
 class DivergedError(ValueError):
@@ -35,44 +50,49 @@ class DivergedError(ValueError):
 
 
 class Run:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe = with_defaults(recipe)
-        args = TrainingArguments(**recipe.training | _FIXED_ARGUMENTS)
-        lora = peft.LoraConfig(**recipe.lora) if recipe.tune == "lora" else None
-        if not model.check_source(recipe.model) and recipe.tune == "connections":
-            recipe.model.mhc.setdefault("channel_gains", True)
+    """A tokenizer that the recipe trains is taken from the folder `tokenizer`, if that has one."""
 
+    def __init__(self, recipe: Recipe, args: TrainingArguments, tokenizer: Path | None = None) -> None:
+        self.recipe = recipe = with_defaults(recipe)
+        lora = model.prepare(recipe)
         with args.main_process_first():
-            texts = data.load_splits(recipe.data)
-            self.tokenizer = pretrained.load_tokenizer(str(recipe.model.tokenizer or recipe.model.name_or_path))
-            train_set, self.held_out = (
-                data.tokenize(split, self.tokenizer, recipe.data.max_length, recipe.data.pack) for split in texts
-            )
+            self.data = data = Data(recipe, args, tokenizer)
+        self.tokenizer, self.held_out = data.tokenizer, data.held_out
+        if budget := recipe.training.get("max_tokens"):
+            args.max_steps = data.steps(args, budget)
 
         set_seed(args.seed)
         self.model = model.build(recipe, self.tokenizer, lora)
         self.use_cache = self.model.config.use_cache
         if recipe.model.mhc_enabled:
             recipe.model.mhc |= registry.in_effect(self.model.config.mhc_options)
-        self.trainer = trainer = Trainer(
+        self.trainer = trainer = RecipeTrainer(
             model=self.model,
             args=args,
-            train_dataset=train_set,
+            train_dataset=data.train,
             eval_dataset=self.held_out,
-            data_collator=data.collate,
+            data_collator=sequences.collate,
             processing_class=self.tokenizer,
         )
         self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if recipe.data.isolate_documents and not trainer.is_deepspeed_enabled:
+            sequences.refuse_leaks(self.model)
+        rates = recipe.connection_lr
+        if recipe.training.get("optim") == "muon":
+            if self.is_sharded:
+                raise ValueError("Muon needs whole matrices, which FSDP and DeepSpeed split. Use DDP, or AdamW.")
+            adam = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
+            trainer.optimizer, rates = muon(self.model, args.learning_rate, args.weight_decay, rates, *adam), {}
         self.trained_parameters = trainer.get_num_trainable_parameters()
         trainer.add_callback(_StopOnDivergence(trainer.accelerator.mixed_precision))
         if recipe.model.mhc_enabled:
-            prepare_trainer(trainer, recipe.connection_lr)
+            prepare_trainer(trainer, rates)
             if recipe.temperature_schedule is not None:
                 trainer.add_callback(TemperatureSchedule(**recipe.temperature_schedule.model_dump()))
             if recipe.diagnostics:
                 trainer.add_callback(DiagnosticsCallback(trainer))
 
-    def loss(self, tokens: datasets.Dataset) -> float:
+    def loss(self, tokens: Sequences) -> float:
         return mean_loss(self.model, tokens, self.trainer.args.per_device_eval_batch_size)
 
     def fit(self, checkpoint: Path | None) -> dict[str, Any]:
@@ -82,19 +102,23 @@ class Run:
             self.trainer.add_callback(_LossBefore(self.trainer, self.held_out, metrics))
         else:
             metrics["eval_loss_before"] = self.loss(self.held_out)
-        metrics.update(self.train(checkpoint), eval_loss=self.loss(self.held_out))
+        metrics |= self.train(checkpoint) | evaluation.figures(self.loss(self.held_out), self.held_out, self.tokenizer)
         if not math.isfinite(metrics["eval_loss"]):
             raise DivergedError(self.trainer.state.global_step)
         return metrics
 
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
         trainer = self.trainer
+        if checkpoint and isinstance(self.data.train, Stream):
+            trainer.restore_stream(checkpoint)
         try:
             metrics = dict(trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint)).metrics)
         except Exception as error:
             if trainer.control.should_save and not isinstance(error, DivergedError):
                 raise output.failed_save(Path(trainer.args.output_dir), error) from error
             raise
+        if isinstance(self.data.train, Stream):
+            self.data.train.warn()
         # Shards cannot be merged, so there the result is the adapter.
         if self.recipe.tune == "lora" and not self.is_sharded:
             self.model = self.model.merge_and_unload()
@@ -108,7 +132,7 @@ class Run:
             return
         # Trainer turns the cache off in the config, where it would be saved.
         self.model.config.use_cache = self.use_cache
-        with output.staged(folder) as scratch:
+        with output.staged(folder, replaces_result=True) as scratch:
             self.model.save_pretrained(scratch, state_dict=weights)
             self.tokenizer.save_pretrained(scratch)
             self.recipe.save(scratch / "recipe.yaml")
@@ -135,7 +159,7 @@ class _StopOnDivergence(TrainerCallback):
 class _LossBefore(TrainerCallback):
     """A sharded model can run only once Trainer has prepared it."""
 
-    def __init__(self, trainer: Trainer, held_out: datasets.Dataset, metrics: dict[str, Any]) -> None:
+    def __init__(self, trainer: Trainer, held_out: Sequences, metrics: dict[str, Any]) -> None:
         self.trainer, self.held_out, self.metrics = trainer, held_out, metrics
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:

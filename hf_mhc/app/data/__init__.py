@@ -1,0 +1,1 @@
+"""From files to batches: `files`, `formats`, `rows`, `encoding`, and then `sequences` or `stream`."""

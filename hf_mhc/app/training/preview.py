@@ -1,0 +1,78 @@
+"""What a recipe would train on, without loading any weights."""
+
+import itertools
+from typing import Any
+
+from hf_mhc.app.data.encoding import IGNORED_LABEL
+from hf_mhc.app.data.sequences import Row, Sequences
+from hf_mhc.app.recipe import Recipe
+from hf_mhc.app.training import model
+from hf_mhc.app.training.data import Data
+from hf_mhc.app.training.defaults import with_defaults
+from hf_mhc.app.training.run import arguments
+from hf_mhc.connections.base import roles_of
+
+_OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
+
+
+def preview(recipe: Recipe, count: int) -> dict[str, Any]:
+    """`count` sequences, and the sizes of the data, the model and the run."""
+    args, recipe = arguments(recipe), with_defaults(recipe)
+    model.prepare(recipe)
+    data = Data(recipe, args)
+    skeleton, train = model.skeleton(recipe, data.tokenizer), data.train
+    if isinstance(train, Sequences):
+        rows, sizes = [train[index] for index in range(min(count, len(train)))], _sizes(train)
+    else:
+        rows, sizes = list(itertools.islice(train, count)), dict.fromkeys(_sizes(data.held_out))
+    found = [corpus.found for corpus in (*data.corpora, *data.eval_corpora)]
+    steps = data.steps(args, recipe.training.get("max_tokens"))
+    return {
+        "examples": [_runs(row, data.tokenizer) for row in rows],
+        "read": [part for each in found for part in each.parts if isinstance(part, str)],
+        "passed_over": {name: reason for each in found for name, reason in each.passed_over.items()},
+        "files": sum(isinstance(part, str) for corpus in data.corpora for part in corpus.found.parts),
+        **sizes,
+        **{f"held_out_{name}": size for name, size in _sizes(data.held_out).items()},
+        "parameters": sum(parameter.numel() for parameter in skeleton.parameters()),
+        "connection_parameters": sum(parameter.numel() for parameter in roles_of(skeleton)),
+        "steps": steps,
+        "tokens_a_step": round(data.tokens_a_step(args)),
+        "tokens_in_the_run": round(steps * data.tokens_a_step(args)),
+    }
+
+
+def as_text(found: dict[str, Any]) -> str:
+    lines = [f"Sequences as the model gets them. The loss is on the tokens within {_OPEN} and {_CLOSE}.", ""]
+    for number, runs in enumerate(found["examples"], 1):
+        marked = "".join(f"{_OPEN}{run['text']}{_CLOSE}" if run["scored"] else run["text"] for run in runs)
+        # A control character in the data would act on the terminal.
+        lines += [f"{number}. " + "".join(each if each.isprintable() else repr(each)[1:-1] for each in marked), ""]
+    for name, value in found.items():
+        if not isinstance(value, list | dict):
+            lines.append(f"{name.replace('_', ' ')}: {'not counted in a stream' if value is None else f'{value:,}'}")
+    return "\n".join(lines)
+
+
+def _sizes(sequences: Sequences) -> dict[str, Any]:
+    return {
+        "rows": len(sequences.order),
+        "sequences": len(sequences),
+        "tokens": sequences.tokens,
+        "cut_rows": sequences.cut_rows,
+        "rows_without_a_reply": sequences.rows_without_reply,
+    }
+
+
+def _runs(row: Row, tokenizer: Any) -> list[dict[str, Any]]:
+    """Stretches of tokens that are all scored, or all not. Nothing predicts the first."""
+    ids, labels = row["input_ids"].tolist(), [IGNORED_LABEL, *row["labels"][1:].tolist()]
+    runs, start, shown = [], 0, ""
+    for is_scored, group in itertools.groupby(labels, lambda label: label != IGNORED_LABEL):
+        stop = start + len(list(group))
+        # Decoded by itself, a stretch could lose its first space.
+        text = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}") if stop < len(ids) else text
+        runs.append({"text": text[len(shown) :], "input_ids": ids[start:stop], "scored": is_scored})
+        start, shown = stop, text
+    return runs

@@ -1,0 +1,81 @@
+"""The Trainer of a recipe: streams, packed documents, and a resume that runs what the recipe says."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainerState
+
+from hf_mhc.app.data.sequences import collate, model_inputs
+from hf_mhc.app.data.stream import Stream
+
+_CHOSEN = ("initial_lr", "weight_decay", "betas", "eps")
+
+
+class RecipeTrainer(Trainer):
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return super().compute_loss(model, model_inputs(inputs), *args, **kwargs)
+
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader[Any]:
+        stream, args = self.train_dataset, self.args
+        if not isinstance(stream, Stream):
+            return super().get_train_dataloader()
+        stream.length = args.max_steps * args.gradient_accumulation_steps * args.train_batch_size
+        # Nothing may read ahead of the saved state, as accelerate's loader does, or draw the model's random numbers.
+        return torch.utils.data.DataLoader(
+            stream, args.train_batch_size, collate_fn=collate, generator=torch.Generator()
+        )
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """It is the first step of saving a checkpoint, in every process."""
+        folder = Path(output_dir or self.args.output_dir)
+        for callback in self.callback_handler.callbacks:
+            if hasattr(callback, "before_save") and self.args.should_save:
+                callback.before_save(folder)
+        if isinstance(self.train_dataset, Stream):
+            self.accelerator.wait_for_everyone()
+            folder.mkdir(parents=True, exist_ok=True)
+            torch.save(self.train_dataset.state(), self._stream_file(folder))
+            self.accelerator.wait_for_everyone()
+        super().save_model(output_dir, *args, **kwargs)
+
+    def restore_stream(self, checkpoint: Path) -> None:
+        if not (path := self._stream_file(checkpoint)).is_file():
+            raise ValueError(
+                f"{str(checkpoint)!r} was not streamed by as many processes as these {self.args.world_size}, so its "
+                "place in the data is unknown. Resume it as it began, or give it as model.name_or_path of a new run."
+            )
+        self.train_dataset.restore(torch.load(path, weights_only=True))
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        self.pop_callback(_RecipeOverCheckpoint)
+        self.add_callback(_RecipeOverCheckpoint(self))
+        return scheduler
+
+    def _stream_file(self, folder: Path) -> Path:
+        return folder / f"stream-{self.args.process_index + 1}-of-{self.args.world_size}.pt"
+
+
+class _RecipeOverCheckpoint(TrainerCallback):
+    """Trainer takes the rates and the intervals from a checkpoint, whatever its arguments say."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, groups = trainer, trainer.optimizer.param_groups
+        for group in groups:
+            group.setdefault("initial_lr", group["lr"])
+        self.chosen = [{key: group[key] for key in _CHOSEN if key in group} for group in groups]
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if not state.global_step:
+            return
+        state.compute_steps(args, state.max_steps)
+        scheduler = getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler)
+        for index, (group, chosen) in enumerate(zip(self.trainer.optimizer.param_groups, self.chosen, strict=True)):
+            old, new = group.get("initial_lr", chosen["initial_lr"]), chosen["initial_lr"]
+            group.update(chosen)
+            if old != new and hasattr(scheduler, "lr_lambdas"):
+                scheduler.base_lrs[index] = new
+                group["lr"] = new * scheduler.lr_lambdas[index](scheduler.last_epoch)
+            elif old != new:
+                group["lr"] = group["lr"] * new / old if old else new

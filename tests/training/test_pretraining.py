@@ -1,0 +1,116 @@
+"""A tokenizer from the data, a budget in tokens, Muon, and the preview of it all."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_mhc
+from tests.support import models, processes, training
+
+SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    values = {
+        "model": {"config": {"model_type": "qwen2", "vocab_size": 300, **SIZES}, "use_mhc": True},
+        "data": {
+            "train": str(processes.ROOT / "recipes/data"),
+            "max_length": 16,
+            "pack": True,
+            "isolate_documents": True,
+        },
+        "training": {"output_dir": str(tmp_path / "out"), "optim": "muon", "max_tokens": 1e3, "use_cpu": True},
+    }
+    values["model"]["config"]["attention_dropout"] = 0.1
+    values["training"] |= {
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "save_steps": 4,
+        "logging_steps": 4,
+        "save_total_limit": None,
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps(values))
+    return tmp_path / "recipe.yaml"
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_run_keeps_its_budget_and_its_preview_and_resumes_to_the_bit(streaming, recipe, cli, tmp_path):
+    out, keys = tmp_path / "out", [f"data.streaming={streaming}", "data.shuffle_buffer=10", "--json"]
+    preview = json.loads(cli("preview", recipe, *keys))
+    assert not out.exists()
+    metrics = json.loads(cli("train", recipe, *keys))
+    state = json.loads((out / f"checkpoint-{preview['steps']}/trainer_state.json").read_text())
+    assert (
+        1000 <= metrics["num_input_tokens_seen"] < 1000 + 128 and state["log_history"][0]["train_tokens_per_second"] > 0
+    )
+    assert metrics["eval_loss"] < metrics["eval_loss_before"] and metrics["bits_per_byte"] > 0
+    model = AutoModelForCausalLM.from_pretrained(out)
+    assert preview["parameters"] == model.num_parameters()
+    assert preview["connection_parameters"] == sum(p.numel() for p in models.connections(model).values())
+    expected = {name: tensor.clone() for name, tensor in load_file(out / "model.safetensors").items()}
+    for step in (preview["steps"], 4):
+        cli("train", recipe, *keys, "--overwrite", f"training.resume_from_checkpoint={out}/checkpoint-{step}")
+        models.assert_same(load_file(out / "model.safetensors"), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "llama"])
+def test_a_trained_tokenizer_repeats_and_reloads_as_it_was(family, recipe, cli, tmp_path):
+    keys = [
+        f"model.config.model_type={family}",
+        "model.use_mhc=false",
+        "data.pack=false",
+        "data.isolate_documents=false",
+        "data.max_length=999",
+    ]
+    [runs] = json.loads(cli("preview", recipe, *keys, "--rows", 1, "--json"))["examples"]
+    cli("train", recipe, *keys)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert len(tokenizer) == 300 and tokenizer.decode(tokenizer.encode("Ü 港\n")) == "Ü 港\n"
+    assert tokenizer.encode("".join(run["text"] for run in runs)) == [
+        token for run in runs for token in run["input_ids"]
+    ]
+
+
+def test_a_preview_needs_no_weights(cli, plain_folder, tmp_path):
+    base = shutil.copytree(plain_folder, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    keys = [f"model.name_or_path={base}", "training.max_steps=null", "training.num_train_epochs=2", "data.max_length=9"]
+    found = json.loads(cli("preview", "recipes/smollm2-135m/connections.yaml", *keys, "--json"))
+    assert [found[name] for name in ("files", "rows", "cut_rows", "tokens", "steps")] == [1, 48, 48, 48 * 9, 24]
+    assert found["parameters"] == models.moved(channel_gains=True).num_parameters()
+
+
+def test_muon_steps_as_pytorchs_two_optimizers_do_also_after_loading_its_state():
+    model = models.moved()
+    twin = copy.deepcopy(model)
+    matrices = [p for name, p in twin.named_parameters() if name.endswith("_proj.weight")]
+    groups = hf_mhc.param_groups(twin, 0.1, {"bias": 0.02})
+    groups = [group | {"params": [p for p in group["params"] if p not in set(matrices)]} for group in groups]
+    parts = [torch.optim.Muon(matrices, 8e-3, adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(groups, 8e-3)]
+    state = None
+    for _ in range(3):
+        optimizer = hf_mhc.muon(model, 8e-3, connection_lr={"bias": 0.02})
+        optimizer.load_state_dict(state or optimizer.state_dict())
+        models.gradients(model), models.gradients(twin)
+        for each in (optimizer, *parts):
+            each.step()
+        state = optimizer.state_dict()
+    models.assert_same(model.state_dict(), twin.state_dict())
+
+
+def test_a_prepared_trainer_takes_muon(tmp_path):
+    trainer = training.trainer(model := models.moved(), tmp_path)
+    trainer.optimizer, before = hf_mhc.muon(model, 1e-2), trainer.evaluate()["eval_loss"]
+    hf_mhc.prepare_trainer(trainer).train()
+    assert trainer.evaluate()["eval_loss"] < before - 0.1

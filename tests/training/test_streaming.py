@@ -1,0 +1,108 @@
+import collections
+import io
+import itertools
+import json
+
+import fsspec
+import pandas
+import pytest
+import torch
+
+from hf_mhc.app.data import formats
+from tests.support import data, hub, processes
+
+ROWS = [f"row {number} é" for number in range(400)]
+
+
+def decoded(found, count):
+    return found.tokenizer.batch_decode(
+        [row["input_ids"] for row in itertools.islice(found.train, count)], skip_special_tokens=True
+    )
+
+
+@pytest.mark.parametrize(("files", "processes"), [(1, 1), (3, 2), (40, 2)])
+def test_each_row_comes_once_in_one_process_and_none_that_is_held_out(files, processes, plain_folder, tmp_path):
+    for index in range(files):
+        data.write(tmp_path / f"{index:02}.jsonl", ROWS[index::files])
+    seen = []
+    for rank in range(processes):
+        found = data.of_recipe(plain_folder, rank, processes, train=tmp_path, streaming=True, shuffle_buffer=50)
+        rows = decoded(found, 500)
+        seen += rows[: len(set(rows))]
+    held_out = found.tokenizer.batch_decode([row["input_ids"] for row in found.held_out], skip_special_tokens=True)
+    assert held_out == ROWS[::files][::10] and sorted(seen + held_out) == sorted(ROWS)
+    assert seen[:20] != sorted(seen[:20], key=ROWS.index)
+
+
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.json", "a.csv", "a.csv.xz", "a.txt", "a.parquet"]
+)
+def test_a_restored_stream_goes_on_without_the_earlier_rows(name, plain_folder, tmp_path, monkeypatch):
+    table, path = pandas.DataFrame({"text": ROWS}), tmp_path / name
+    with fsspec.open(str(path), "wb", compression="infer") as file:
+        ending = formats.ending(name)
+        if ending == ".parquet":
+            table.to_parquet(file, row_group_size=50)
+        else:
+            text = (
+                table.to_json(orient="records", lines=ending == ".jsonl")
+                if "json" in ending
+                else table.to_csv(index=False, header=ending == ".csv")
+            )
+            file.write(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    settings = {"train": path, "eval": data.write(tmp_path / "b.jsonl", ["ab"]), "streaming": True, "shuffle_buffer": 5}
+    first, second = (data.of_recipe(plain_folder, pack=True, max_length=20, **settings) for _ in range(2))
+    decoded(first, 70)
+    torch.save(first.train.state(), saved := io.BytesIO())
+    expected, read, following = decoded(first, 300), [], formats.Reader.__next__
+    monkeypatch.setattr(formats.Reader, "__next__", lambda reader: read.append(following(reader)) or read[-1])
+    second.train.restore(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
+    assert decoded(second, 300) == expected
+    place, row = read[0]
+    assert row["text"] == ROWS[192] and int(place.split()[1]) == 193 + (ending == ".csv")
+
+
+def test_sources_are_mixed_by_weight_and_little_is_read_first(plain_folder, tmp_path):
+    small = data.write(tmp_path / "a.jsonl", ["aaa"] * 20)
+    large = data.write(tmp_path / "b.jsonl", [{"body": "bbb"}] * 5000 + [{"broken": 1}])
+    sources = [{"source": small, "weight": 3}, {"source": large, "weight": 1, "template": "{body}"}]
+    found = data.of_recipe(plain_folder, train=sources, streaming=True, shuffle_buffer=10)
+    assert collections.Counter(decoded(found, 2000))["aaa"] == pytest.approx(1500, abs=60)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_stream_with_nothing_to_score_ends_with_a_message(pack, plain_folder, tmp_path):
+    path = data.write(tmp_path / "a.jsonl", [{"input_ids": [3, 4], "labels": [-100, -100]}])
+    found = data.of_recipe(
+        plain_folder, train=path, eval=data.write(tmp_path / "b.jsonl", ["ab"]), streaming=True, pack=pack, max_length=8
+    )
+    with pytest.raises(ValueError, match="nothing to train on"):
+        decoded(found, 1)
+
+
+def test_a_data_set_on_the_hub_streams_with_its_values_as_typed(plain_folder, tmp_path):
+    code = """
+        import datasets, sys
+        from hf_mhc.cli import main
+
+        datasets.config.USE_PARQUET_EXPORT = False  # That service is no part of the stand-in.
+        sys.exit(main(sys.argv[1:]))
+    """
+    keys = [
+        "data.train=tester/logs",
+        "data.eval=tester/logs",
+        "data.streaming=true",
+        f"model.name_or_path={plain_folder}",
+    ]
+    with hub.serve() as server:
+        server.repos["tester/logs"] = {
+            "train-0.csv": b"text\n007\n",
+            "train-1.csv": b"text\n010\n",
+            "test.csv": b"text\n0042\n",
+        }
+        command = ["preview", "recipes/smollm2-135m/full.yaml", *keys, "--rows", 2, "--json", "--traceback"]
+        found = json.loads(
+            processes.python(code, *command, cwd=processes.ROOT, **server.client_environment(tmp_path)).stdout
+        )
+    assert sorted("".join(run["text"] for run in runs) for runs in found["examples"]) == ["007<end>", "010<end>"]
+    assert (found["files"], found["held_out_tokens"]) == (2, 5)
