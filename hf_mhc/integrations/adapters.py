@@ -68,8 +68,10 @@ class Adaptable(Retrofitted):
         hub_arguments = kwargs | (kwargs.get("adapter_kwargs") or {})
         with peft.checked_load(self, peft_model_id, adapter_name or "default", hub_arguments):
             report = super().load_adapter(peft_model_id, adapter_name, *args, **kwargs)
-            for key in filter(is_connection_key, getattr(report, "missing_keys", ())):
-                raise KeyError(key)
+            # Transformers 5.17 does not load what an adapter holds whole.
+            if missing := set(filter(is_connection_key, getattr(report, "missing_keys", ()))):
+                peft.load_connections(self, peft_model_id, missing, hub_arguments)
+                report.missing_keys -= missing
         return report
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from hf_mhc.connections.base import SUFFIX, connection_modules, roles_of
 from hf_mhc.integrations import adapter_files, hub, quantization
 from hf_mhc.mixins import mix_into
 from hf_mhc.models.decoder import decoder_of, set_temperature
+from hf_mhc.models.loading import HUB_ARGUMENTS
 from hf_mhc.models.wiring import connection_names
 
 
@@ -48,6 +50,15 @@ def load_adapter(model: PreTrainedModel, source: str | os.PathLike[str], **kwarg
     if kwargs.get("is_trainable"):
         include_connections(wrapped)
     return wrapped
+
+
+def load_connections(model: nn.Module, source: Any, keys: set[str], kwargs: dict[str, Any]) -> None:
+    """Fill these parameters from an adapter. Raises a KeyError if it lacks one."""
+    hub_arguments = {name: kwargs[name] for name in HUB_ARGUMENTS if name in kwargs}
+    stored = kwargs.get("adapter_state_dict") or peft.load_peft_weights(str(source), "cpu", **hub_arguments)
+    stored = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
+    for key in keys:
+        model.get_parameter(key).data.copy_(stored[re.sub(r"\.modules_to_save\.[^.]+", "", key)])
 
 
 def include_connections(model: Any) -> None:

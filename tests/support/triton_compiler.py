@@ -47,7 +47,7 @@ def compiling(name, every_choice=False):
 
     def build(kernel, grid, streams, choices, *arguments, **constants):
         for settings in choices if every_choice else choices[:1]:
-            given = constants | settings
+            given, arguments = constants | settings, launcher.bound(arguments)
             bound = create_function_from_signature(kernel.signature, kernel.params, compiler)(*arguments, **given)
             options, *source = kernel._pack_args(compiler, given, *bound)
             built = triton.compile(ASTSource(kernel, *source), target, vars(options))

@@ -116,6 +116,7 @@ def _sizes(source: Source, formula: Formula, bias_res: Tensor | None = None) -> 
         READS_WHOLE=formula.reads_whole,
         SINKHORN=bool(formula.iters and logits),
         SINKHORN_HAS_EPS=formula.sinkhorn_eps > 0,
+        SELECTS_POINTERS=launcher.is_nvidia(),
     )
     return source.streams.numel() // (n * width), width, shape
 

@@ -8,6 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
+from hf_mhc.kernels.triton.tiles import Shape
+
 # Block sizes, and options such as `num_warps`.
 Settings = dict[str, int]
 Grid = tuple[int, ...] | Callable[[Settings], tuple[int, ...]]
@@ -19,6 +21,7 @@ def launch(
     kernel: Any, grid: Grid, streams: Tensor, choices: list[Settings], *arguments: Any, **constants: Any
 ) -> None:
     """Tuning waits for the GPU, and its choice can change a sum's rounding. Where that matters, the first one runs."""
+    arguments = arguments if triton.knobs.runtime.interpret else bound(arguments)
     is_tuned = (
         len(choices) > 1
         and streams.is_cuda
@@ -31,6 +34,16 @@ def launch(
             tuned(kernel, streams.dtype, *(tuple(each.items()) for each in choices))[grid](*arguments, **constants)
         else:
             kernel[grid](*arguments, **constants, **choices[0])
+
+
+def bound(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(_constant(each) if type(each) is Shape else each for each in arguments)
+
+
+@functools.cache
+def _constant(shape: Shape) -> Shape:
+    """Triton 3.6's compiler does not take a constant's fields for constants."""
+    return Shape._make(map(triton.language.constexpr, shape))
 
 
 @functools.cache

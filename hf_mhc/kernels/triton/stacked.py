@@ -76,8 +76,15 @@ def flat_columns(first: Block, width: Block, S: tl.constexpr, COLUMNS: tl.conste
 def load_phi(weights: Weights, first: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr) -> Block:
     """Of `phi` stacked on `phi_res`, the part that meets a flattened tile: `[ROWS, SLOTS * COLUMNS]`."""
     k, stride = tl.arange(0, S.ROWS), S.N * tl.cast(width, tl.int64)
-    rows = weights.phi + k * stride
-    if S.LOGITS > 0:
-        rows = tl.where(k < 2 * S.N, rows, weights.phi_res + (k - 2 * S.N) * stride)
     offsets, exists = flat_columns(first, width, S, COLUMNS)
-    return tl.load(rows[:, None] + offsets[None, :], (k < S.SIZE)[:, None] & exists[None, :], 0.0)
+    rows, mask = weights.phi + k * stride, (k < S.SIZE)[:, None] & exists[None, :]
+    if S.LOGITS == 0:
+        phi = tl.load(rows[:, None] + offsets[None, :], mask, 0.0)
+    elif S.SELECTS_POINTERS:
+        rows = tl.where(k < 2 * S.N, rows, weights.phi_res + (k - 2 * S.N) * stride)
+        phi = tl.load(rows[:, None] + offsets[None, :], mask, 0.0)
+    else:
+        is_first, later_rows = (k < 2 * S.N)[:, None], weights.phi_res + (k - 2 * S.N) * stride
+        phi = tl.load(rows[:, None] + offsets[None, :], mask & is_first, 0.0)
+        phi += tl.load(later_rows[:, None] + offsets[None, :], mask & ~is_first, 0.0)
+    return phi

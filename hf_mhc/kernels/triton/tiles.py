@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     READS_WHOLE: bool
     SINKHORN: bool
     SINKHORN_HAS_EPS: bool
+    SELECTS_POINTERS: bool  # On AMD's targets, that crashes Triton 3.6.
 
 
 class Constants(NamedTuple):
