@@ -49,6 +49,7 @@ docs: .venv/installed-dev
 figures: .venv/installed-bench
 	$(BIN)/python -m benchmarks.cpu_figures docs/figures
 	$(BIN)/python -m benchmarks.variants time docs/figures/variants-time.csv
+	$(BIN)/python -m benchmarks.data_scale docs/figures/data.csv
 
 # Offline, in the active environment, which needs a CUDA build of PyTorch and the extras dev and bench.
 gpu-check:

@@ -40,6 +40,7 @@ def locked(folder: Path) -> Iterator[bool]:
         ) from None
     with lock:
         try:
+            _remove_scratch(folder)
             yield _move_into_place(folder)
         finally:
             with contextlib.suppress(OSError):
@@ -79,7 +80,7 @@ def failed_save(folder: Path, error: Exception) -> OSError:
     )
 
 
-def remove_scratch(folder: Path) -> None:
+def _remove_scratch(folder: Path) -> None:
     for path in folder.glob(f"{_SCRATCH}*"):
         shutil.rmtree(path)
 

@@ -66,7 +66,6 @@ def begin(folder: Path, settings: dict[str, Any], start: Path | None) -> None:
         )
     if not (folder / output.LEDGER).is_file():
         output.write_file(folder / output.LEDGER, "[]")
-    output.remove_scratch(folder)
     output.write_file(folder / MARKER, json.dumps(settings, sort_keys=True))
 
 
