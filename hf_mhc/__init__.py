@@ -7,7 +7,9 @@ import wrapt
 
 # Each name is imported at its first use, so that the command line and vLLM can start without PyTorch.
 _HOMES = {
-    "classes": "MHCForCausalLM MHCForSequenceClassification MHCForTokenClassification MHCModel retrofit",
+    "classes": """
+        MHCForCausalLM MHCForImageTextToText MHCForSequenceClassification MHCForTokenClassification MHCModel retrofit
+    """,
     "checks": "check_connection check_layout",
     "config": "MHCConfig",
     "connections": "Connection Role register_connection",

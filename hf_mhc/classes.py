@@ -6,11 +6,13 @@ from typing import Any
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     MODEL_MAPPING,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     GenerationMixin,
@@ -18,6 +20,7 @@ from transformers import (
     LlamaForSequenceClassification,
     LlamaForTokenClassification,
     LlamaModel,
+    LlavaForConditionalGeneration,
     PreTrainedModel,
 )
 
@@ -76,6 +79,15 @@ class MHCForCausalLM(MHCPreTrainedModel, GenerationMixin, auto=AutoModelForCausa
     peft_task_type = "CAUSAL_LM"
 
 
+class MHCForImageTextToText(
+    MHCPreTrainedModel, GenerationMixin, auto=AutoModelForImageTextToText, like=LlavaForConditionalGeneration
+):
+    """A vision-language model whose language model has mHC. Its towers are as they were."""
+
+    family_classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    peft_task_type = "CAUSAL_LM"
+
+
 class MHCForSequenceClassification(
     MHCPreTrainedModel, auto=AutoModelForSequenceClassification, like=LlamaForSequenceClassification
 ):
@@ -124,5 +136,5 @@ def retrofit(model: PreTrainedModel, **options: Any) -> MHCPreTrainedModel:
             return model
     raise ValueError(
         f"retrofit does not support {type(model).__name__}. Load the model with AutoModelForCausalLM, AutoModel, "
-        "AutoModelForSequenceClassification or AutoModelForTokenClassification."
+        "AutoModelForImageTextToText, AutoModelForSequenceClassification or AutoModelForTokenClassification."
     )

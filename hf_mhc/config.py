@@ -19,6 +19,7 @@ AUTO_CLASSES = {
     "AutoConfig": "MHCConfig",
     "AutoModel": "MHCModel",
     "AutoModelForCausalLM": "MHCForCausalLM",
+    "AutoModelForImageTextToText": "MHCForImageTextToText",
     "AutoModelForSequenceClassification": "MHCForSequenceClassification",
     "AutoModelForTokenClassification": "MHCForTokenClassification",
 }
@@ -99,7 +100,7 @@ class MHCConfig(PreTrainedConfig):
         elif name in options.names(self.connection):
             # A new dictionary, by which a live model notices the change.
             self.option_values = _changed(self.option_values, {name: value})
-        elif name == "text_config" and self.text_config is self.base_config:
+        elif name == "text_config" and not is_multimodal(self):
             self.base_config = _as_config(value)
         else:
             setattr(self.base_config, name, value)
@@ -122,9 +123,9 @@ class MHCConfig(PreTrainedConfig):
             "model_type": MHCConfig.model_type,
             "architectures": self.architectures,
             "base_model_name": self.base_model_name,
-            "text_config" if self.text_config is self.base_config else "base_config": nested | _PLAIN_LOAD_GUARD,
+            "base_config" if is_multimodal(self) else "text_config": nested | _PLAIN_LOAD_GUARD,
             "format_version": FORMAT_VERSION,
-            "auto_map": {auto: f"{_SHIM_MODULE}.{name}" for auto, name in AUTO_CLASSES.items()},
+            "auto_map": {auto: f"{_SHIM_MODULE}.{name}" for auto, name in _auto_classes(self).items()},
         }  # fmt: skip
 
     def to_diff_dict(self) -> dict[str, Any]:
@@ -149,7 +150,7 @@ class MHCConfig(PreTrainedConfig):
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         """Write `config.json`, and the one-line module that `trust_remote_code=True` imports."""
         super().save_pretrained(save_directory, push_to_hub, **kwargs)
-        shim = f"from hf_mhc import {', '.join(sorted(AUTO_CLASSES.values()))}\n"
+        shim = f"from hf_mhc import {', '.join(sorted(_auto_classes(self).values()))}\n"
         Path(save_directory, f"{_SHIM_MODULE}.py").write_text(shim, encoding="utf-8")
 
     @classmethod
@@ -159,6 +160,10 @@ class MHCConfig(PreTrainedConfig):
 
 def has_mhc(model: Any) -> bool:
     return isinstance(getattr(model, "config", None), MHCConfig)
+
+
+def is_multimodal(config: MHCConfig) -> bool:
+    return config.text_config is not config.base_config
 
 
 def require_mhc(model: Any, subject: str = "This model") -> None:
@@ -172,6 +177,10 @@ def check_format(version: Any) -> None:
             f"This checkpoint has mHC format version {version!r}, and this hf-mhc reads up to version "
             f"{FORMAT_VERSION}. Upgrade hf-mhc."
         )
+
+
+def _auto_classes(config: MHCConfig) -> dict[str, str]:
+    return {auto: name for auto, name in AUTO_CLASSES.items() if is_multimodal(config) or "Image" not in auto}
 
 
 def _changed(current: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:

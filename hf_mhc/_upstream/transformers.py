@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import cached_file, output_capturing
 
@@ -43,6 +43,19 @@ class FamilyModel(PreTrainedModel):
     @classmethod
     def is_custom_code(cls) -> bool:
         return hasattr(cls, "host_class") and bool(cls.host_class.is_custom_code())
+
+
+class FamilyDecoder(nn.Module):
+    """Goes in front of a family's module that holds the layers."""
+
+    def add_between_layers(self, state: Tensor, change: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _deepstack_process(self, hidden_states: Tensor, visual_pos_masks: Tensor, visual_embeds: Tensor) -> Tensor:
+        """Qwen3-VL and its like add image features to the states of the first layers."""
+        zeros = hidden_states.new_zeros(*hidden_states.shape[:2], hidden_states.shape[-1])
+        change = super()._deepstack_process(zeros, visual_pos_masks, visual_embeds)  # type: ignore[misc]
+        return self.add_between_layers(hidden_states, change)
 
 
 def capabilities(model_class: type) -> dict[str, Any]:

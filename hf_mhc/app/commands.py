@@ -26,14 +26,14 @@ def retrofit(args: argparse.Namespace) -> Result:
     chosen = _options(args)
     output.refuse_occupied(args.out, args.overwrite)
     from hf_mhc.app import pretrained
-    from hf_mhc.classes import MHCForCausalLM
 
     if pretrained.has_mhc(args.base):
         raise ValueError(f"{args.base!r} already has mHC. Use it as it is, or retrofit its plain base model.")
-    model = MHCForCausalLM.from_pretrained(args.base, dtype=args.dtype, **chosen)
+    model = pretrained.mhc_class(args.base, wants_towers=True).from_pretrained(args.base, dtype=args.dtype, **chosen)
     tokenizer = pretrained.load_tokenizer(args.base)
     with output.locked(args.out), output.staged(args.out, replaces_result=True) as scratch:
         model.save_pretrained(scratch)
+        pretrained.copy_processor(model, scratch)
         tokenizer.save_pretrained(scratch)
     return f"Saved the mHC model in {args.out}"
 

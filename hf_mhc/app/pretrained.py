@@ -1,13 +1,26 @@
 """Load what a command is given, without running any code that a checkpoint brings."""
 
+import shutil
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedConfig
+from transformers.models.auto import modeling_auto
 
-from hf_mhc.classes import MHCForCausalLM
+from hf_mhc._upstream.transformers import optional_file
+from hf_mhc.classes import MHCForCausalLM, MHCForImageTextToText
 from hf_mhc.config import MHCConfig
 from hf_mhc.integrations.adapter_files import describe_base
 from hf_mhc.models import loading
+
+# They are copied, because loading a processor can need libraries that nothing here uses.
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+)
 
 
 def has_mhc(source: str) -> bool:
@@ -23,14 +36,39 @@ def has_mhc(source: str) -> bool:
     return bool(stored["model_type"] == MHCConfig.model_type)
 
 
-def load_plain(source: str, **kwargs: Any) -> PreTrainedModel:
+def needs_towers(source: str, wants_towers: bool = False) -> bool:
+    """Whether to load `source` as a vision-language model. For text, a causal class does where there is one."""
+    if (adapter := describe_base(source, {})) is not None:
+        return adapter.get("is_multimodal") or needs_towers(adapter["base_model_name_or_path"])
+    stored = PreTrainedConfig.get_config_dict(source)[0]
+    model_type = stored.get("base_config", stored).get("model_type")
+    has_towers = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return has_towers and (wants_towers or model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+def mhc_class(source: str, wants_towers: bool = False) -> Any:
+    return MHCForImageTextToText if needs_towers(source, wants_towers) else MHCForCausalLM
+
+
+def auto_class(source: str) -> Any:
+    return AutoModelForImageTextToText if needs_towers(source) else AutoModelForCausalLM
+
+
+def load_plain(source: str, **kwargs: Any) -> Any:
     with loading.naming_damage(source):
-        return AutoModelForCausalLM.from_pretrained(source, trust_remote_code=False, **kwargs)
+        return auto_class(source).from_pretrained(source, trust_remote_code=False, **kwargs)
 
 
 def load_any(source: str, **kwargs: Any) -> Any:
-    return MHCForCausalLM.from_pretrained(source, **kwargs) if has_mhc(source) else load_plain(source, **kwargs)
+    return mhc_class(source).from_pretrained(source, **kwargs) if has_mhc(source) else load_plain(source, **kwargs)
 
 
 def load_tokenizer(source: str) -> Any:
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+
+
+def copy_processor(model: Any, folder: Path) -> None:
+    """That of the checkpoint from which a vision-language model was loaded. The tokenizer is saved after it."""
+    for name in _PROCESSOR_FILES if "vision_config" in model.config.sub_configs and model.name_or_path else ():
+        if path := optional_file(model.name_or_path, name):
+            shutil.copyfile(path, folder / name)

@@ -81,7 +81,7 @@ class HistoryConnection(Connection):
             for state, share in zip(states, weights, strict=True):
                 if share:
                     mixed = torch.add(mixed, state, alpha=share)
-        return (mixed.to(states[0].dtype), *states[: history_size - 1])
+        return (mixed.to(states[0].dtype).contiguous(), *states[: history_size - 1])
 
     @classmethod
     def write_in_turn(cls, pending: Skip, first: Tensor, second: Tensor) -> States:

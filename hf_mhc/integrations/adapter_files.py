@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from hf_mhc._upstream.transformers import optional_file
-from hf_mhc.config import FORMAT_VERSION, check_format
+from hf_mhc.config import FORMAT_VERSION, check_format, is_multimodal
 from hf_mhc.connections import ConnectionModule
 from hf_mhc.connections.base import connection_modules
 from hf_mhc.models.loading import HUB_ARGUMENTS
@@ -75,7 +75,7 @@ def write_sidecar(folder: Path, base: PreTrainedModel, has_changed: bool = False
         "vocab_size": config.get_text_config().vocab_size,
         "has_changed_connections": has_changed,
     }
-    _write(folder / SIDECAR, sidecar)
+    _write(folder / SIDECAR, sidecar | ({"is_multimodal": True} if is_multimodal(config) else {}))
 
 
 @torch.no_grad()

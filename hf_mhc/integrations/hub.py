@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import EntryNotFoundError
+from transformers.utils import CHAT_TEMPLATE_DIR
 
 from hf_mhc._upstream.transformers import has_native_adapter
 from hf_mhc.config import AUTO_CLASSES, MHCConfig
@@ -65,7 +66,8 @@ def update_card_file(
 def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: str | None = None) -> str:
     """Upload a saved mHC model or adapter, with its card, in one commit. Returns the repository's address."""
     stored = MHCConfig.get_config_dict(folder)[0] if folder.is_dir() else {}
-    files = {path.name: path for path in folder.glob("[!.]*") if path.is_file()}
+    paths = (*folder.glob("[!.]*"), *folder.glob(f"{CHAT_TEMPLATE_DIR}/*.jinja"))
+    files = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
     is_model = stored.get("model_type") == MHCConfig.model_type and any(map(_WEIGHTS_FILE.fullmatch, files))
     if not is_model and not {SIDECAR, "adapter_model.safetensors"} <= files.keys():
         raise ValueError(

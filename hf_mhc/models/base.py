@@ -16,7 +16,7 @@ from hf_mhc.connections.base import connection_modules
 from hf_mhc.mixins import combine, mix_into
 from hf_mhc.models import loading, wiring
 from hf_mhc.models.decoder import MHCDecoder, decoder_of
-from hf_mhc.models.families import layout_of
+from hf_mhc.models.families import WRAPPERS, layout_of
 from hf_mhc.models.layout import first_present
 
 
@@ -39,6 +39,7 @@ class Retrofitted(upstream.FamilyModel):
         return object.__new__(combine(cls, cls.family_class(config), cls.__name__))
 
     def __init__(self, config: MHCConfig) -> None:
+        config = loading.narrowed(config, self.family_classes)
         # The family builds the base first, so it gets the weights that a plain model would from the same seed.
         super().__init__(config.base_config)
         _add_connections(self, config)
@@ -73,10 +74,11 @@ class Retrofitted(upstream.FamilyModel):
     def complete(self, config: MHCConfig) -> None:
         """The last step of making a model, once its layers have their connections."""
         backbone, stack = _backbone(self), _stack(self)
-        self.config = backbone.config = config
-        if backbone is not self:
-            named = MODEL_MAPPING[MHCConfig]
+        # Llama 4's backbone is only its language model, which has a config of its own.
+        if backbone is not self and type(backbone.config) is type(config.base_config):
+            named, backbone.config = MODEL_MAPPING[MHCConfig], config
             mix_into(backbone, named, named.__name__)
+        self.config = config
         if not isinstance(stack, MHCDecoder):
             mix_into(stack, MHCDecoder)
         stack.mhc_config, stack.mhc_followed = config, config.option_values
@@ -108,9 +110,10 @@ class Retrofitted(upstream.FamilyModel):
         base = config.base_config
         layout_of(base)
         if type(base) not in cls.family_classes:
+            usual = "MHCForImageTextToText" if base.model_type in WRAPPERS else "MHCForCausalLM"
             raise ValueError(
                 f"Transformers has no class like {cls.__name__} for the model type {base.model_type!r}. "
-                "Use MHCForCausalLM, or put your own head on MHCModel."
+                f"Use {usual}, or put your own head on MHCModel."
             )
         return cls.family_classes[type(base)]
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_mhc import options
+from hf_mhc._upstream.transformers import FamilyDecoder
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import registry
 from hf_mhc.connections.base import connection_modules
@@ -14,7 +15,7 @@ from hf_mhc.models import wiring
 from hf_mhc.models.layer import shown_states
 
 
-class MHCDecoder(nn.Module):
+class MHCDecoder(FamilyDecoder):
     """Goes in front of the class of a family's module that holds the layers."""
 
     host_class: Any
@@ -51,6 +52,9 @@ class MHCDecoder(nn.Module):
         if outputs.hidden_states is not None and not output_streams:
             outputs.hidden_states = tuple(map(show, outputs.hidden_states))
         return outputs if (self.config.return_dict if return_dict is None else return_dict) else outputs.to_tuple()
+
+    def add_between_layers(self, state: Tensor, change: Tensor) -> Tensor:
+        return state + change if state.ndim == 3 else self.mhc_layers[0].mhc_wiring.kind.add(state, change)
 
     @property
     def mhc_layers(self) -> list[Any]:

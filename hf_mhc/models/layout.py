@@ -12,6 +12,8 @@ from hf_mhc._upstream.transformers import renamed_arguments
 # The arguments of a layer's call, by name. A branch may leave its other results here.
 Call = dict[str, Any]
 Compute = Callable[[Any, Tensor, Call], Tensor]
+# The key in a call for all that the attention returned.
+RESULTS = "mhc_results"
 
 
 class Branch(NamedTuple):
@@ -83,16 +85,16 @@ class Steps(NamedTuple):
 
     def compute(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
         before, core, after, scale, renamed, by_name = self
-        if renamed:
-            call = {new: value for name, value in call.items() if (new := renamed.get(name, name))}
+        passed = {new: value for name, value in call.items() if (new := renamed.get(name, name))} if renamed else call
         inputs = hidden if before is None else getattr(layer, before)(hidden)
         if renamed is None:
             update = getattr(layer, core)(inputs)
         elif by_name:
-            update = getattr(layer, core)(hidden_states=inputs, **call)
+            update = getattr(layer, core)(hidden_states=inputs, **passed)
         else:
-            update = getattr(layer, core)(inputs, **call)
+            update = getattr(layer, core)(inputs, **passed)
         if isinstance(update, tuple):
+            call.setdefault(RESULTS, update)
             update = update[0]
         if update.ndim != hidden.ndim:  # Some mixtures of experts leave the tokens flattened.
             update = update.view_as(hidden)
@@ -108,11 +110,14 @@ def steps(
     after: str | None = None,
     scale: str | None = None,
     takes_call: bool = True,
+    renames: Mapping[str, str | None] | None = None,
 ) -> Compute:
     for name in filter(None, (before, after, scale)):
         first_present(layer, name)
     core = first_present(layer, core)
-    renamed = renamed_arguments(getattr(layer, core), argument_names(layer)) if takes_call else None
+    renamed = None
+    if takes_call:
+        renamed = renamed_arguments(getattr(layer, core), argument_names(layer)) | dict(renames or {})
     # As the families do. Hooks and wrappers of the attention rely on it.
     by_name = (
         core == "self_attn" and "hidden_states" in inspect.signature(type(getattr(layer, core)).forward).parameters

@@ -83,6 +83,7 @@ def resolve_config(source: Source, kwargs: dict[str, Any], family_classes: Any) 
     else:
         raise not_a_model(source)
 
+    config = narrowed(config, family_classes)
     if has_connections:
         registry.refuse_contradiction(source, MHCConfig.from_dict(stored).mhc_options, config.mhc_options | chosen)
     else:
@@ -93,6 +94,20 @@ def resolve_config(source: Source, kwargs: dict[str, Any], family_classes: Any) 
     config.set_options(chosen)
     config.has_plain_base = False
     return config, has_connections or any(map(is_connection_key, kwargs.get("state_dict") or ()))
+
+
+def narrowed(config: MHCConfig, family_classes: Any) -> MHCConfig:
+    """As the Auto classes do: a class that takes only a multimodal model's text config gets that."""
+    base = config.base_config
+    text_class, family = base.sub_configs.get("text_config"), family_classes.get(type(base), None)
+    if text_class is None or getattr(family, "config_class", None) is not text_class:
+        return config
+    narrow = copy.deepcopy(config)
+    narrow.base_config = narrow.base_config.get_text_config()
+    narrow.dtype = narrow.dtype or base.dtype
+    if quantization := getattr(base, "quantization_config", None):
+        narrow.quantization_config = quantization
+    return narrow
 
 
 def read(load: Callable[..., Any], source: Source, config: PreTrainedConfig, **kwargs: Any) -> tuple[Any, Any]:

@@ -18,12 +18,12 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import hf_mhc
 from hf_mhc import Layout, MHCConfig, MHCForCausalLM, retrofit
-from hf_mhc.models.families import FAMILIES
+from hf_mhc.models.families import FAMILIES, WRAPPERS
 from tests.support import families, models, processes
 from tests.support.models import IDS, assert_near, assert_same, logits
 
 SUPPORTED = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name in FAMILIES]
-REFUSED = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in FAMILIES]
+REFUSED = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in {*FAMILIES, *WRAPPERS}]
 
 
 def generated(model, **settings):
@@ -47,7 +47,9 @@ def test_a_supported_type(model_type, tmp_path):
     assert_near(logits(model), logits(plain))
     assert_near(generated(model), generated(plain))
 
-    half = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.bfloat16)
+    # A residual in fp32 is read to fp32's precision, as the next test has it.
+    residual = {"residual_in_fp32": False} if hasattr(plain.config, "residual_in_fp32") else {}
+    half = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.bfloat16, **residual)
     assert_same(logits(retrofit(copy.deepcopy(half))), logits(half))
 
     models.move_connections(models.freeze_base(model))
@@ -67,11 +69,43 @@ def test_a_supported_type(model_type, tmp_path):
     assert_near(generated(loaded), generated(loaded, use_cache=False))
 
 
+def test_a_residual_in_fp32_stays_so_in_a_bf16_model():
+    plain = families.plain("mamba2").bfloat16()
+    expected = plain(IDS, output_hidden_states=True).hidden_states
+    actual = retrofit(plain)(IDS, output_hidden_states=True).hidden_states
+    assert [each.dtype for each in actual] == [each.dtype for each in expected]
+    first = next(index for index, each in enumerate(expected) if each.dtype == torch.float32)
+    assert_near(actual[first], expected[first], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("falcon", {"parallel_attn": False}),
+        ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}),
+        ("falcon", {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1}),
+        ("gemma4_text", {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 2}),
+        ("granitemoehybrid", {"num_local_experts": 0}),
+        ("granitemoeshared", {"shared_intermediate_size": 0}),
+        ("nemotron_h", {"layers_block_type": ["mamba", "mlp", "attention", "moe"]}),
+    ],
+    ids=str,
+)
+def test_each_form_of_an_irregular_layer_with_padding(model_type, fields):
+    plain, mask = families.plain(model_type, **fields), (torch.arange(12) >= torch.tensor([[0], [3]])).long()
+    for name, buffer in plain.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.fill_(0.8)
+    expected = plain(IDS, attention_mask=mask).logits
+    assert_near(retrofit(plain)(IDS, attention_mask=mask).logits[mask == 1], expected[mask == 1])
+
+
 @pytest.mark.parametrize("model_type", SUPPORTED)
 def test_a_supported_type_with_history_connections(model_type):
     plain = families.plain(model_type)
     model = retrofit(copy.deepcopy(plain), connection="history")
-    assert_near(logits(model), logits(plain))
+    mask = torch.arange(12) >= torch.tensor([[0], [3]])
+    assert_near(*(each(IDS, attention_mask=mask.long()).logits[mask] for each in (model, plain)))
     models.move_connections(model)
     assert_near(generated(model), generated(model, use_cache=False))
     assert models.connections(model).keys() <= models.gradients(model.train()).keys()
@@ -85,9 +119,9 @@ def test_every_other_type_is_refused_by_name_before_any_weight_is_read(tmp_path)
 
 
 def test_the_docs_list_is_the_table():
-    listed = re.search(r"```text\n(.*?)```", (processes.ROOT / "docs/families.md").read_text(), re.DOTALL)[1]
-    assert listed.split() == sorted(FAMILIES)
-    assert len(SUPPORTED) >= 80
+    listed = re.findall(r"```text\n(.*?)```", (processes.ROOT / "docs/families.md").read_text(), re.DOTALL)
+    assert [names.split() for names in listed] == [sorted(FAMILIES), sorted(WRAPPERS)]
+    assert len(SUPPORTED) >= 100
 
 
 @pytest.mark.parametrize(
@@ -96,7 +130,10 @@ def test_the_docs_list_is_the_table():
         ("deepseek_v4", {}, "native hyper-connections"),
         ("gpt2", {"add_cross_attention": True}, "'gpt2' only with add_cross_attention=False"),
         ("gpt_neox", {"use_parallel_residual": False}, "'gpt_neox' only with"),
-        ("gemma3", {}, "only the text model"),
+        ("opt", {"do_layer_norm_before": False}, "'opt' only with do_layer_norm_before=True"),
+        ("bert", {}, "normalise after each residual addition"),
+        ("llava", {}, "Use MHCForImageTextToText"),
+        ("llava", {"text_config": {"model_type": "doge"}}, "'doge': its layers scale or gate"),
     ],
 )
 def test_a_refusal_gives_its_reason(model_type, fields, message):

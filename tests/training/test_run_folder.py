@@ -19,7 +19,8 @@ RECIPE, SAVING = "smollm2-135m/full", ["training.max_steps=4", "training.save_st
 
 
 def test_a_second_run_is_told_and_a_killed_one_frees_the_folder(train, tmp_path):
-    code = "import sys, pathlib; from hf_mhc.app.output import locked\nwith locked(pathlib.Path(sys.argv[1])): print(); input()"
+    code = "import sys, pathlib; from hf_mhc.app.output import locked\n"
+    code += "with locked(pathlib.Path(sys.argv[1])): print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
         [sys.executable, "-uc", code, tmp_path / "out"], env=processes.environment(), **pipes

@@ -10,7 +10,6 @@ from hf_mhc import options
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
 from hf_mhc.app.recipe import ModelSection, Recipe
-from hf_mhc.classes import MHCForCausalLM
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import roles_of
 from hf_mhc.integrations.adapter_files import describe_base
@@ -62,8 +61,9 @@ def skeleton(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedMo
         if (adapter := describe_base(source, {})) is not None:
             source, chosen = adapter["base_model_name_or_path"], adapter["options"] | chosen
         if section.mhc_enabled:
-            return MHCForCausalLM(resolve_config(source, chosen, MHCForCausalLM.family_classes)[0])
-        return AutoModelForCausalLM.from_config(
+            kind = pretrained.mhc_class(source)
+            return kind(resolve_config(source, chosen, kind.family_classes)[0])
+        return pretrained.auto_class(source).from_config(
             AutoConfig.from_pretrained(source, trust_remote_code=False), trust_remote_code=False
         )
 
@@ -71,7 +71,8 @@ def skeleton(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedMo
 def _pretrained(section: ModelSection) -> PreTrainedModel:
     if not section.mhc_enabled:
         return pretrained.load_plain(str(section.name_or_path), dtype=section.dtype)
-    model = MHCForCausalLM.from_pretrained(section.name_or_path, dtype=section.dtype, **section.mhc_options)
+    source = str(section.name_or_path)
+    model = pretrained.mhc_class(source).from_pretrained(source, dtype=section.dtype, **section.mhc_options)
     return model.merge_and_unload().requires_grad_() if isinstance(model, peft.PeftModel) else model
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
 
-from hf_mhc.app import output
+from hf_mhc.app import output, pretrained
 from hf_mhc.app.data import sequences
 from hf_mhc.app.data.sequences import Sequences
 from hf_mhc.app.data.stream import Stream
@@ -63,7 +63,7 @@ class Run:
 
         set_seed(args.seed)
         self.model = model.build(recipe, self.tokenizer, lora)
-        self.use_cache = self.model.config.use_cache
+        self.use_cache = getattr(self.model.config, "use_cache", True)
         if recipe.model.mhc_enabled:
             recipe.model.mhc |= registry.in_effect(self.model.config.mhc_options)
         self.trainer = trainer = RecipeTrainer(
@@ -134,6 +134,7 @@ class Run:
         self.model.config.use_cache = self.use_cache
         with output.staged(folder, replaces_result=True) as scratch:
             self.model.save_pretrained(scratch, state_dict=weights)
+            pretrained.copy_processor(self.model, scratch)
             self.tokenizer.save_pretrained(scratch)
             self.recipe.save(scratch / "recipe.yaml")
             (scratch / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
