@@ -22,6 +22,7 @@ _HOMES = {
     "manifolds": "Manifold register_manifold",
     "models.families": "register_layout",
     "models.layout": "Layout",
+    "native": "fuse",
     "options": "Options",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}

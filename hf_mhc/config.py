@@ -26,7 +26,7 @@ AUTO_CLASSES = {
 # A family's own class would find the base's config and load the base without its connections. It stops at a
 # weights file that it cannot read, and prints that file's name.
 _PLAIN_LOAD_GUARD = {"transformers_weights": "(this is an mHC checkpoint: load it with hf_mhc.MHCForCausalLM)"}
-_STATE = frozenset({"base_config", "base_model_name", "architectures", "has_plain_base", "option_values"})
+_STATE = frozenset({"base_config", "base_model_name", "architectures", "has_plain_base", "is_loaded", "option_values"})
 # Everything else is the base's.
 _OWN = _STATE.union(
     ("mhc_options", "auto_map", "set_options", "update", "update_from_string", "register_for_auto_class"),
@@ -63,7 +63,7 @@ class MHCConfig(PreTrainedConfig):
         check_format(kwargs.pop("format_version", FORMAT_VERSION))
         self.base_config = _as_config(kwargs.pop("base_config", text_config))
         self.base_model_name, self.architectures, self.has_plain_base = base_model_name, None, False
-        self.option_values = options.defaults()
+        self.is_loaded, self.option_values = False, options.defaults()
         self.set_options(options.pop_options(kwargs))
         for name, value in kwargs.items():
             if name in ("model_type", "auto_map", "transformers_version"):
@@ -104,6 +104,11 @@ class MHCConfig(PreTrainedConfig):
             self.base_config = _as_config(value)
         else:
             setattr(self.base_config, name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A worker process may get a config before it has imported any model.
+        importlib.import_module("hf_mhc.classes")
+        self.__dict__.update({"is_loaded": True} | state)
 
     def __delattr__(self, name: str) -> None:
         delattr(self.base_config, name)

@@ -74,7 +74,16 @@ def combine(mixin: type, host: type, name: str | None = None) -> type:
 
 def mix_into(instance: Any, mixin: type, name: str | None = None) -> None:
     """Change the class of `instance` in place."""
-    instance.__class__ = combine(mixin, type(instance), name)
+    _set_class(instance, combine(mixin, type(instance), name))
+
+
+def unmix(instance: Any) -> None:
+    """Undo the last `mix_into`."""
+    _set_class(instance, instance.host_class)
+
+
+def _set_class(instance: Any, kind: type) -> None:
+    instance.__class__ = kind
     # Under a device map, accelerate has replaced `forward` by a wrapper around the old class's method.
     if "_old_forward" in vars(instance):
         instance._old_forward = MethodType(type(instance).forward, instance)

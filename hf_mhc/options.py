@@ -34,6 +34,9 @@ class StreamOptions(Options):
     manifold: str = Field("sinkhorn", description=_MANIFOLD)
     sinkhorn_iters: int = Field(20, ge=1, le=1000, description="the rounds of Sinkhorn's normalisation")
     gating_init: float = Field(0.01, gt=0, description="the start of alpha")
+    mixing_init: float | None = Field(
+        None, ge=0, le=20, description="the diagonal of Sinkhorn's first logits; unset, 2 in a retrofit, 4 from scratch"
+    )
     boundary: Literal["mean", "learned"] = Field("mean", description="how the streams begin and end")
     dynamic: bool = Field(True, description="whether a connection depends on the token")
     full_prec_under_bitnet: bool = Field(True, description="false makes phi ternary, in a BitNet model")
@@ -101,8 +104,9 @@ def pop_options(kwargs: dict[str, Any], kind: str | None = None) -> dict[str, An
 
 
 def schema(field: FieldInfo) -> dict[str, Any]:
-    """The field's type and limits, as JSON Schema."""
-    return _adapter(field).json_schema()
+    """The field's type and limits, as JSON Schema. Of an optional one, those of a value that is set."""
+    found = _adapter(field).json_schema()
+    return found["anyOf"][0] if found.get("anyOf", [])[1:] == [{"type": "null"}] else found
 
 
 def allowed(field: FieldInfo) -> str:

@@ -8,6 +8,7 @@ import torch
 import wrapt
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 FSDP_PACKAGE = "torch.distributed.fsdp._fully_shard"
 
@@ -20,6 +21,20 @@ def is_watched() -> bool:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. They need ordinary PyTorch operations."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def count_operations(work: Callable[[], Any]) -> int:
+    """Those that compute something, and so are a launch on a GPU."""
+    found = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            found.append(not (func.is_view or func is torch.ops.aten._unsafe_view.default))
+            return func(*args, **kwargs or {})
+
+    with Counter():
+        work()
+    return sum(found)
 
 
 def version(tensor: torch.Tensor) -> int:

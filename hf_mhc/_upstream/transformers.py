@@ -120,6 +120,10 @@ def cache_argument(model: nn.Module) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
+def norm_epsilon_of(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
 def renamed_arguments(attention: nn.Module, passed: tuple[str, ...]) -> dict[str, str | None]:
     """The layer's arguments that its attention knows by another name, or not at all, as in 5.17's hybrid models."""
     taken = inspect.signature(type(attention).forward).parameters

@@ -118,10 +118,10 @@ def inspect(args: argparse.Namespace) -> Result:
     import torch
     from tqdm.auto import tqdm
 
-    from hf_mhc import diagnostics
+    from hf_mhc import diagnostics, native
     from hf_mhc.app import pretrained
 
-    if not pretrained.has_mhc(args.model):
+    if not pretrained.has_mhc(args.model) and not native.is_native(pretrained.model_type(args.model)):
         raise ValueError(f"{args.model!r} has no mHC to inspect. Give a model from hf-mhc train or hf-mhc retrofit.")
     corpora, (model, tokenizer) = _corpora(args), _load(args)
     batches: Any
@@ -165,8 +165,12 @@ def bench(args: argparse.Namespace) -> Result:
         with_reference=args.reference,
         options=_options(args),
     )
-    whole_model = ["train", "prefill", "decode", "memory"]
-    names = args.only or (BENCHMARKS if settings.options.get("connection", "streams") == "streams" else whole_model)
+    names = ["train", "prefill", "decode", "memory"]
+    if settings.is_native and settings.options:
+        raise ValueError(f"{args.model!r} has hyper-connections of its own, which take no options. Leave them out.")
+    if settings.options.get("connection", "streams") == "streams":
+        names += ["sublayer"] if settings.is_native else ["sublayer", "scaling"]
+    names = args.only or names
     return [figure._asdict() for name in names for figure in BENCHMARKS[name](settings)]
 
 

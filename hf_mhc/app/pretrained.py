@@ -36,14 +36,23 @@ def has_mhc(source: str) -> bool:
     return bool(stored["model_type"] == MHCConfig.model_type)
 
 
+def model_type(source: str) -> str:
+    """That of the base, if `source` has mHC or is an adapter. It may be a config's JSON file."""
+    if not Path(source).is_file() and (adapter := describe_base(source, {})) is not None:
+        return model_type(adapter["base_model_name_or_path"])
+    stored = PreTrainedConfig.get_config_dict(source)[0]
+    if stored.get("model_type") == MHCConfig.model_type:
+        stored = stored.get("base_config") or stored.get("text_config") or {}
+    return str(stored.get("model_type"))
+
+
 def needs_towers(source: str, wants_towers: bool = False) -> bool:
     """Whether to load `source` as a vision-language model. For text, a causal class does where there is one."""
-    if (adapter := describe_base(source, {})) is not None:
-        return adapter.get("is_multimodal") or needs_towers(adapter["base_model_name_or_path"])
-    stored = PreTrainedConfig.get_config_dict(source)[0]
-    model_type = stored.get("base_config", stored).get("model_type")
-    has_towers = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return has_towers and (wants_towers or model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    if not Path(source).is_file() and (describe_base(source, {}) or {}).get("is_multimodal"):
+        return True
+    name = model_type(source)
+    has_towers = name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return has_towers and (wants_towers or name not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
 def mhc_class(source: str, wants_towers: bool = False) -> Any:

@@ -28,6 +28,7 @@ class Role(NamedTuple):
         rate_alone: Its rate where only connections train, if that differs.
         decays: Whether it gets weight decay.
         factor: Multiplies its rate, also one that the user has chosen.
+        in_pretraining: Its rate in a model from scratch, as a multiple of the base's. None leaves it at `rate`.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Role(NamedTuple):
     rate_alone: float | None = None
     decays: bool = False
     factor: float = 1.0
+    in_pretraining: float | None = None
 
 
 class Site(NamedTuple):
@@ -155,6 +157,11 @@ class Connection(ConnectionModule):
     def starts_exactly(cls, options: Any) -> bool:
         """Whether the model starts out computing what the plain one does. `check_connection` tests the claim."""
         return False
+
+    @classmethod
+    def from_scratch(cls, options: Any) -> dict[str, Any]:
+        """Values for options that were left unset, in a model that is built from a config."""
+        return {}
 
     @classmethod
     def boundaries(cls, options: Any) -> dict[str, type[ConnectionModule]]:

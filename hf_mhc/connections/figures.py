@@ -3,7 +3,30 @@
 import torch
 from torch import Tensor
 
-from hf_mhc.connections.base import Figures
+from hf_mhc import kernels
+from hf_mhc.connections.base import Figures, Select
+
+
+def of_streams(route: kernels.Route, select: Select, carried: Tensor | None) -> tuple[Figures, Tensor]:
+    """Carries the product of H_res over the sublayers so far."""
+    streams, gates = select(kernels.streams_of(route)).float(), select(route.gates).float()
+    tokens, n, _ = streams.shape
+    identity = torch.eye(n, device=gates.device).expand(tokens, n, n)
+    h_res = gates[:, 2 * n :].unflatten(1, (n, n)).mT if gates.shape[1] > 2 * n else identity
+    product = h_res if carried is None else h_res @ carried.to(h_res.device)
+    inner = streams @ streams.mT
+    norms = inner.diagonal(dim1=1, dim2=2).sqrt()
+    found = of_mixing(h_res, identity, product) | {
+        "pre": gates[:, :n].mean(0),
+        "post": gates[:, n : 2 * n].mean(0),
+        "column_error": (h_res.sum(1) - 1).abs().amax(),
+        "stream_norms": norms.mean(0),
+    }
+    if n > 1:
+        lengths = norms.unsqueeze(1) * norms.unsqueeze(2)
+        cosines = torch.where(lengths == 0, 1, inner / lengths)
+        found["similarity"] = (cosines.sum((1, 2)).mean() - n) / (n * (n - 1))
+    return found, product
 
 
 def of_mixing(h_res: Tensor, identity: Tensor, product: Tensor) -> Figures:

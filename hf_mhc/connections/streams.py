@@ -15,10 +15,10 @@ from hf_mhc.manifolds import base as manifolds
 from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from hf_mhc.options import StreamOptions
 
-PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True)
+PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True, in_pretraining=0.5)
 # Decay would pull the biases, and so the mixing matrix, away from the identity.
-BIAS = Role("bias", 3e-3, rate_alone=3e-2)
-ALPHA = Role("alpha", 1e-3, rate_alone=1e-2)
+BIAS = Role("bias", 3e-3, rate_alone=3e-2, in_pretraining=3.75)
+ALPHA = Role("alpha", 1e-3, rate_alone=1e-2, in_pretraining=1.25)
 
 _FAVOURED_SHARE = 0.7
 # Trainer exempts names with "bias" or "rmsnorm" from weight decay; alpha is the gain after the RMS norm.
@@ -60,7 +60,7 @@ class StreamConnection(Connection):
                 f"manifold={options.manifold!r} needs too many logits for expansion_rate={options.expansion_rate}. "
                 f"Use at most {manifold.most_streams} streams, or manifold='sinkhorn'."
             )
-        unused = {"sinkhorn_iters", "identity_floor"} - set(manifolds.arguments(manifold))
+        unused = {"sinkhorn_iters", "mixing_init", "identity_floor"} - set(manifolds.arguments(manifold))
         unused |= set() if options.dynamic else {"gating_init", "full_prec_under_bitnet"}
         return unused if manifold.has_temperature else unused | {"mixing_temperature"}
 
@@ -68,6 +68,11 @@ class StreamConnection(Connection):
     def starts_exactly(cls, options: StreamOptions) -> bool:
         manifold, n = manifolds.create(options), options.expansion_rate
         return manifold.unit_sums or torch.allclose(manifold(manifold.start(n), n).sum(0), torch.ones(n))
+
+    @classmethod
+    def from_scratch(cls, options: StreamOptions) -> dict[str, Any]:
+        # At 2, each sublayer erases two fifths of what tells the streams apart. At 4, it keeps 93%.
+        return {"mixing_init": 4.0} if options.mixing_init is None and "mixing_init" not in cls.unused(options) else {}
 
     @classmethod
     def boundaries(cls, options: StreamOptions) -> dict[str, type[ConnectionModule]]:
@@ -125,26 +130,8 @@ class StreamConnection(Connection):
         return state.mean(-2)
 
     def measure(self, hidden: Tensor, pending: kernels.Route, select: Select, carried: Any) -> tuple[Figures, Tensor]:
-        """Carries the product of H_res over the sublayers so far."""
-        streams, gates = select(kernels.streams_of(pending)).float(), select(pending.gates).float()
-        tokens, n, _ = streams.shape
-        identity = torch.eye(n, device=gates.device).expand(tokens, n, n)
-        h_res = gates[:, 2 * n :].unflatten(1, (n, n)).mT if gates.shape[1] > 2 * n else identity
-        product = h_res if carried is None else h_res @ carried.to(h_res.device)
-        inner = streams @ streams.mT
-        norms = inner.diagonal(dim1=1, dim2=2).sqrt()
-        found = figures.of_mixing(h_res, identity, product) | {
-            "pre": gates[:, :n].mean(0),
-            "post": gates[:, n : 2 * n].mean(0),
-            "column_error": (h_res.sum(1) - 1).abs().amax(),
-            "stream_norms": norms.mean(0),
-            "movement": figures.movement(gates, self._start_gates()),
-        }
-        if n > 1:
-            lengths = norms.unsqueeze(1) * norms.unsqueeze(2)
-            cosines = torch.where(lengths == 0, 1, inner / lengths)
-            found["similarity"] = (cosines.sum((1, 2)).mean() - n) / (n * (n - 1))
-        return found, product
+        found, product = figures.of_streams(pending, select, carried)
+        return found | {"movement": figures.movement(select(pending.gates).float(), self._start_gates())}, product
 
     def extra_repr(self) -> str:
         return f"streams={self.site.options.expansion_rate}, manifold={self.manifold}"

@@ -1,21 +1,30 @@
 """What a model's connections have learned."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hf_mhc import native
 from hf_mhc._upstream.accelerate import execution_device
 from hf_mhc.diagnostics.record import Recorder
 from hf_mhc.diagnostics.report import Report
 
 
 def inspect(model: Any, input_ids: Tensor | Iterable[Tensor], attention_mask: Tensor | None = None) -> Report:
-    """Run an mHC model, or a PeftModel of one, and report on each sublayer's connection. The model is left as it is.
+    """Run a model, and report on each sublayer's connection. The model is left as it is.
 
-    `input_ids` is one batch `[B, S]`, or any number of batches. With one batch, `attention_mask` leaves padding out.
+    It may be an mHC model, one with hyper-connections of its own, or a PeftModel of either. `input_ids` is one
+    batch `[B, S]`, or any number of batches. With one batch, `attention_mask` leaves padding out.
     """
+    is_native = native.is_native(getattr(getattr(model, "config", None), "model_type", ""))
+    with native.fused_meanwhile(model) if is_native else contextlib.nullcontext():
+        return _inspect(model, input_ids, attention_mask)
+
+
+def _inspect(model: Any, input_ids: Tensor | Iterable[Tensor], attention_mask: Tensor | None) -> Report:
     recorder, device = Recorder(model), execution_device(model)
     if attention_mask is not None and not isinstance(input_ids, Tensor):
         raise ValueError("attention_mask goes with a single batch. Give several batches without padding.")

@@ -1,18 +1,21 @@
 """Collect figures from a model's forward passes, in memory that does not grow with their number."""
 
 import functools
+import re
 import threading
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from hf_mhc._upstream.torch import children
 from hf_mhc.config import require_mhc
 from hf_mhc.connections import Connection, registry
 from hf_mhc.connections.base import SUFFIX, Figures
 from hf_mhc.diagnostics.report import Report
 from hf_mhc.models.decoder import decoder_of
 from hf_mhc.models.layer import ENTRY, EXIT
+from hf_mhc.native import FusedLayer, NativeConnection
 
 # Over the tokens, these figures are the worst. All others are the mean.
 _WORST = ("row_error", "column_error")
@@ -22,8 +25,10 @@ class Recorder:
     """Records while it is entered. With `once`, only the first pass. Outside, the model carries no hook."""
 
     def __init__(self, model: Any, once: bool = False) -> None:
-        require_mhc(model)
-        self.backbone = decoder_of(model)
+        self.backbone: Any = _native_backbone(model)
+        if self.backbone is None:
+            require_mhc(model)
+            self.backbone = decoder_of(model)
         self.once, self.tokens = once, 0
         self._totals: dict[str, Figures] = {}
         self._hooks: list[Any] = []
@@ -36,9 +41,9 @@ class Recorder:
             self.backbone.register_forward_hook(self._end),
         ]
         for name, module in self.backbone.named_modules():
-            if isinstance(module, Connection) and not {ENTRY, EXIT} & set(name.split(".")):
+            if isinstance(module, Connection | NativeConnection) and not {ENTRY, EXIT} & set(name.split(".")):
                 # PEFT's copies of a connection go by one name, and one of them runs.
-                sublayer = name[: name.index(SUFFIX)]
+                sublayer = re.split(f"{SUFFIX}|_hyper_connection", name)[0]
                 # Ahead of the hook by which FSDP puts the parameters away.
                 self._hooks.append(
                     module.register_forward_hook(functools.partial(self._record, sublayer), prepend=True)
@@ -54,6 +59,9 @@ class Recorder:
             {"name": name} | {k: (v if k in _WORST else v / self.tokens).tolist() for k, v in totals.items()}
             for name, totals in self._totals.items()
         ]
+        if native := next((each for each in self.backbone.modules() if isinstance(each, NativeConnection)), None):
+            options = {"connection": self.backbone.config.model_type} | native.settings()
+            return Report(self.backbone.config.name_or_path, options, self.tokens, sublayers)
         config = self.backbone.mhc_config
         return Report(config.name_or_path, registry.in_effect(config.mhc_options), self.tokens, sublayers)
 
@@ -82,6 +90,14 @@ class Recorder:
                     value = figure.cpu().double()
                     total = totals.get(key, torch.zeros_like(value))
                     totals[key] = total.maximum(value) if key in _WORST else total + current.tokens * value
+
+
+def _native_backbone(model: Any) -> Any:
+    """The module that runs a fused model's layers."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return next(
+        (m for m in modules if any(isinstance(each, FusedLayer) for each in children(m).get("layers") or ())), None
+    )
 
 
 class _Pass:

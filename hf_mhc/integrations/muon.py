@@ -14,7 +14,7 @@ def muon(
     model: nn.Module,
     lr: float = 1e-3,
     weight_decay: float = 0.1,
-    connection_lr: optim.Rates | None = None,
+    connection_lr: optim.Choice = None,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
 ) -> torch.optim.Optimizer:
@@ -33,7 +33,7 @@ def muon(
     """
     ends = [module for name, module in model.named_modules() if isinstance(module, nn.Embedding) or _is_head(name)]
     others = {p for module in ends for p in module.parameters()} | roles_of(model).keys()
-    groups = optim.param_groups(model, weight_decay, connection_lr)
+    groups = optim.param_groups(model, weight_decay, connection_lr, lr)
     matrices = {p: None for group in groups for p in group["params"] if p.ndim == 2 and p not in others}
     groups = [group | {"params": [p for p in group["params"] if p not in matrices]} for group in groups]
     parts: list[torch.optim.Optimizer] = []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -13,22 +13,25 @@ from hf_mhc.connections.gains import ChannelGain
 from hf_mhc.connections.streams import LearnedEntry
 
 Rates = Mapping[str, float]
+Choice = Rates | Literal["pretraining"] | None
 
 # For a role that follows the base. Where any of the base is frozen, the optimizer's rate may be far too high.
 _RATE_ON_FROZEN_BASE = 2e-5
 
 
 def param_groups(
-    model: nn.Module, weight_decay: float = 0.0, connection_lr: Rates | None = None
+    model: nn.Module, weight_decay: float = 0.0, connection_lr: Choice = None, lr: float | None = None
 ) -> list[dict[str, Any]]:
     """The trainable parameters of `model`, grouped for an Adam-like optimizer.
 
     Args:
         model: An mHC model, however it is wrapped.
         weight_decay: For the matrices alone.
-        connection_lr: Rates by role, such as `{"phi": 1e-3}`, in place of the defaults. The base's weights get the
-            optimizer's `lr`.
+        connection_lr: Rates by role, such as `{"phi": 1e-3}`, in place of the defaults, or "pretraining" for a model
+            from scratch. The base's weights get the optimizer's `lr`.
+        lr: The optimizer's `lr`, which the rates for "pretraining" follow.
     """
+    connection_lr = chosen_rates(connection_lr, roles_of(model).values(), lr)
     settings = connection_settings(model, weight_decay, connection_lr)
     others = [p for p in model.parameters() if p.requires_grad and p not in settings]
     groups: list[dict[str, Any]] = [
@@ -72,6 +75,14 @@ def connection_settings(
     return settings
 
 
+def chosen_rates(connection_lr: Choice, roles: Iterable[Role], lr: float | None) -> Rates | None:
+    if connection_lr != "pretraining":
+        return connection_lr
+    if lr is None:
+        raise ValueError("The rates for pretraining follow the base's. Pass lr, as you do to the optimizer.")
+    return {role.name: role.in_pretraining * lr for role in roles if role.in_pretraining is not None}
+
+
 def default_rate(role: Role, is_alone: bool) -> float | None:
     return role.rate_alone if is_alone and role.rate_alone is not None else role.rate
 
@@ -86,7 +97,8 @@ def check_rates(connection_lr: Rates, roles: Iterable[Role]) -> None:
     """Refuse rates for unknown roles, and rates out of range."""
     if not isinstance(connection_lr, Mapping):
         raise ValueError(
-            f"connection_lr gives a rate to each role, as in {{'phi': 1e-3}}; it is not {connection_lr!r}."
+            f"connection_lr gives a rate to each role, as in {{'phi': 1e-3}}, or is 'pretraining'; "
+            f"it is not {connection_lr!r}."
         )
     known = {*known_roles(), *(role.name for role in roles)}
     for name, rate in connection_lr.items():

@@ -13,14 +13,15 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 
-def prepare_trainer(trainer: "Trainer", connection_lr: optim.Rates | None = None) -> "Trainer":
+def prepare_trainer(trainer: "Trainer", connection_lr: optim.Choice = None) -> "Trainer":
     """Give the connections their own rates in `trainer`, and a place in its adapter, reference and model card.
 
     Call it before `train`. Everything else follows the trainer's arguments.
 
     Args:
         trainer: A Transformers `Trainer`, or a subclass such as TRL's, whose model has mHC.
-        connection_lr: Rates by role, such as `{"phi": 1e-3}`, in place of the defaults.
+        connection_lr: Rates by role, such as `{"phi": 1e-3}`, in place of the defaults, or "pretraining" for a model
+            from scratch.
 
     Returns:
         The same trainer.
@@ -28,7 +29,12 @@ def prepare_trainer(trainer: "Trainer", connection_lr: optim.Rates | None = None
     require_mhc(trainer.model, "This trainer's model")
     if not isinstance(trainer.optimizer, Muon) or connection_lr:
         _refuse_fixed_rates(trainer)
-    optim.check_rates(connection_lr or {}, roles_of(trainer.model).values())
+
+    def rates() -> optim.Rates | None:
+        # A search of hyperparameters changes the rate between runs.
+        return optim.chosen_rates(connection_lr, roles_of(trainer.model).values(), trainer.args.learning_rate)
+
+    optim.check_rates(rates() or {}, roles_of(trainer.model).values())
     _prepare_adapter(trainer, trainer.model)
     trl.match_reference(trainer)
     create_optimizer, create_model_card = trainer.create_optimizer, trainer.create_model_card
@@ -46,7 +52,7 @@ def prepare_trainer(trainer: "Trainer", connection_lr: optim.Rates | None = None
         is_new = trainer.optimizer is None
         optimizer = create_optimizer(*args, **kwargs)
         if is_new:
-            optim.regroup(trainer.optimizer, trainer.model, trainer.args.weight_decay, connection_lr)
+            optim.regroup(trainer.optimizer, trainer.model, trainer.args.weight_decay, rates())
         return optimizer
 
     @functools.wraps(create_model_card)

@@ -41,7 +41,10 @@ def write(state: Unwritten) -> Tensor:
     source, origin = _extended(state), state.route.origin
     if not torch.is_grad_enabled():
         return library.write(origin.backend, source, origin.formula)
-    written = _Write.apply(origin.backend, origin.formula, state.route.carrier, *source)
+    carrier = state.route.carrier
+    # The compiler takes no tensor twice.
+    carrier = carrier.view_as(carrier) if carrier is source.streams else carrier
+    written = _Write.apply(origin.backend, origin.formula, carrier, *source)
     recompute.note_recipe(written, Origin(source, origin.formula, origin.backend))
     return written
 

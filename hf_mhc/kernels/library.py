@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hf_mhc._upstream.torch import is_watched
-from hf_mhc.kernels.types import Downstream, Formula, Needs, Reading, Source, Weights
+from hf_mhc.kernels.types import Downstream, Formula, Needs, Operands, Reading, Source, Weights
 
 _LIBRARY = torch.library.Library("hf_mhc", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float", str: "str"}
@@ -208,3 +208,36 @@ def read_backward(
     by_weights = Weights(*[like(each, needs.phi or index % 3 > 0) for index, each in enumerate(weights)])
     launch(backend, "read_backward", source.streams, source, weights, formula, downstream, by_source, by_weights)
     return (*by_source[:3], *by_weights)
+
+
+@op(1)
+def norm_streams(backend: str, streams: Tensor, weight: Tensor, eps: float) -> Tensor:
+    check, out = Checker(backend, streams), streams.new_empty(streams.shape)
+    launch(
+        backend, "norm_streams", out, Operands(check.streams(streams), check(weight, (check.n, check.width))), eps, out
+    )
+    return out
+
+
+@op(2)
+def norm_streams_backward(backend: str, grad: Tensor, streams: Tensor, weight: Tensor, eps: float) -> tuple[Any, Any]:
+    check, out = Checker(backend, streams), (streams.new_empty(streams.shape), weight.new_zeros(weight.shape))
+    given = Operands(check.streams(streams), check(weight, (check.n, check.width)), check.streams(grad), *out)
+    launch(backend, "norm_streams_backward", streams, given, eps)
+    return out
+
+
+@op(1)
+def gated_mean(backend: str, streams: Tensor, logits: Tensor) -> Tensor:
+    check = Checker(backend, streams)
+    out = streams.new_empty((*check.tokens, check.width))
+    launch(backend, "gated_mean", out, Operands(check.streams(streams), check.streams(logits)), out)
+    return out
+
+
+@op(2)
+def gated_mean_backward(backend: str, grad: Tensor, streams: Tensor, logits: Tensor) -> tuple[Any, Any]:
+    check, out = Checker(backend, streams), (streams.new_empty(streams.shape), streams.new_empty(streams.shape))
+    given = Operands(check.streams(streams), check.streams(logits), check.hidden(grad), *out)
+    launch(backend, "gated_mean_backward", streams, given)
+    return out

@@ -6,7 +6,8 @@ No sublayer runs twice, and the result is the same to the bit.
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -69,6 +70,22 @@ def keep_as_recipe(output: Tensor, streams: Tensor) -> None:
     """In the function that made `output`, whose first saved tensor is `streams`."""
     if _applies() and output.grad_fn is not None and not upstream.has_saved_tensor_hooks() and _recipe_of(streams):
         upstream.first_saved_tensor(output.grad_fn).register_hooks(_pack, _unpack)
+
+
+def made_again(result: Tensor, make: Callable[[Tensor], Tensor], streams: Tensor) -> Any:
+    """A context in which whatever saves `result`, or a view of it, gets `make(streams)` in the backward pass."""
+    if not _applies() or upstream.has_saved_tensor_hooks() or type(result) is not Tensor:
+        return _NOTHING
+    kept, address = _pack(streams), result.untyped_storage().data_ptr()
+    remade = functools.cache(torch.no_grad()(lambda: make(_unpack(kept))))
+
+    def pack(tensor: Tensor) -> Any:
+        is_view = type(tensor) is Tensor and tensor.untyped_storage().data_ptr() == address
+        return (tensor.shape, tensor.stride(), tensor.storage_offset()) if is_view else tensor.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        pack, lambda saved: remade().as_strided(*saved) if isinstance(saved, tuple) else saved
+    )
 
 
 def _applies() -> bool:

@@ -45,6 +45,17 @@ def write(streams: Tensor, gates: Tensor, update: Tensor, formula: Formula) -> T
     return (mix(streams, gates, formula) + gates[..., n : 2 * n, None] * update.unsqueeze(-2)).to(streams.dtype)
 
 
+def norm_streams(streams: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The first step of a gated read: each stream by its own RMS."""
+    x = widen(streams)
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (1 + weight)).to(streams.dtype)
+
+
+def gated_mean(streams: Tensor, logits: Tensor) -> Tensor:
+    """The last step of a gated read, which has a gate for each channel of each stream."""
+    return (widen(logits).sigmoid() * streams).mean(-2).to(streams.dtype)
+
+
 def without_autocast(tensor: Tensor) -> torch.autocast:
     return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 

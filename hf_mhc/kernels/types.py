@@ -103,3 +103,13 @@ class Unwritten(NamedTuple):
 
     route: Route
     update: Tensor
+
+
+class Operands(NamedTuple):
+    """Of a kernel of the gated read: the streams, a second tensor, and in the backward pass their gradients."""
+
+    streams: Tensor  # [..., n, C]
+    second: Tensor  # the norm's weight `[n, C]` in fp32, or the gates' logits, which are like the streams
+    grad: Tensor | None = None  # of the result
+    by_streams: Tensor | None = None
+    by_second: Tensor | None = None

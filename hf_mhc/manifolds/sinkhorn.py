@@ -1,7 +1,7 @@
 """Approximately doubly stochastic matrices, by Sinkhorn-Knopp iteration."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -27,11 +27,12 @@ def sinkhorn(logits: Tensor, iters: int = 20) -> Tensor:
 @dataclass(frozen=True)
 class Sinkhorn(Manifold):
     sinkhorn_iters: int
+    mixing_init: float | None = field(default=None, kw_only=True)
     unit_sums = True
 
     def start(self, n: int) -> Tensor:
         # Far from saturation, where the matrix would never learn.
-        return 2.0 * torch.eye(n).flatten()
+        return (2.0 if self.mixing_init is None else self.mixing_init) * torch.eye(n).flatten()
 
     def forward(self, logits: Tensor, n: int) -> Tensor:
         _, matrix = _first_round(logits.unflatten(-1, (n, n)))

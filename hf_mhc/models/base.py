@@ -11,7 +11,7 @@ from transformers import MODEL_MAPPING, PreTrainedModel
 
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import ConnectionModule
+from hf_mhc.connections import ConnectionModule, registry
 from hf_mhc.connections.base import connection_modules
 from hf_mhc.mixins import combine, mix_into
 from hf_mhc.models import loading, wiring
@@ -40,6 +40,8 @@ class Retrofitted(upstream.FamilyModel):
 
     def __init__(self, config: MHCConfig) -> None:
         config = loading.narrowed(config, self.family_classes)
+        if not config.is_loaded:
+            config.set_options(registry.CONNECTIONS[config.connection].from_scratch(registry.typed(config.mhc_options)))
         # The family builds the base first, so it gets the weights that a plain model would from the same seed.
         super().__init__(config.base_config)
         _add_connections(self, config)

@@ -85,7 +85,9 @@ class Steps(NamedTuple):
 
     def compute(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
         before, core, after, scale, renamed, by_name = self
-        passed = {new: value for name, value in call.items() if (new := renamed.get(name, name))} if renamed else call
+        passed: dict[Any, Any] = call
+        if renamed:
+            passed = {renamed.get(name, name): value for name, value in call.items() if renamed.get(name, name)}
         inputs = hidden if before is None else getattr(layer, before)(hidden)
         if renamed is None:
             update = getattr(layer, core)(inputs)

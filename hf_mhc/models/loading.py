@@ -92,7 +92,7 @@ def resolve_config(source: Source, kwargs: dict[str, Any], family_classes: Any) 
     settings = [name for name in kwargs if hasattr(config, name) and name not in _LOADER_SETTINGS]
     config.update({name: kwargs.pop(name) for name in settings})
     config.set_options(chosen)
-    config.has_plain_base = False
+    config.has_plain_base, config.is_loaded = False, True
     return config, has_connections or any(map(is_connection_key, kwargs.get("state_dict") or ()))
 
 

@@ -25,11 +25,13 @@ compare:
   methods:
     plain, 3e-3: {model.mhc.enabled: false, training.learning_rate: 3e-3}
     sinkhorn, 3e-3: &usual
+      model.mhc.mixing_init: 2
       training.learning_rate: 3e-3
       connection_lr: {phi: 3e-3, bias: 3e-3, alpha: 3e-3}
-    unconstrained, 3e-3: {<<: *usual, model.mhc.manifold: unconstrained}
+    unconstrained, 3e-3: {<<: *usual, model.mhc.manifold: unconstrained, model.mhc.mixing_init: null}
     plain, 3e-2: {model.mhc.enabled: false, training.learning_rate: 3e-2}
     sinkhorn, 3e-2: &high
+      model.mhc.mixing_init: 2
       training.learning_rate: 3e-2
       connection_lr: {phi: 3e-2, bias: 3e-2, alpha: 3e-2}
-    unconstrained, 3e-2: {<<: *high, model.mhc.manifold: unconstrained}
+    unconstrained, 3e-2: {<<: *high, model.mhc.manifold: unconstrained, model.mhc.mixing_init: null}

@@ -1,4 +1,5 @@
-# A small Llama from random weights, with AdamW.
+# A small Llama from random weights, with Muon. The start and the connections' rates are the defaults for
+# a model from scratch, spelled out.
 model:
   config:
     model_type: llama
@@ -11,16 +12,19 @@ model:
   mhc:
     enabled: true
     expansion_rate: 4
+    mixing_init: 4
 data:
   train: recipes/data/harbour-log-train.txt
   eval: recipes/data/harbour-log-test.txt
   max_length: 256
 tune: full
+# 0.5, 3.75 and 1.25 times the learning rate. Leave them out, and they follow it.
+connection_lr: {phi: 4e-3, bias: 3e-2, alpha: 1e-2}
 training:
   output_dir: out/from-scratch
   max_steps: 150
   per_device_train_batch_size: 4
-  optim: adamw_torch
-  learning_rate: 3e-3
+  optim: muon
+  learning_rate: 8e-3
   warmup_steps: 10
   weight_decay: 0.1

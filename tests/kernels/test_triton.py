@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from hf_mhc.kernels import gated
 from hf_mhc.kernels.triton import launcher
 from tests.support import kernels, processes, triton_compiler
 
@@ -57,6 +58,14 @@ def test_all_that_auto_accepts_compiles(target, n, dtype):
         train_and_decode(n, DTYPES[dtype])
     # The smallest sm_8x GPU has 99 KiB of shared memory.
     assert max(built.shared for built in found) <= (64 if target == "gfx942" else 99) * 1024
+
+
+@pytest.mark.parametrize(("target",), slow_but(("sm_90",), [(target,) for target in triton_compiler.TARGETS]))
+def test_the_gated_read_compiles_at_its_real_width(target):
+    streams, weight = torch.ones(1, 256, 4, 2048, dtype=torch.bfloat16, requires_grad=True), torch.ones(4, 2048)
+    with triton_compiler.compiling(target) as found, kernels.backend("triton"):
+        gated.gated_mean(gated.norm_streams(streams, weight, 1e-6), streams).sum().backward()
+    assert [built.spilled for built in found] == [0] * 4
 
 
 def test_a_decoding_step_is_three_launches_a_layer():

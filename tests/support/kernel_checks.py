@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_mhc import retrofit
-from hf_mhc.kernels import Formula
+from hf_mhc.kernels import Formula, gated
 from hf_mhc.manifolds.identity import Identity
 from hf_mhc.manifolds.permutations import Permutations
 from hf_mhc.manifolds.simplex import Simplex
@@ -157,11 +157,31 @@ class KernelChecks:
         leaves = self.inputs(tokens=(1, 45))
         assert_same(self.results(leaves), self.results(leaves))
 
+    def gated_read(self, backend, dtype, shape=(2, 3, 3, 70), twice=False):
+        generator = torch.Generator().manual_seed(0)
+        streams, logits = (3 * torch.randn(shape, generator=generator).to(self.device, dtype) for _ in range(2))
+        weight = torch.randn(shape[-2:], generator=generator).to(self.device)
+        leaves = {"streams": streams, "logits": logits, "weight": weight}
+        with kernels.backend(backend):
+            streams, logits, weight = (each.requires_grad_() for each in leaves.values())
+            output = gated.gated_mean(gated.norm_streams(streams, weight, 0.1), logits)
+            found = torch.autograd.grad(output, list(leaves.values()), output.detach(), create_graph=twice)
+            if twice:
+                found = torch.autograd.grad(sum(each.square().sum() for each in found), list(leaves.values()))
+        return dict(zip(leaves, found, strict=True)) | {"output": output}
+
+    def test_the_native_gated_read_matches_the_reference(self):
+        for dtype in self.dtypes:
+            limit = max(1e-5, 2 * torch.finfo(dtype).eps)
+            assert_near(self.gated_read(self.backend, dtype), self.gated_read("reference", dtype), limit)
+        assert_near(*(self.gated_read(backend, torch.float32, twice=True) for backend in (self.backend, "reference")))
+
     def test_ops_pass_opcheck(self):
         with Calls() as calls:
+            self.gated_read(self.backend, torch.float32, (1, 2, 2, 8))
             self.results(self.inputs(tokens=(1, 3), width=8))
             kernels.results(self.backend, self.inputs(tokens=(1, 3), n=2, width=8, manifold=Simplex(0.1)), Simplex(0.1))
-        assert len({op for op, *_ in calls.seen}) == 5
+        assert len({op for op, *_ in calls.seen}) == 9
         for op, args, _ in calls.seen:
             torch.library.opcheck(op, tuple(a.detach() if torch.is_tensor(a) else a for a in args))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from hf_mhc.app.bench import model, sublayer
+from hf_mhc.app.bench import model, native, sublayer
 from hf_mhc.app.bench.measure import Figure
 from hf_mhc.app.bench.settings import Settings
 
@@ -11,7 +11,7 @@ BENCHMARKS: dict[str, Callable[[Settings], list[Figure]]] = {
     "prefill": model.prefill,
     "decode": model.decoding,
     "memory": model.memory,
-    "sublayer": sublayer.sublayer,
+    "sublayer": lambda settings: (native.connections if settings.is_native else sublayer.sublayer)(settings),
     "scaling": sublayer.scaling,
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import peft
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedModel
+from transformers import AutoConfig, DynamicCache, DynamicLayer, PreTrainedModel
 
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
@@ -17,6 +17,7 @@ from hf_mhc.app.bench.settings import Settings, move, on_reference
 from hf_mhc.classes import retrofit
 from hf_mhc.connections import ConnectionModule
 from hf_mhc.integrations.peft import get_peft_model
+from hf_mhc.native import fuse
 
 _PROMPT_TOKENS, _NEW_TOKENS = 32, 16
 
@@ -43,14 +44,18 @@ def decoding(settings: Settings) -> list[Figure]:
     def prepare(model: PreTrainedModel) -> Work:
         ids = _ids(settings, model, _PROMPT_TOKENS + _NEW_TOKENS)
         cache = DynamicCache(config=model.config)
-        arguments = {"use_cache": True, upstream.cache_argument(model.get_decoder()): cache}
-        model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], **arguments)
+        name = upstream.cache_argument(model.get_decoder())
+        model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], use_cache=True, **{name: cache})
+        # A recurrent or compressed state cannot be wound back.
+        can_crop = all(type(layer) is DynamicLayer for layer in cache.layers)
 
         @torch.no_grad()
         def decode() -> None:
+            arguments = {"use_cache": True, name: cache if can_crop else copy.deepcopy(cache)}
             for token in ids[:, _PROMPT_TOKENS:].split(1, dim=1):
                 model(input_ids=token, **arguments)
-            cache.crop(-_NEW_TOKENS)
+            if can_crop:
+                cache.crop(-_NEW_TOKENS)
 
         return decode
 
@@ -78,7 +83,8 @@ def memory(settings: Settings) -> list[Figure]:
 def _race(measure: str, settings: Settings, prepare: Callable[[PreTrainedModel], Work]) -> list[Figure]:
     contenders = {name: prepare(model) for name, model in _models(settings).items()}
     if settings.with_reference:
-        contenders["mHC, reference"] = on_reference(contenders["mHC"])
+        ours = "fused" if settings.is_native else "mHC"
+        contenders[f"{ours}, reference"] = on_reference(contenders[ours])
     return race(measure, contenders, settings.rounds, settings.device)
 
 
@@ -87,13 +93,20 @@ def _models(settings: Settings) -> dict[str, PreTrainedModel]:
     if Path(settings.model).is_file():
         config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
         with settings.device:
-            plain = AutoModelForCausalLM.from_config(config, dtype=settings.dtype, trust_remote_code=False)
+            plain = pretrained.auto_class(settings.model).from_config(config, dtype=settings.dtype)
     else:
         plain = pretrained.load_plain(settings.model, dtype=settings.dtype).to(settings.device)
     lora, variants = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"), {}
-    for variant, options in settings.variants.items():
+
+    def twin() -> PreTrainedModel:
         # All use the same base weights, so none gains from where they lie in memory.
-        mhc = retrofit(copy.deepcopy(plain, {id(p): p for p in plain.parameters()}), **settings.options | options)
+        return copy.deepcopy(plain, {id(p): p for p in plain.parameters()})
+
+    if settings.is_native:
+        pair = {"eager": plain, "fused": fuse(twin())}
+        return {name: peft.get_peft_model(model, lora) if settings.lora else model for name, model in pair.items()}
+    for variant, options in settings.variants.items():
+        mhc = retrofit(twin(), **settings.options | options)
         for module in mhc.modules():
             if isinstance(module, ConnectionModule):
                 move(module)
@@ -115,6 +128,6 @@ def _trainer(model: PreTrainedModel, ids: Tensor) -> Work:
 
 def _ids(settings: Settings, model: PreTrainedModel, tokens: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (settings.batch_size, tokens), generator=generator).to(
-        settings.device
-    )
+    return torch.randint(
+        model.config.get_text_config().vocab_size, (settings.batch_size, tokens), generator=generator
+    ).to(settings.device)

@@ -8,6 +8,8 @@ from unittest import mock
 import torch
 from torch import nn
 
+from hf_mhc import native
+from hf_mhc.app import pretrained
 from hf_mhc.app.bench.measure import Work
 from hf_mhc.kernels.dispatch import BACKEND_VARIABLE
 
@@ -28,6 +30,11 @@ class Settings:
     options: dict[str, Any] = field(default_factory=dict)
     # The mHC contenders of a whole-model benchmark, each with options of its own.
     variants: dict[str, dict[str, Any]] = field(default_factory=lambda: {"mHC": {}})
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the model has hyper-connections of its own. The contenders are then the eager and the fused one."""
+        return native.is_native(pretrained.model_type(self.model))
 
 
 def on_reference(work: Work) -> Work:

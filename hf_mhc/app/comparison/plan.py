@@ -78,9 +78,13 @@ class Trial:
 
     @property
     def start_settings(self) -> dict[str, Any]:
-        """All that decides the losses before training. mHC and LoRA start exact, so methods share these."""
+        """All that decides the losses before training. The methods that start exactly share these."""
+        from hf_mhc.connections import registry
+
         values = {name: self.settings.get(name) for name in ("data", "second_text")}
-        values["model"] = self.recipe.model.model_dump(exclude={"mhc"})
+        model, chosen = self.recipe.model, registry.typed(self.recipe.model.mhc_options)
+        is_exact = not model.mhc_enabled or registry.CONNECTIONS[chosen.connection].starts_exactly(chosen)
+        values["model"] = model.model_dump(exclude={"mhc"} if is_exact else None)
         return values | ({} if self.recipe.model.config is None else {"seed": self.seed})
 
 

@@ -79,6 +79,10 @@ def settings(checkpoint: Path) -> dict[str, Any]:
     return dict(_ledger(checkpoint).get("settings", {}))
 
 
+def began_in_format_1(checkpoint: Path) -> bool:
+    return not (earlier := settings(checkpoint)) or "began_in_format_1" in earlier
+
+
 def _named(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("checkpoint-*") if path.is_dir() and step(path) >= 0), key=step)
 

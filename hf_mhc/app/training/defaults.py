@@ -3,6 +3,7 @@
 from typing import Any
 
 from hf_mhc.app.recipe import Recipe
+from hf_mhc.connections import registry
 from hf_mhc.integrations import optim
 
 _LEARNING_RATES = {"connections": 3e-3, "lora": 3e-3, "full": 1e-4}
@@ -32,5 +33,18 @@ def with_defaults(recipe: Recipe) -> Recipe:
         scale = recipe.training["learning_rate"] / rate
         recipe.connection_lr = {kind: scale * lr for kind, lr in rates.items()} | recipe.connection_lr
     elif recipe.model.mhc_enabled:
+        if recipe.model.config is not None:
+            rates |= optim.chosen_rates("pretraining", roles, recipe.training["learning_rate"]) or {}
         recipe.connection_lr = rates | recipe.connection_lr
+    return recipe
+
+
+def with_defaults_of_format_1(recipe: Recipe) -> Recipe:
+    """There, a model from scratch had a retrofit's start and rates."""
+    recipe = recipe.model_copy(deep=True)
+    if recipe.model.config is not None and recipe.model.mhc_enabled:
+        rates = {role.name: role.rate for role in optim.known_roles().values() if role.rate}
+        recipe.connection_lr = rates | recipe.connection_lr
+        if "mixing_init" in registry.in_effect(recipe.model.mhc_options):
+            recipe.model.mhc.setdefault("mixing_init", 2.0)
     return recipe

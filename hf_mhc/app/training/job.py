@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from hf_mhc.app import output
 from hf_mhc.app.recipe import Recipe
 from hf_mhc.app.training import checkpoints, model, start
-from hf_mhc.app.training.defaults import with_defaults
+from hf_mhc.app.training.defaults import with_defaults, with_defaults_of_format_1
 from hf_mhc.app.training.run import Run, arguments
 from hf_mhc.integrations import hub
 
@@ -42,8 +42,9 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
 
 def _train(folder: Path, recipe: Recipe, args: TrainingArguments, settings: dict[str, Any], overwrite: bool) -> Any:
     checkpoint = start.starting_point(folder, recipe, settings, overwrite)
-    run = Run(recipe, args, checkpoint)
-    run.trainer.add_callback(checkpoints.Keeper(folder, settings, run.recipe.training["save_total_limit"]))
+    origin = {"began_in_format_1": True} if checkpoint and checkpoints.began_in_format_1(checkpoint) else {}
+    run = Run(with_defaults_of_format_1(recipe) if origin else recipe, args, checkpoint)
+    run.trainer.add_callback(checkpoints.Keeper(folder, settings | origin, run.recipe.training["save_total_limit"]))
     if run.trainer.is_world_process_zero():
         start.begin(folder, settings, checkpoint)
     run.trainer.accelerator.wait_for_everyone()

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from hf_mhc.kernels.cpu import backward, forward
-from hf_mhc.kernels.cpu.jobs import Sizes, count_parts, run
+from hf_mhc.kernels.cpu import backward, forward, gated
+from hf_mhc.kernels.cpu.jobs import Sizes, count_parts, run, run_on_operands
 from hf_mhc.kernels.cpu.vectors import LANES, SPAN
-from hf_mhc.kernels.types import Downstream, Formula, Reading, Source, Weights
+from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
 
 DTYPES, DEVICES = (torch.float32, torch.bfloat16), ("cpu",)
 
@@ -60,6 +60,25 @@ def read_backward(
         *by_source,
         *by_weights,
     )
+
+
+def norm_streams(given: Operands, eps: float, out: Tensor) -> None:
+    run_on_operands(gated.norm_streams, out, _sizes(Source(given.streams)), eps, given)
+
+
+def norm_streams_backward(given: Operands, eps: float) -> None:
+    sizes = _sizes(Source(given.streams))
+    by_part = given.second.new_zeros((sizes.parts, sizes.n, sizes.width))
+    run_on_operands(gated.norm_streams_backward, by_part, sizes, eps, given)
+    torch.sum(by_part, 0, out=given.by_second)
+
+
+def gated_mean(given: Operands, out: Tensor) -> None:
+    run_on_operands(gated.gated_mean, out, _sizes(Source(given.streams)), 0.0, given)
+
+
+def gated_mean_backward(given: Operands) -> None:
+    run_on_operands(gated.gated_mean_backward, None, _sizes(Source(given.streams)), 0.0, given)
 
 
 def _sizes(source: Source, bias_res: Tensor | None = None) -> Sizes:

@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from hf_mhc._upstream.torch import shared_library
 from hf_mhc.kernels.cpu.compiler import compile_kernel, helper
 from hf_mhc.kernels.cpu.vectors import TILE, Builder, Typed, Value, emitted
-from hf_mhc.kernels.types import Downstream, Formula, Reading, Source, Weights
+from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
 
 
 class Sizes(NamedTuple):
@@ -47,12 +47,14 @@ _SECTIONS = {
     "downstream": Downstream,
     "by_source": Source,
     "by_weights": Weights,
+    "operands": Operands,
 }
 _COUNTERS = ("claimed", "finished", "out")
 _JOB = np.dtype([*((name, "i8") for name in _COUNTERS), *((name, _record(kind)) for name, kind in _SECTIONS.items())])
 _CODES = "qqq" + "".join(
     "d" if hint is float else "q" for kind in _SECTIONS.values() for hint in kind.__annotations__.values()
 )
+_BEFORE_OPERANDS = tuple(None for kind in list(_SECTIONS.values())[2:-1] for _ in kind.__annotations__)
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
 
@@ -82,6 +84,10 @@ def run(
         function(job)
     else:
         _in_parallel(function, job, sizes.parts, 0)  # type: ignore[misc]
+
+
+def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps: float, operands: Operands) -> None:
+    run(kernel, out, sizes, Formula(eps, 0, False), *_BEFORE_OPERANDS, *operands)
 
 
 @functools.cache

@@ -10,10 +10,10 @@ import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hf_mhc.kernels.triton import backward, forward, launcher
+from hf_mhc.kernels.triton import backward, forward, gated, launcher
 from hf_mhc.kernels.triton.launcher import Settings, precision, settings
 from hf_mhc.kernels.triton.tiles import Constants, Shape
-from hf_mhc.kernels.types import Downstream, Formula, Reading, Source, Weights
+from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DEVICES = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)
@@ -24,6 +24,7 @@ _DOT_SIDE = 16  # The least that tl.dot takes.
 _FEW = 16  # tokens, for which a read is one launch
 _ROW_TOKENS = 8  # in a program that goes along whole rows: one for each warp
 _COUNTERS = 1 << 16
+_GATED_COLUMNS = 1024
 
 _counters: dict[torch.device, Tensor] = {}
 _counters_taken = itertools.count(0, _FEW)
@@ -98,6 +99,32 @@ def read_backward(
     blocks = [settings(4, COLUMNS=32, ALL_GATES=next_power_of_2(max(1, shape.FIRST_GATES)))]
     arguments = (work, rows, shares, programs, by_source.gates, by_weights, tokens, width, shape)
     launcher.launch(backward.add_up, (cdiv(max(tokens, shape.N * width), 32),), streams, blocks, *arguments)
+
+
+def norm_streams(given: Operands, eps: float, out: Tensor) -> None:
+    tokens, n, width = given.streams.flatten(0, -3).shape
+    choices = [settings(8, N=n, COLUMNS=next_power_of_2(width))]
+    launcher.launch(gated.norm_streams, (tokens, n), out, choices, given, out, eps, tokens, width)
+
+
+def norm_streams_backward(given: Operands, eps: float) -> None:
+    tokens, n, width = given.streams.flatten(0, -3).shape
+    partial = given.second.new_empty((min(tokens, cdiv(_PROGRAMS, n)), n, width))
+    choices, arguments = [settings(8, N=n, COLUMNS=next_power_of_2(width))], (given, partial, eps, tokens, width)
+    launcher.launch(gated.norm_streams_backward, partial.shape[:2], given.streams, choices, *arguments)
+    torch.sum(partial, 0, out=given.by_second)
+
+
+def gated_mean(given: Operands, out: Tensor) -> None:
+    tokens, n, width = given.streams.flatten(0, -3).shape
+    grid, choices = (tokens, cdiv(width, _GATED_COLUMNS)), [settings(4, N=n, COLUMNS=_GATED_COLUMNS)]
+    launcher.launch(gated.gated_mean, grid, out, choices, given, out, tokens, width)
+
+
+def gated_mean_backward(given: Operands) -> None:
+    tokens, n, width = given.streams.flatten(0, -3).shape
+    grid, choices = (tokens, cdiv(width, _GATED_COLUMNS)), [settings(4, N=n, COLUMNS=_GATED_COLUMNS)]
+    launcher.launch(gated.gated_mean_backward, grid, given.streams, choices, given, tokens, width)
 
 
 def _sizes(source: Source, formula: Formula, bias_res: Tensor | None = None) -> tuple[int, int, Shape]:

@@ -1,0 +1,95 @@
+"""Each class goes in front of that of a model's own connection, and computes its formula from its parameters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mhc import kernels
+from hf_mhc._upstream.transformers import norm_epsilon_of
+from hf_mhc.connections import figures
+from hf_mhc.connections.base import Figures, Select
+from hf_mhc.kernels import gated, recompute
+from hf_mhc.manifolds.identity import Identity
+from hf_mhc.manifolds.sinkhorn import SinkhornWithEps
+
+State = Tensor | kernels.Unwritten
+
+_IDENTITY = Identity()
+
+
+class NativeConnection(nn.Module):
+    """Its `forward` takes the streams, and returns the sublayer's input and the route back."""
+
+    def measure(self, hidden: Tensor, route: kernels.Route, select: Select, carried: Any) -> tuple[Figures, Tensor]:
+        return figures.of_streams(route, select, carried)
+
+    def settings(self: Any) -> dict[str, Any]:
+        """By the names of the nearest mHC options."""
+        raise NotImplementedError
+
+
+class SinkhornConnection(NativeConnection):
+    """DeepSeek-V4's and GLM-5.3's."""
+
+    def forward(self: Any, state: State) -> tuple[Tensor, kernels.Route]:
+        n, eps, iters = self.hc_mult, self.hc_eps, max(1, self.hc_sinkhorn_iters)
+        phi, phi_res = self.fn.split_with_sizes((2 * n, n * n))
+        bias, bias_res = self.base.split_with_sizes((2 * n, n * n))
+        alpha, alpha_res = self.scale.split_with_sizes((2, 1))
+        formula = kernels.Formula(norm_epsilon_of(self.input_norm), iters, False, pre_eps=eps, sinkhorn_eps=eps)
+        weights = kernels.Weights(phi, alpha, bias, phi_res, alpha_res, bias_res)
+        return kernels.read(state, weights, formula, SinkhornWithEps(iters, eps))
+
+    def settings(self: Any) -> dict[str, Any]:
+        return {"expansion_rate": self.hc_mult, "manifold": "sinkhorn", "sinkhorn_iters": self.hc_sinkhorn_iters}
+
+
+class UnmixedConnection(NativeConnection):
+    """Hunyuan V4's."""
+
+    def forward(self: Any, state: State) -> tuple[Tensor, kernels.Route]:
+        gates = {"pre_eps": self.hc_eps, "post_scale": float(self.hc_post_magnitude), "post_eps": self.hc_eps}
+        formula = kernels.Formula(norm_epsilon_of(self.input_norm), 0, False, **gates)
+        return kernels.read(
+            state, kernels.Weights(self.fn, self.scale, self.base, None, None, None), formula, _IDENTITY
+        )
+
+    def settings(self: Any) -> dict[str, Any]:
+        return {"expansion_rate": self.hc_mult, "manifold": "identity"}
+
+
+class GatedConnection(NativeConnection):
+    """Qwen4's. Its three products stay the model's own modules, which may be adapted or quantized."""
+
+    def forward(self: Any, state: State) -> tuple[Tensor, kernels.Route]:
+        shape = (self.hc_count, self.hidden_size)
+        streams = state.unflatten(-1, shape) if isinstance(state, Tensor) else kernels.write(state)
+        normed = self._normed(streams)
+        with recompute.made_again(normed, self._normed, streams):
+            hidden = gated.gated_mean(normed.unflatten(-1, shape), self._read_logits(normed))
+            post = 2 * torch.sigmoid(self.block_inject_weight(normed).float() / self.hc_count)
+        return hidden, gated.route(streams, post)
+
+    def measure(self: Any, hidden: Tensor, route: kernels.Route, select: Select, carried: Any) -> Any:
+        found, product = super().measure(hidden, route, select, carried)
+        gates = select(self._read_logits(self._normed(route.origin.source.streams))).float().sigmoid()
+        return found | {"pre": gates.mean((0, 2)) / self.hc_count}, product
+
+    def settings(self: Any) -> dict[str, Any]:
+        return {"expansion_rate": self.hc_count, "manifold": "identity"}
+
+    def _normed(self: Any, streams: Tensor) -> Tensor:
+        return self.hc_norm(streams.flatten(-2))
+
+    def _read_logits(self: Any, normed: Tensor) -> Tensor:
+        low = nn.functional.silu(self.input_mix_weight_down(normed) / self.hc_count)
+        return self.input_mix_weight_up(low).unflatten(-1, (self.hc_count, self.hidden_size))
+
+
+class StreamNorm(nn.Module):
+    """The norm within Qwen4's connection."""
+
+    def forward(self: Any, flat: Tensor) -> Tensor:
+        streams, weight = (each.unflatten(-1, (-1, self.group_size)) for each in (flat, self.weight))
+        return gated.norm_streams(streams, weight, self.eps).flatten(-2)

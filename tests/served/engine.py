@@ -1,0 +1,63 @@
+"""Run by test_vllm.py, in a process for each engine: `python -m tests.served.engine JSON`. It prints its findings."""
+
+import json
+import sys
+
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+SETTINGS = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**27}
+if not HAS_GPU:
+    ENVIRONMENT |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TRITON_INTERPRET": "1"}
+    SETTINGS |= {
+        "worker_cls": "tests.served.on_cpu.Worker",
+        "compilation_config": {"custom_ops": ["none"]},
+        "kernel_config": {"enable_jit_warmup": False},
+        "enforce_eager": True,
+    }
+NEW_TOKENS = 6
+
+
+def facts(worker):
+    model = worker.model_runner.get_model()
+    return {
+        "class": type(model).__name__,
+        "modules": sorted({type(module).__name__ for module in model.modules()}),
+        "dtypes": sorted({str(p.dtype) for name, p in model.named_parameters() if "_hc." in name}),
+        "backends": [name for name in ("cpu", "triton") if f"hf_mhc.kernels.{name}" in sys.modules],
+        "imported": [name for name in sys.modules if name.startswith(("hf_mhc", "peft", "datasets", "trl"))],
+    }
+
+
+def main(model, rounds, adapters=(), **settings):
+    """Each round is a batch of prompts."""
+    from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    engine = LLM(model, **SETTINGS | settings)
+    greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False)
+
+    def answers(prompts, **others):
+        return [
+            {
+                "tokens": list(result.outputs[0].token_ids),
+                "logprobs": [next(iter(each.values())).logprob for each in result.outputs[0].logprobs],
+                "cached": result.num_cached_tokens,
+            }
+            for result in engine.generate([{"prompt_token_ids": each} for each in prompts], greedy, **others)
+        ]
+
+    found = {"answers": [each for prompts in rounds for each in answers(prompts)], "adapters": []}
+    for number, path in enumerate(adapters, 1):
+        request = LoRARequest(str(number), number, path)
+        try:
+            engine.llm_engine.add_lora(request)
+            found["adapters"].append(answers(rounds[0], lora_request=request))
+        except Exception as error:
+            found["adapters"].append(str(error))
+    return found | engine.collective_rpc(facts)[0]
+
+
+if __name__ == "__main__":
+    print("FOUND", json.dumps(main(**json.loads(sys.argv[1]))))

@@ -1,0 +1,105 @@
+"""Checkpoints in vLLM give Transformers' tokens. `make test-vllm` runs this, on a GPU if there is one."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+
+import hf_mhc
+from tests.served import engine
+from tests.support import families, models, processes
+
+PROMPTS = [torch.randint(2, 250, (size,), generator=torch.Generator().manual_seed(size)).tolist() for size in (3, 11, 40)]
+ENVIRONMENT = os.environ | engine.ENVIRONMENT | {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+# vLLM's attention takes no smaller head.
+SIZES = {"hidden_size": 64, "head_dim": 32, "max_position_embeddings": 128}
+
+
+def serve(folder, rounds=(PROMPTS,), own_process=False, **settings):
+    command = [sys.executable, "-m", "tests.served.engine", json.dumps({"model": str(folder), "rounds": rounds} | settings)]
+    environment = ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(own_process))}
+    done = subprocess.run(command, cwd=processes.ROOT, env=environment, capture_output=True, text=True, timeout=900)
+    if done.returncode:
+        raise RuntimeError(done.stdout[-6000:] + done.stderr[-6000:])
+    return json.loads(re.search("^FOUND (.*)", done.stdout, re.MULTILINE)[1])
+
+
+@torch.no_grad()
+def assert_transformers_own(model, answers, prompts=PROMPTS, limit=1e-4):
+    for prompt, answer in zip(prompts, answers, strict=True):
+        scores = models.logits(model, torch.tensor([prompt + answer["tokens"]]))[0, len(prompt) - 1 : -1].log_softmax(-1)
+        assert answer["tokens"] == scores.argmax(-1).tolist()
+        assert answer["logprobs"] == pytest.approx(scores.amax(-1).tolist(), abs=limit)
+
+
+def moved(family="llama", **options):
+    return models.move_connections(hf_mhc.retrofit(models.plain(family, **SIZES), **options))
+
+
+def test_a_real_model_in_chunks_and_from_the_prefix_cache(tmp_path):
+    model = models.move_connections(hf_mhc.MHCForCausalLM.from_pretrained(models.SMOLLM2, dtype="float32"))
+    model.save_pretrained(tmp_path)
+    long = PROMPTS[2] * 2
+    small = {"max_num_batched_tokens": 16, "block_size": 32, "skip_tokenizer_init": True}
+    found = serve(tmp_path, [[*PROMPTS, long], [long + PROMPTS[0]]], own_process=True, **small)
+    assert_transformers_own(model, found["answers"], [*PROMPTS, long, long + PROMPTS[0]])
+    assert found["answers"][-1]["cached"] > 0
+    assert found["class"] == "TransformersForCausalLM"
+    assert found["backends"] == ["triton" if engine.HAS_GPU else "cpu"]
+
+
+@pytest.mark.parametrize("variant", models.VARIANTS)
+def test_every_kind(variant, tmp_path):
+    model = moved(**models.VARIANTS[variant])
+    assert_transformers_own(model, serve(models.save(model, tmp_path), model_impl="transformers")["answers"])
+
+
+def test_compiled(tmp_path):
+    model = moved()
+    assert_transformers_own(model, serve(models.save(model, tmp_path), enforce_eager=False)["answers"])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
+def test_tensor_parallelism(tmp_path):
+    model = moved()
+    assert_transformers_own(model, serve(models.save(model, tmp_path), tensor_parallel_size=2)["answers"])
+
+
+def test_pipeline_parallelism_is_refused_at_the_start(tmp_path):
+    with pytest.raises(RuntimeError, match="Leave pipeline_parallel_size at 1"):
+        serve(models.save(moved(), tmp_path), pipeline_parallel_size=2)
+
+
+def test_a_mixture_gets_the_fused_experts(tmp_path):
+    model = models.move_connections(hf_mhc.retrofit(families.plain("qwen3_moe", **SIZES)))
+    found = serve(models.save(model, tmp_path))
+    assert found["class"] == "TransformersMoEForCausalLM" and any("MoE" in name for name in found["modules"])
+    assert_transformers_own(model, found["answers"])
+
+
+def test_an_adapter_is_served_whole_or_refused(tmp_path):
+    folder, lora = models.save(moved(), tmp_path / "base"), {"target_modules": ["q_proj", "up_proj"]}
+    adapted = {}
+    for name in ("matrices", "connections", "changed"):
+        base = hf_mhc.MHCForCausalLM.from_pretrained(folder)
+        wrap = hf_mhc.get_peft_model if name == "connections" else peft.get_peft_model
+        adapted[name] = models.move_adapter(wrap(base, peft.LoraConfig(**lora)))
+        if name == "changed":
+            models.move_connections(base, seed=5)
+        adapted[name].save_pretrained(tmp_path / name)
+    found = serve(folder, adapters=[str(tmp_path / name) for name in adapted], enable_lora=True)
+    assert_transformers_own(adapted["matrices"], found["adapters"][0])
+    assert all("holds mHC connections" in each for each in found["adapters"][1:])
+
+
+def test_a_plain_model_imports_no_more_than_the_config(tmp_path):
+    model = models.plain(**SIZES)
+    found = serve(models.save(model, tmp_path), model_impl="transformers")
+    assert_transformers_own(model, found["answers"])
+    assert "hf_mhc.integrations.vllm" in found["imported"]
+    assert not [name for name in found["imported"] if re.match(r"peft|datasets|trl|hf_mhc\.(kernels|models)", name)]
