@@ -23,6 +23,13 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def while_loop(condition: Callable[..., Any], body: Callable[..., Any], carried: tuple[torch.Tensor, ...]) -> Any:
+    """The public function starts the compiler for each call, to find what the body captures. Ours captures nothing."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.while_loop(condition, body, carried)
+    return torch.ops.higher_order.while_loop(condition, body, carried, ())
+
+
 def count_operations(work: Callable[[], Any]) -> int:
     """Those that compute something, and so are a launch on a GPU."""
     found = []

@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import shutil
+import tempfile
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -136,6 +138,30 @@ def inspect(args: argparse.Namespace) -> Result:
     if args.html is not None:
         output.write_file(args.html, report.to_html())
     return report.to_dict() if args.json else str(report)
+
+
+def export(args: argparse.Namespace) -> Result:
+    output.refuse_occupied(args.out, args.overwrite)
+    if any((args.out / name).is_file() for name in ("config.json", "adapter_config.json")):
+        raise ValueError(f"{str(args.out)!r} holds a model, which the export would replace. Choose another folder.")
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
+        raise ValueError(f"The export needs {missing[0]}. Install the extra: pip install 'hf-mhc[onnx]'.")
+    from hf_mhc.app import pretrained
+    from hf_mhc.integrations import onnx
+
+    if pretrained.needs_towers(args.model):
+        raise ValueError(f"{args.model!r} takes images, and this export is for text. Use Transformers' OnnxExporter.")
+    model, tokenizer = pretrained.load_any(args.model, dtype="float32"), pretrained.load_tokenizer(args.model)
+    model = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
+    with output.locked(args.out), tempfile.TemporaryDirectory(prefix=output.SCRATCH, dir=args.out) as name:
+        onnx.export(model, Path(name))
+        error = onnx.check(model, Path(name))
+        with output.staged(args.out, replaces_result=True) as scratch:
+            for path in Path(name).iterdir():
+                path.replace(scratch / path.name)
+            tokenizer.save_pretrained(scratch)
+            model.generation_config.save_pretrained(scratch)
+    return f"Saved {args.out / onnx.GRAPH}. ONNX Runtime gives PyTorch's tokens, with log-probabilities within {error:.1g}."
 
 
 def push(args: argparse.Namespace) -> Result:

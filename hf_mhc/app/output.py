@@ -12,7 +12,7 @@ import filelock
 # The files that were written into the folder that holds this one.
 LEDGER = ".written.json"
 
-_SCRATCH, _READY, _LOCK = ".unfinished-", ".ready", ".in-use"
+SCRATCH, _READY, _LOCK = ".unfinished-", ".ready", ".in-use"
 # Without these a folder does not load, so they go first and come last.
 _KEYSTONES = ("adapter_config.json", "config.json")
 # A result of format 1 has no ledger. Its weights, in other shards or as an adapter, could load in place of new ones.
@@ -60,7 +60,7 @@ def refuse_occupied(folder: Path, overwrite: bool) -> None:
 
 def holds_anything(folder: Path) -> bool:
     """What a killed save left behind does not count."""
-    return any(not path.name.startswith((_SCRATCH, _LOCK)) for path in folder.glob("*"))
+    return any(not path.name.startswith((SCRATCH, _LOCK)) for path in folder.glob("*"))
 
 
 def refuse_existing_file(path: Path, overwrite: bool) -> None:
@@ -81,7 +81,7 @@ def failed_save(folder: Path, error: Exception) -> OSError:
 
 
 def _remove_scratch(folder: Path) -> None:
-    for path in folder.glob(f"{_SCRATCH}*"):
+    for path in folder.glob(f"{SCRATCH}*"):
         shutil.rmtree(path)
 
 
@@ -96,7 +96,7 @@ def write_file(path: Path, text: str) -> None:
 def _scratch(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as name:
+        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as name:
             yield Path(name)
     except Exception as error:
         raise failed_save(folder, error) from error

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hf_mhc import options
 from hf_mhc._upstream.torch import is_transformed
-from hf_mhc.kernels import fused, library, reference
+from hf_mhc.kernels import exported, fused, library, reference
 from hf_mhc.kernels.types import Formula, Origin, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import Manifold
 
@@ -25,6 +25,8 @@ _MOST_TRITON_STREAMS, _MOST_TRITON_LOGITS = 8, 128
 
 def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Route]:
     """The sublayer's input, and the route by which its output returns to the streams."""
+    if torch.compiler.is_exporting():
+        return exported.read(state if isinstance(state, Tensor) else write(state), weights, formula, manifold)
     if isinstance(state, Tensor):
         backend = choose(state, 0 if weights.bias_res is None else weights.bias_res.shape[0])
     else:
@@ -45,7 +47,7 @@ def write(state: Unwritten) -> Tensor:
     route, update = state
     if route.origin.backend == "reference":
         return reference.write(route.carrier, route.gates, update, route.origin.formula)
-    return fused.write(state)
+    return exported.write(route, update) if route.origin.backend == "exported" else fused.write(state)
 
 
 @torch.no_grad()
@@ -58,7 +60,7 @@ def streams_of(route: Route) -> Tensor:
 
 def choose(streams: Tensor, mixing_logits: int) -> str:
     wanted = os.environ.get(BACKEND_VARIABLE) or "auto"
-    if wanted == "reference" or is_transformed():
+    if wanted == "reference" or is_transformed() or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "reference"
     if wanted == "auto":
         if streams.is_cpu:

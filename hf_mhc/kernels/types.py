@@ -83,7 +83,7 @@ class Route(NamedTuple):
 
     # It stands for `H_res @ X` in the autograd graph. Its values are not those, and nothing may use them.
     carrier: Tensor
-    gates: Tensor
+    gates: Tensor  # In an exported graph, only `post`, as `[..., n, 1]`.
     origin: Origin
 
     @property
@@ -95,7 +95,8 @@ class Route(NamedTuple):
     def without_mixing(self, written: Tensor) -> "Route":
         """The route by which to add a second update to the result of this one's write."""
         origin = Origin(Source(written), self.origin.formula, self.origin.backend)
-        return Route(written, self.gates[..., : 2 * written.shape[-2]].contiguous(), origin)
+        is_post = self.origin.backend == "exported"
+        return Route(written, self.gates if is_post else self.gates[..., : 2 * written.shape[-2]].contiguous(), origin)
 
 
 class Unwritten(NamedTuple):

@@ -33,7 +33,8 @@ class Permutations(Manifold):
 
 @torch.compiler.assume_constant_result
 def _vertices(n: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    return _stored_vertices(n, device, dtype)
+    # An exporter's tensor has no values, and must not be kept.
+    return (_stored_vertices.__wrapped__ if torch.compiler.is_exporting() else _stored_vertices)(n, device, dtype)
 
 
 @functools.cache

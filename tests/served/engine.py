@@ -10,6 +10,7 @@ ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SO
 SETTINGS = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**27}
 if not HAS_GPU:
     ENVIRONMENT |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TRITON_INTERPRET": "1"}
+    ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = ""  # With this, vLLM accepts a Triton that has no driver.
     SETTINGS |= {
         "worker_cls": "tests.served.on_cpu.Worker",
         "compilation_config": {"custom_ops": ["none"]},

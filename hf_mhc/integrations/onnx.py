@@ -1,0 +1,107 @@
+"""A causal model as one ONNX graph with its cache, and generation from that graph with ONNX Runtime."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from hf_mhc._upstream.transformers import cache_argument
+
+GRAPH = "model.onnx"
+TOLERANCE = 1e-4
+
+_TOKENS = ("input_ids", "attention_mask", "position_ids")
+_NEW_TOKENS = 8
+
+
+class _WithCache(nn.Module):
+    """Takes and returns each layer's keys and values as plain tensors."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.cache_name = model, cache_argument(model)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]) -> Any:
+        # Without a config, the cache keeps every token, and a sliding window is left to the mask.
+        cache = DynamicCache(zip(past[::2], past[1::2], strict=True)) if past else DynamicCache()
+        tokens = dict(zip(_TOKENS, (input_ids, attention_mask, position_ids), strict=True))
+        logits = self.model(**tokens, use_cache=True, **{self.cache_name: cache}).logits
+        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
+
+
+@torch.no_grad()
+def export(model: Any, folder: Path) -> None:
+    """Write the graph of a model in fp32, with any batch, length and length of the cache."""
+    layers = DynamicCache(config=model.config).layers
+    if odd := {type(layer).__name__ for layer in layers} - {"DynamicLayer", "DynamicSlidingWindowLayer"}:
+        raise ValueError(
+            f"This model's cache has a {min(odd)}, and this export takes only keys and values. "
+            "Use Transformers' OnnxExporter, or serve the model with Transformers."
+        )
+    # The usual way of running experts has shapes that depend on the routing.
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        model.set_experts_implementation("batched_mm")
+    graph, positions = _WithCache(model).eval(), torch.arange(8).repeat(2, 1)
+    ids, mask = torch.ones_like(positions), torch.ones_like(positions)
+    _, *past = graph(ids[:, :5], mask[:, :5], positions[:, :5], [])
+    names = [f"{index // 2}.{'value' if index % 2 else 'key'}" for index in range(len(past))]
+    new = {0: "batch", 1: "tokens"}
+    torch.onnx.export(
+        graph,
+        (ids[:, 5:].clone(), mask, positions[:, 5:].clone(), past),
+        folder / GRAPH,
+        input_names=[*_TOKENS, *(f"past_key_values.{name}" for name in names)],
+        output_names=["logits", *(f"present.{name}" for name in names)],
+        dynamic_shapes=(new, {0: "batch", 1: "all_tokens"}, new, [{0: "batch", 2: "past_tokens"}] * len(past)),
+        verbose=False,
+    )
+
+
+class Session:
+    """Steps through a batch with an exported graph."""
+
+    def __init__(self, folder: Path, threads: int = 0) -> None:
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = threads
+        self.session = onnxruntime.InferenceSession(folder / GRAPH, settings, ["CPUExecutionProvider"])
+        self.past_inputs = [each for each in self.session.get_inputs() if each.name not in _TOKENS]
+
+    def empty_cache(self, batch: int) -> list[np.ndarray]:
+        return [np.zeros((batch, each.shape[1], 0, each.shape[3]), np.float32) for each in self.past_inputs]
+
+    def step(self, ids: np.ndarray, mask: np.ndarray, cache: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The logits of each row's last token, and the cache. The mask covers the cache too."""
+        positions = (mask.cumsum(1) - 1).clip(0)[:, -ids.shape[1] :]
+        feed = dict(zip((*_TOKENS, *(each.name for each in self.past_inputs)), (ids, mask, positions, *cache), strict=True))
+        logits, *cache = self.session.run(None, feed)
+        return logits[:, -1], cache
+
+
+@torch.no_grad()
+def check(model: Any, folder: Path) -> float:
+    """Generate greedily for unequal prompts. Returns how far the log-probabilities are from PyTorch's, or refuses."""
+    session, generator = Session(folder), np.random.default_rng(0)
+    ids = generator.integers(model.config.get_text_config().vocab_size, size=(3, 11))
+    mask = (np.arange(11) >= np.array([[0], [4], [10]])).astype(np.int64)
+    new, cache, scores = ids, session.empty_cache(3), []
+    for _ in range(_NEW_TOKENS):
+        logits, cache = session.step(new, mask, cache)
+        new = logits.argmax(-1)[:, None]
+        ids, mask = np.hstack([ids, new]), np.hstack([mask, np.ones_like(new)])
+        scores.append(torch.from_numpy(logits).log_softmax(-1))
+    # Each row alone, without padding and without a cache.
+    rows = (torch.from_numpy(row[is_token == 1])[None, :-1] for row, is_token in zip(ids, mask, strict=True))
+    expected = torch.cat([model(input_ids=row, use_cache=False).logits[:, -_NEW_TOKENS:] for row in rows])
+    expected, chosen = expected.log_softmax(-1), torch.from_numpy(ids[:, -_NEW_TOKENS:, None])
+    errors = (torch.stack(scores, 1) - expected).gather(-1, chosen), expected.gather(-1, chosen) - expected.amax(-1, True)
+    error = float(torch.cat(errors).abs().max())
+    if not error <= TOLERANCE:
+        raise ValueError(
+            f"In ONNX Runtime, the log-probabilities are up to {error:.2g} from PyTorch's, so nothing was saved. "
+            "Serve this model with Transformers or vLLM."
+        )
+    return error

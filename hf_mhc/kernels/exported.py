@@ -1,0 +1,80 @@
+"""A read in few standard operations, for a graph that will run without this package."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from hf_mhc._upstream.torch import while_loop
+from hf_mhc.kernels import reference
+from hf_mhc.kernels.types import Formula, Origin, Route, Source, Weights
+from hf_mhc.manifolds.base import Manifold
+
+# An engine pays for each turn of a loop, and a graph for each round that is written out.
+_ROUNDS_A_TURN = 3
+
+
+def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Route]:
+    """The route carries the streams already mixed, so its write is one product and one sum."""
+    is_cast = torch.is_autocast_enabled(streams.device.type)
+    with reference.without_autocast(streams) if is_cast else contextlib.nullcontext():
+        n, x = streams.shape[-2], _as(streams, torch.promote_types(streams.dtype, torch.float32))
+        logits = _logits(x, weights, formula)
+        own, others = (logits, None) if weights.bias_res is None else logits.split((2 * n, len(weights.bias_res)), -1)
+        pre, post = own.sigmoid().split((n, n), -1)
+        pre, post = _plus(pre, formula.pre_eps), _plus(formula.post_scale * post, formula.post_eps)
+        hidden = x.squeeze(-2) if formula.reads_whole else (pre.unsqueeze(-2) @ x).squeeze(-2)
+        mixed = x if others is None else _h_res(others, n, formula, manifold) @ x
+    origin = Origin(Source(streams), formula, "exported")
+    return _as(hidden, streams.dtype), Route(mixed, post.unsqueeze(-1), origin)
+
+
+def write(route: Route, update: Tensor) -> Tensor:
+    return _as(route.carrier + route.gates * update.unsqueeze(-2), route.origin.source.streams.dtype)
+
+
+def _logits(x: Tensor, weights: Weights, formula: Formula) -> Tensor:
+    """What depends on the weights alone is kept apart, so that an engine folds it."""
+    phi, alpha, bias, phi_res, alpha_res, bias_res = (w if w is None else _as(w, x.dtype) for w in weights)
+    assert bias is not None
+    bias = bias if bias_res is None else torch.cat([bias, bias_res])
+    if phi is None or alpha is None:
+        return bias
+    n, flat = x.shape[-2], x.flatten(-2)
+    if phi_res is not None and alpha_res is not None:
+        phi, alpha = torch.cat([phi, phi_res]), torch.cat([alpha, alpha_res])
+    spread = [[flat.shape[-1] ** 0.5 * (min(k // n, 2) == row) for k in range(len(bias))] for row in range(len(alpha))]
+    norm = torch.linalg.vector_norm(flat, dim=-1, keepdim=True)
+    projection = torch.nn.functional.linear(flat, phi) / (norm * norm + flat.shape[-1] * formula.eps).sqrt()
+    return projection * (alpha @ torch.tensor(spread, dtype=x.dtype, device=x.device)) + bias
+
+
+def _h_res(logits: Tensor, n: int, formula: Formula, manifold: Manifold) -> Tensor:
+    if not formula.iters:
+        return manifold.forward(logits, n).mT
+    matrix, eps = logits.unflatten(-1, (n, n)), formula.sinkhorn_eps
+
+    def normalised(values: Tensor, axis: int) -> Tensor:
+        return values / _plus(values.sum(axis, keepdim=True), eps)
+
+    def rounds(values: Tensor, count: int) -> Tensor:
+        for axis in (-1, -2) * count:
+            values = normalised(values, axis)
+        return values
+
+    matrix = normalised(matrix.softmax(-1) + eps, -2) if eps else matrix.log_softmax(-1).softmax(-2)
+    turns, rest = divmod(formula.iters - 1, _ROUNDS_A_TURN)
+    if turns:
+        start = torch.zeros((), dtype=torch.int64, device="cpu")
+        _, matrix = while_loop(
+            lambda turn, _: turn < turns, lambda turn, m: (turn + 1, rounds(m, _ROUNDS_A_TURN)), (start, matrix)
+        )
+    return rounds(matrix, rest).mT
+
+
+def _plus(values: Tensor, constant: float) -> Tensor:
+    return values + constant if constant else values
+
+
+def _as(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values if values.dtype is dtype else values.to(dtype)

@@ -1,0 +1,95 @@
+"""What the exporters write runs without this package, and computes what the model does."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from transformers import exporters
+
+import hf_mhc
+from hf_mhc.integrations import onnx as exporting
+from tests.support import models, native, processes
+from tests.support.models import IDS, assert_near, logits
+
+OTHER_IDS = torch.randint(2, models.VOCABULARY, (3, 7), generator=torch.Generator().manual_seed(1))
+FREE = {"input_ids": {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}, "use_cache": None}
+INPUTS = {"input_ids": IDS, "use_cache": False}
+
+
+def small(family="llama", **options):
+    return models.move_connections(hf_mhc.retrofit(models.plain(family, num_hidden_layers=2), **options))
+
+
+def in_onnx_runtime(program):
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    return torch.from_numpy(session.run(None, {"input_ids": OTHER_IDS.numpy()})[0])
+
+
+def count_nodes(graph):
+    return sum(1 + sum(count_nodes(each.g) for each in node.attribute if each.HasField("g")) for node in graph.node)
+
+
+@pytest.mark.parametrize("variant", [*models.VARIANTS, "one stream", "parallel", "native"])
+def test_every_kind_exports_with_any_batch_and_length(variant):
+    others = {"one stream": {"expansion_rate": 1}, "parallel": {"family": "cohere"}}
+    if variant == "native":
+        model = hf_mhc.fuse(native.eager("hy_v4", num_hidden_layers=1))
+    else:
+        model = small(**(models.VARIANTS | others)[variant])
+    program = torch.export.export(model, (), INPUTS, dynamic_shapes=FREE)
+    expected = logits(model, OTHER_IDS)
+    assert "hf_mhc" not in program.graph_module.code
+    assert_near(program.module()(input_ids=OTHER_IDS, use_cache=False).logits, expected)
+    if variant != "native":
+        assert_near(in_onnx_runtime(torch.onnx.export(program, verbose=False)), expected)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_saved_program_runs_without_the_package(strict, tmp_path):
+    model = small()
+    torch.export.save(torch.export.export(model, (), INPUTS, dynamic_shapes=FREE, strict=strict), tmp_path / "model.pt2")
+    torch.save((OTHER_IDS, logits(model, OTHER_IDS)), tmp_path / "case.pt")
+    processes.python(
+        """
+        import sys, torch, transformers.modeling_outputs
+        sys.modules["hf_mhc"] = None
+        ids, expected = torch.load("case.pt")
+        torch.testing.assert_close(torch.export.load("model.pt2").module()(input_ids=ids, use_cache=False).logits, expected)
+        """,
+        cwd=tmp_path,
+    )
+
+
+def test_the_graph_does_not_grow_with_sinkhorns_rounds():
+    def nodes(model):
+        program = torch.onnx.export(model, (), kwargs=INPUTS, dynamic_shapes=FREE, verbose=False)
+        assert_near(in_onnx_runtime(program), logits(model, OTHER_IDS))
+        return count_nodes(program.model_proto.graph)
+
+    few, many = (nodes(small(sinkhorn_iters=rounds)) for rounds in (20, 200))
+    assert few == many < nodes(models.plain(num_hidden_layers=2)) + 4 * 55
+
+
+@pytest.mark.parametrize("exporter", ["Dynamo", "Onnx"])
+def test_transformers_exporters_take_it_with_a_cache(exporter):
+    model, config = small(), getattr(exporters, f"{exporter}Config")(dynamic=True)
+    inputs = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
+    exported = getattr(exporters, f"{exporter}Exporter")().export_for_generation(model, inputs, config)
+    if not hasattr(exported, "runners"):
+        pytest.skip("This version of Transformers cannot run what it exports.")
+    for stage, (_, given) in exporters.utils.decompose_for_generation(model, inputs).items():
+        actual = exported.runners[stage](share_inputs=False, **given)
+        assert_near(actual["logits"], model(**given).logits)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "mixtral"])
+def test_the_command_writes_a_checked_graph_and_the_tokenizer(family, cli, tmp_path):
+    model = models.move_connections(hf_mhc.retrofit(models.plain(family, num_hidden_layers=2, sliding_window=5)))
+    folder, out = models.save(model, tmp_path / "model"), tmp_path / "out"
+    assert "PyTorch's tokens" in cli("export", folder, out, "--format", "onnx")
+    assert {"model.onnx", "tokenizer.json"} <= {path.name for path in out.iterdir()}
+    assert {node.domain for node in onnx.load(out / "model.onnx").graph.node} == {""}
+    with pytest.raises(ValueError, match="from PyTorch's"):
+        exporting.check(models.move_connections(model, seed=3), out)
+    assert "not empty" in cli("export", folder, out, status=1)
+    assert "holds a model" in cli("export", folder, folder, "--overwrite", status=1)
