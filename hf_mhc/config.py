@@ -63,7 +63,8 @@ class MHCConfig(PreTrainedConfig):
         check_format(kwargs.pop("format_version", FORMAT_VERSION))
         self.base_config = _as_config(kwargs.pop("base_config", text_config))
         self.base_model_name, self.architectures, self.has_plain_base = base_model_name, None, False
-        self.is_loaded, self.option_values = False, options.defaults()
+        # A checkpoint's config names its class. vLLM and accelerate build a model from it, and then load the weights.
+        self.is_loaded, self.option_values = bool(kwargs.get("architectures")), options.defaults()
         self.set_options(options.pop_options(kwargs))
         for name, value in kwargs.items():
             if name in ("model_type", "auto_map", "transformers_version"):

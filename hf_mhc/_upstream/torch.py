@@ -25,8 +25,6 @@ def is_transformed() -> bool:
 
 def while_loop(condition: Callable[..., Any], body: Callable[..., Any], carried: tuple[torch.Tensor, ...]) -> Any:
     """The public function starts the compiler for each call, to find what the body captures. Ours captures nothing."""
-    if torch.compiler.is_dynamo_compiling():
-        return torch.while_loop(condition, body, carried)
     return torch.ops.higher_order.while_loop(condition, body, carried, ())
 
 

@@ -76,7 +76,9 @@ class Session:
     def step(self, ids: np.ndarray, mask: np.ndarray, cache: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
         """The logits of each row's last token, and the cache. The mask covers the cache too."""
         positions = (mask.cumsum(1) - 1).clip(0)[:, -ids.shape[1] :]
-        feed = dict(zip((*_TOKENS, *(each.name for each in self.past_inputs)), (ids, mask, positions, *cache), strict=True))
+        feed = dict(
+            zip((*_TOKENS, *(each.name for each in self.past_inputs)), (ids, mask, positions, *cache), strict=True)
+        )
         logits, *cache = self.session.run(None, feed)
         return logits[:, -1], cache
 
@@ -97,7 +99,10 @@ def check(model: Any, folder: Path) -> float:
     rows = (torch.from_numpy(row[is_token == 1])[None, :-1] for row, is_token in zip(ids, mask, strict=True))
     expected = torch.cat([model(input_ids=row, use_cache=False).logits[:, -_NEW_TOKENS:] for row in rows])
     expected, chosen = expected.log_softmax(-1), torch.from_numpy(ids[:, -_NEW_TOKENS:, None])
-    errors = (torch.stack(scores, 1) - expected).gather(-1, chosen), expected.gather(-1, chosen) - expected.amax(-1, True)
+    errors = (
+        (torch.stack(scores, 1) - expected).gather(-1, chosen),
+        expected.gather(-1, chosen) - expected.amax(-1, True),
+    )
     error = float(torch.cat(errors).abs().max())
     if not error <= TOLERANCE:
         raise ValueError(

@@ -64,6 +64,9 @@ def _h_res(logits: Tensor, n: int, formula: Formula, manifold: Manifold) -> Tens
 
     matrix = normalised(matrix.softmax(-1) + eps, -2) if eps else matrix.log_softmax(-1).softmax(-2)
     turns, rest = divmod(formula.iters - 1, _ROUNDS_A_TURN)
+    # In a strict export, a loop makes the compiler lose state that the `kernels` package keeps around each attention.
+    if torch.compiler.is_dynamo_compiling():
+        turns, rest = 0, formula.iters - 1
     if turns:
         start = torch.zeros((), dtype=torch.int64, device="cpu")
         _, matrix = while_loop(

@@ -7,8 +7,9 @@ import torch
 from transformers import exporters
 
 import hf_mhc
+from hf_mhc.cli import main
 from hf_mhc.integrations import onnx as exporting
-from tests.support import models, native, processes
+from tests.support import manual, models, native, processes
 from tests.support.models import IDS, assert_near, logits
 
 OTHER_IDS = torch.randint(2, models.VOCABULARY, (3, 7), generator=torch.Generator().manual_seed(1))
@@ -47,7 +48,9 @@ def test_every_kind_exports_with_any_batch_and_length(variant):
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_saved_program_runs_without_the_package(strict, tmp_path):
     model = small()
-    torch.export.save(torch.export.export(model, (), INPUTS, dynamic_shapes=FREE, strict=strict), tmp_path / "model.pt2")
+    torch.export.save(
+        torch.export.export(model, (), INPUTS, dynamic_shapes=FREE, strict=strict), tmp_path / "model.pt2"
+    )
     torch.save((OTHER_IDS, logits(model, OTHER_IDS)), tmp_path / "case.pt")
     processes.python(
         """
@@ -93,3 +96,16 @@ def test_the_command_writes_a_checked_graph_and_the_tokenizer(family, cli, tmp_p
         exporting.check(models.move_connections(model, seed=3), out)
     assert "not empty" in cli("export", folder, out, status=1)
     assert "holds a model" in cli("export", folder, folder, "--overwrite", status=1)
+
+
+def test_the_manuals_route_to_onnx_runtime(tmp_path, monkeypatch):
+    [command] = [line for line in manual.commands("docs/deploying.md") if line[0] == "hf-mhc"]
+    model = small()
+    models.save(model, tmp_path / command[2])
+    monkeypatch.chdir(tmp_path)
+    assert main(command[1:]) == 0
+    prompt = models.tokenizer()("Harbour log.", return_tensors="pt").input_ids
+    expected = model.generate(prompt, max_new_tokens=8, eos_token_id=None)[0].tolist()
+    [code] = manual.examples("docs/deploying.md", "py")
+    check = f"import sys; assert tokens == {expected} and not {{'torch', 'hf_mhc'}} & sys.modules.keys()"
+    processes.python(code + check, cwd=tmp_path)

@@ -4,6 +4,7 @@ import json
 import sys
 
 import torch
+from PIL import Image
 
 HAS_GPU = torch.cuda.is_available()
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -31,6 +32,12 @@ def facts(worker):
     }
 
 
+def as_request(prompt):
+    if isinstance(prompt, list):
+        return {"prompt_token_ids": prompt}
+    return {"prompt": prompt["prompt"], "multi_modal_data": {"image": Image.open(prompt["image"])}}
+
+
 def main(model, rounds, adapters=(), **settings):
     """Each round is a batch of prompts."""
     from vllm import LLM, SamplingParams
@@ -46,7 +53,7 @@ def main(model, rounds, adapters=(), **settings):
                 "logprobs": [next(iter(each.values())).logprob for each in result.outputs[0].logprobs],
                 "cached": result.num_cached_tokens,
             }
-            for result in engine.generate([{"prompt_token_ids": each} for each in prompts], greedy, **others)
+            for result in engine.generate(list(map(as_request, prompts)), greedy, **others)
         ]
 
     found = {"answers": [each for prompts in rounds for each in answers(prompts)], "adapters": []}

@@ -3,25 +3,39 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
+import time
+from pathlib import Path
 
+import openai
 import peft
 import pytest
 import torch
+from PIL import Image
+from safetensors.torch import save_file
+from transformers import AutoProcessor
 
 import hf_mhc
 from tests.served import engine
-from tests.support import families, models, processes
+from tests.support import families, manual, models, processes
 
-PROMPTS = [torch.randint(2, 250, (size,), generator=torch.Generator().manual_seed(size)).tolist() for size in (3, 11, 40)]
+PROMPTS = [
+    torch.randint(2, 250, (size,), generator=torch.Generator().manual_seed(size)).tolist() for size in (3, 11, 40)
+]
 ENVIRONMENT = os.environ | engine.ENVIRONMENT | {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
 # vLLM's attention takes no smaller head.
 SIZES = {"hidden_size": 64, "head_dim": 32, "max_position_embeddings": 128}
 
 
 def serve(folder, rounds=(PROMPTS,), own_process=False, **settings):
-    command = [sys.executable, "-m", "tests.served.engine", json.dumps({"model": str(folder), "rounds": rounds} | settings)]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.served.engine",
+        json.dumps({"model": str(folder), "rounds": rounds} | settings),
+    ]
     environment = ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(own_process))}
     done = subprocess.run(command, cwd=processes.ROOT, env=environment, capture_output=True, text=True, timeout=900)
     if done.returncode:
@@ -30,11 +44,13 @@ def serve(folder, rounds=(PROMPTS,), own_process=False, **settings):
 
 
 @torch.no_grad()
-def assert_transformers_own(model, answers, prompts=PROMPTS, limit=1e-4):
+def assert_transformers_own(model, answers, prompts=PROMPTS):
     for prompt, answer in zip(prompts, answers, strict=True):
-        scores = models.logits(model, torch.tensor([prompt + answer["tokens"]]))[0, len(prompt) - 1 : -1].log_softmax(-1)
+        scores = models.logits(model, torch.tensor([prompt + answer["tokens"]]))[0, len(prompt) - 1 : -1].log_softmax(
+            -1
+        )
         assert answer["tokens"] == scores.argmax(-1).tolist()
-        assert answer["logprobs"] == pytest.approx(scores.amax(-1).tolist(), abs=limit)
+        assert answer["logprobs"] == pytest.approx(scores.amax(-1).tolist(), abs=1e-4)
 
 
 def moved(family="llama", **options):
@@ -76,7 +92,7 @@ def test_pipeline_parallelism_is_refused_at_the_start(tmp_path):
 
 
 def test_a_mixture_gets_the_fused_experts(tmp_path):
-    model = models.move_connections(hf_mhc.retrofit(families.plain("qwen3_moe", **SIZES)))
+    model = models.move_connections(hf_mhc.retrofit(families.plain("qwen3_moe", moe_intermediate_size=32, **SIZES)))
     found = serve(models.save(model, tmp_path))
     assert found["class"] == "TransformersMoEForCausalLM" and any("MoE" in name for name in found["modules"])
     assert_transformers_own(model, found["answers"])
@@ -103,3 +119,83 @@ def test_a_plain_model_imports_no_more_than_the_config(tmp_path):
     assert_transformers_own(model, found["answers"])
     assert "hf_mhc.integrations.vllm" in found["imported"]
     assert not [name for name in found["imported"] if re.match(r"peft|datasets|trl|hf_mhc\.(kernels|models)", name)]
+
+
+@torch.no_grad()
+def test_fp8_weights_leave_the_connections_in_fp32(tmp_path):
+    model = moved()
+    models.save(model, tmp_path)
+    stored = {name: value.clone() for name, value in model.state_dict().items()}
+    for name, module in model.model.layers.named_modules(prefix="model.layers"):
+        if isinstance(module, torch.nn.Linear):
+            scale = module.weight.abs().amax(1, keepdim=True) / 448
+            stored |= {f"{name}.weight": (module.weight / scale).to(torch.float8_e4m3fn), f"{name}.weight_scale": scale}
+            module.weight.copy_(stored[f"{name}.weight"].float() * scale)
+    save_file(stored, tmp_path / "model.safetensors")
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True, "dynamic": False}
+    model.config.quantization_config = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }
+    model.config.save_pretrained(tmp_path)
+    found = serve(tmp_path, dtype="bfloat16")
+    assert found["dtypes"] == ["torch.float32"]
+    # In bf16 a near tie may fall the other way, so each token is scored as it came.
+    for prompt, answer in zip(PROMPTS, found["answers"], strict=True):
+        scores = models.logits(model, torch.tensor([prompt + answer["tokens"]]))[0, len(prompt) - 1 : -1].log_softmax(
+            -1
+        )
+        assert answer["logprobs"] == pytest.approx(scores[range(len(scores)), answer["tokens"]].tolist(), abs=0.1)
+
+
+def test_a_vision_language_model_answers_about_an_image(tmp_path):
+    model = hf_mhc.MHCForImageTextToText.from_pretrained(models.SMOLVLM, dtype="float32")
+    models.move_connections(model).save_pretrained(tmp_path)
+    processor = AutoProcessor.from_pretrained(models.SMOLVLM, do_image_splitting=False)
+    processor.save_pretrained(tmp_path)
+    Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 20).convert("RGB").save(tmp_path / "image.png")
+    text = "User:<image>What is this?\nAssistant:"
+    found = serve(
+        tmp_path, [[{"prompt": text, "image": str(tmp_path / "image.png")}]], limit_mm_per_prompt={"image": 1}
+    )
+    inputs = processor(text=text, images=[Image.open(tmp_path / "image.png")], return_tensors="pt")
+    expected = model.generate(**inputs, max_new_tokens=engine.NEW_TOKENS, eos_token_id=None, do_sample=False)
+    assert found["class"] == "TransformersMultiModalForCausalLM"
+    assert found["answers"][0]["tokens"] == expected[0, -engine.NEW_TOKENS :].tolist()
+
+
+def test_the_manuals_server_streams_transformers_text(tmp_path):
+    model, tokenizer = moved(), models.tokenizer()
+    [command] = [line for line in manual.commands("docs/deploying.md") if line[:2] == ["vllm", "serve"]]
+    models.save(model, tmp_path / command[2])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (tmp_path / "settings.yaml").write_text(json.dumps(engine.SETTINGS | {"host": "127.0.0.1", "port": port}))
+    server = subprocess.Popen(
+        [Path(sys.executable).with_name("vllm"), *command[1:], "--config", "settings.yaml"],
+        cwd=tmp_path,
+        env=os.environ | engine.ENVIRONMENT | {"PYTHONPATH": str(processes.ROOT)},
+    )
+    try:
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        while server.poll() is None and not answers_on(port):
+            time.sleep(1)
+        turns = [{"role": "user", "content": "When is the ferry?"}]
+        stream = client.chat.completions.create(
+            model=command[2], messages=turns, max_tokens=12, temperature=0, stream=True
+        )
+        pieces = [chunk.choices[0].delta.content or "" for chunk in stream]
+    finally:
+        server.terminate()
+        server.wait()
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    expected = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
+    assert len(pieces) > 2
+    assert "".join(pieces) == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def answers_on(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))

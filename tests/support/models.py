@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from hf_mhc import retrofit
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 VOCABULARY = 258
 IDS = torch.randint(2, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
