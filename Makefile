@@ -3,13 +3,14 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # On Linux, this PyTorch brings Triton 3.6, whose interpreter fails with NumPy 2.4.
 OLDEST := torch==2.11.0 transformers==5.17.0 peft==0.22.0 accelerate==1.15.0 numba==0.65.0 "numpy<2.4"
+VLLM ?= vllm==0.36.0
 QUICK := tests/manifolds tests/stored tests/diagnostics tests/test_config.py tests/test_upstream.py tests/test_cli.py \
 	tests/kernels/test_reference.py tests/kernels/test_recompute.py tests/kernels/test_cpu.py::TestKernels \
 	tests/connections/test_history.py tests/models/test_modeling.py tests/models/test_loading.py \
 	tests/models/test_heads.py tests/training/test_data.py tests/training/test_recipe.py
 BIN := .venv/bin
 
-.PHONY: quickstart test-quick test test-slow test-oldest test-installs lint docs figures gpu-check
+.PHONY: quickstart test-quick test test-slow test-oldest test-vllm test-installs lint docs figures gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/hf-mhc train recipes/smollm2-135m/connections.yaml training.output_dir=out/quickstart --overwrite
@@ -33,6 +34,12 @@ test-oldest:
 	.venv-oldest/bin/pip install $(OLDEST) -e ".[dev]"
 	.venv-oldest/bin/pytest -n 2
 
+# On a GPU if there is one. Otherwise vLLM runs on the CPU, with stand-ins for its compiled operations.
+test-vllm:
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install $(VLLM) -e . hypothesis num2words pytest
+	.venv-vllm/bin/pytest tests/served/test_vllm.py tests/kernels/test_cpu.py
+
 test-installs:
 	TORCH="$(TORCH)" .ci/installs
 
@@ -50,6 +57,8 @@ figures: .venv/installed-bench
 	$(BIN)/python -m benchmarks.cpu_figures docs/figures
 	$(BIN)/python -m benchmarks.variants time docs/figures/variants-time.csv
 	$(BIN)/python -m benchmarks.data_scale docs/figures/data.csv
+	$(BIN)/python -m benchmarks.native docs/figures/native.csv
+	$(BIN)/python -m benchmarks.exported docs/figures/exported.csv
 
 # Offline, in the active environment, which needs a CUDA build of PyTorch and the extras dev and bench.
 gpu-check:

@@ -19,6 +19,8 @@ nav:
       - comparing.md
       - diagnostics.md
       - integrations.md
+      - deploying.md
+      - native.md
       - extending.md
   - Background:
       - method.md

@@ -155,3 +155,12 @@ def test_a_folder_with_a_model_is_left_alone(recipe, tmp_path, capsys):
     assert main(["compare", str(recipe())]) == 1
     assert "other than a comparison" in capsys.readouterr().err
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+
+
+def test_only_methods_that_start_exactly_share_their_loss_before_training():
+    history = "model.mhc.connection: history"
+    others = f"exact: {{{history}}}, soft: {{{history}, model.mhc.manifold: softmax}}"
+    methods = f"{{plain: {{model.mhc.enabled: false}}, {others}}}"
+    overrides = [f"compare.methods={methods}", "compare.seeds=[0]", "model.mhc.expansion_rate=null"]
+    plain, exact, soft = load_plan(processes.ROOT / "recipes/smollm2-135m/full.yaml", overrides).trials
+    assert plain.start_settings == exact.start_settings != soft.start_settings

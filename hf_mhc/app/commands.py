@@ -161,7 +161,8 @@ def export(args: argparse.Namespace) -> Result:
                 path.replace(scratch / path.name)
             tokenizer.save_pretrained(scratch)
             model.generation_config.save_pretrained(scratch)
-    return f"Saved {args.out / onnx.GRAPH}. ONNX Runtime gives PyTorch's tokens, with log-probabilities within {error:.1g}."
+    found = f"ONNX Runtime gives PyTorch's tokens, with log-probabilities within {error:.1g}."
+    return f"Saved {args.out / onnx.GRAPH}. {found}"
 
 
 def push(args: argparse.Namespace) -> Result:

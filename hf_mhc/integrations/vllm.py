@@ -32,7 +32,7 @@ def _choose_class(choose: Any, model_config: Any, args: Any, kwargs: Any) -> str
 
 def _refuse_pipelines(verify: Any, model_config: Any, args: Any, kwargs: Any) -> Any:
     if _has_mhc(model_config.hf_config):
-        [parallel] = (*args, *kwargs.values())
+        parallel = args[0] if args else kwargs["parallel_config"]
         if parallel.pipeline_parallel_size > 1:
             raise ValueError(
                 "Pipeline parallelism sends one residual stream between its stages, and an mHC model has several. "
@@ -54,7 +54,7 @@ def _refuse_lost_connections(load: Any, manager: Any, args: Any, kwargs: Any) ->
     """vLLM would apply an adapter's LoRA matrices, and pass over all else."""
     from vllm.lora.utils import get_adapter_absolute_path
 
-    [request] = (*args, *kwargs.values())
+    request = args[0] if args else kwargs["lora_request"]
     if getattr(request, "lora_path", None):
         check_adapter(Path(get_adapter_absolute_path(request.lora_path)), upstream.served_config(manager))
     return load(*args, **kwargs)

@@ -57,7 +57,8 @@ def test_a_saved_program_runs_without_the_package(strict, tmp_path):
         import sys, torch, transformers.modeling_outputs
         sys.modules["hf_mhc"] = None
         ids, expected = torch.load("case.pt")
-        torch.testing.assert_close(torch.export.load("model.pt2").module()(input_ids=ids, use_cache=False).logits, expected)
+        model = torch.export.load("model.pt2").module()
+        torch.testing.assert_close(model(input_ids=ids, use_cache=False).logits, expected)
         """,
         cwd=tmp_path,
     )

@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -100,3 +101,14 @@ def test_the_causal_class_loads_what_the_auto_class_does(model_type, tmp_path):
     assert_near(models.logits(text, ids), models.logits(whole, ids))
     text.save_pretrained(tmp_path / "text")
     assert_near(models.logits(AutoModelForCausalLM.from_pretrained(tmp_path / "text"), ids), models.logits(whole, ids))
+
+
+@pytest.mark.parametrize(("model_type", "keeps_tower"), [("qwen3_5", False), ("gemma3", True), ("llava", True)])
+def test_a_recipe_trains_on_text_and_keeps_the_processor_with_the_tower(model_type, keeps_tower, train, cli, tmp_path):
+    folder = models.save(wrappers.plain(model_type), tmp_path / "plain")
+    (folder / "processor_config.json").write_text("{}")
+    train("smollm2-135m/connections", f"model.name_or_path={folder}", "training.max_steps=2")
+    assert (tmp_path / "out/processor_config.json").is_file() == keeps_tower
+    assert any("vis" in key for key in load_file(tmp_path / "out/model.safetensors")) == keeps_tower
+    assert "cosine" in cli("inspect", tmp_path / "out", "--prompt", "A ferry.")
+    assert cli("generate", tmp_path / "out", "A ferry.", "--max-new-tokens", 2).startswith("A ferry.")

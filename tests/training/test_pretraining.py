@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mhc
+from hf_mhc.app.recipe import load_recipe
 from tests.support import models, processes, training
 
 SIZES = {
@@ -114,3 +115,52 @@ def test_a_prepared_trainer_takes_muon(tmp_path):
     trainer.optimizer, before = hf_mhc.muon(model, 1e-2), trainer.evaluate()["eval_loss"]
     hf_mhc.prepare_trainer(trainer).train()
     assert trainer.evaluate()["eval_loss"] < before - 0.1
+
+
+def test_a_model_from_a_config_starts_with_distinct_streams_and_a_retrofit_as_it_did(tmp_path):
+    def diagonal(model):
+        return model.model.layers[0].attn_hc.bias_res[0].item()
+
+    built = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config()))
+    assert diagonal(built) == built.config.mixing_init == 4
+    assert diagonal(hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(), mixing_init=3))) == 3
+    hf_mhc.retrofit(models.plain()).save_pretrained(tmp_path)
+    for model in (
+        hf_mhc.MHCForCausalLM.from_pretrained(tmp_path),
+        hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig.from_pretrained(tmp_path)),
+    ):
+        assert diagonal(model) == 2 and model.config.mixing_init is None
+
+
+def test_the_rates_for_pretraining_follow_the_bases(tmp_path):
+    model = models.moved()
+    trainer = hf_mhc.prepare_trainer(training.trainer(model, tmp_path, learning_rate=2e-3), "pretraining")
+    for groups in (
+        hf_mhc.muon(model, lr=2e-3, connection_lr="pretraining").param_groups,
+        hf_mhc.param_groups(model, connection_lr="pretraining", lr=2e-3),
+        trainer.create_optimizer().param_groups,
+    ):
+        rates, connection = {p: g.get("lr") for g in groups for p in g["params"]}, model.model.layers[0].attn_hc
+        found = [rates[each] for each in (connection.phi, connection.bias, connection.rmsnorm_alpha)]
+        assert found == pytest.approx([1e-3, 7.5e-3, 2.5e-3])
+    with pytest.raises(ValueError, match="Pass lr"):
+        hf_mhc.param_groups(model, connection_lr="pretraining")
+
+
+@pytest.mark.parametrize(("is_of_format_1", "rate", "start"), [(False, 7.5e-3, 4), (True, 3e-3, 2)])
+def test_a_run_from_scratch_resumes_with_the_defaults_that_it_began_with(is_of_format_1, rate, start, train, tmp_path):
+    settings = (
+        "connection_lr=null",
+        "model.mhc.mixing_init=null",
+        "training.learning_rate=2e-3",
+        "training.save_steps=1",
+    )
+    train("tiny-llama/from-scratch", *settings, "training.max_steps=1")
+    if is_of_format_1:
+        (tmp_path / "out/checkpoint-1/.written.json").write_text('{"found": []}')
+    for steps in (2, 3):
+        train(
+            "tiny-llama/from-scratch", *settings, f"training.max_steps={steps}", "training.resume_from_checkpoint=true"
+        )
+        saved = load_recipe(tmp_path / "out/recipe.yaml")
+        assert (saved.connection_lr["bias"], saved.model.mhc["mixing_init"]) == pytest.approx((rate, start))
