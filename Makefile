@@ -37,7 +37,7 @@ test-oldest:
 # On a GPU if there is one. Otherwise vLLM runs on the CPU, with stand-ins for its compiled operations.
 test-vllm:
 	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/pip install $(VLLM) -e . hypothesis num2words pytest
+	.venv-vllm/bin/python tests/served/install.py "$(VLLM)" "$(TORCH)"
 	.venv-vllm/bin/pytest tests/served/test_vllm.py tests/kernels/test_cpu.py
 
 test-installs:
