@@ -125,6 +125,9 @@ class MHCConfig(PreTrainedConfig):
         # Loaders look for the settings that every config has, such as the dtype, at the top.
         common = {name: base[name] for name in (*PreTrainedConfig().to_dict(), "quantization_config") if name in base}
         nested = {k: v for k, v in base.items() if k not in ("_name_or_path", "auto_map", "transformers_version")}
+        # A part's config must get no keys that its family's own file would lack.
+        if parts := self.base_config.sub_configs.keys():
+            nested |= {name: value for name, value in self.base_config.to_diff_dict().items() if name in parts}
         return common | self.option_values | {
             "model_type": MHCConfig.model_type,
             "architectures": self.architectures,

@@ -37,6 +37,9 @@ class Alias(str):
     def __reduce__(self) -> tuple[Any, ...]:
         return Alias, (str(self), self.family)
 
+    def lower(self) -> str:
+        return Alias(super().lower(), self.family.lower())
+
     def startswith(self, *args: Any) -> bool:
         return self.family.startswith(*args) or super().startswith(*args)
 

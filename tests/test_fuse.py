@@ -64,6 +64,8 @@ def test_results_gradients_and_files_are_the_eager_models(model_type, tmp_path):
 
 @each_formula
 def test_in_bf16_it_is_no_further_from_fp32(model_type, tmp_path):
+    if model_type == "deepseek_v4":
+        pytest.importorskip("transformers", "5.27")  # In 5.17, the eager model fails in bf16.
     exact = native.eager(model_type)
     exact.save_pretrained(tmp_path)
     eager = native.auto_class(model_type).from_pretrained(tmp_path, dtype=torch.bfloat16)

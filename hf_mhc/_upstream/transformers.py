@@ -130,7 +130,8 @@ def renamed_arguments(attention: nn.Module, passed: tuple[str, ...]) -> dict[str
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
     renamed: dict[str, str | None] = {}
     if not takes_any:
-        renamed = {name: None for name in (*passed, "use_cache") if name not in taken}
+        flags = ("use_cache", "output_attentions", "output_hidden_states", "return_dict")
+        renamed = {name: None for name in (*passed, *flags) if name not in taken}
     if "past_key_values" in passed and "cache_params" in taken:
         renamed["past_key_values"] = "cache_params"
     return renamed

@@ -46,7 +46,7 @@ _TABLE: dict[str, Layout] = {
     "stablelm": Layout(after_ffn="dropout", requires={"use_parallel_residual": False}),
     "vaultgemma": Layout(before_ffn="pre_feedforward_layernorm"),
     "gpt2 gpt_bigcode": Layout(**_GPT, requires={"add_cross_attention": False}),
-    "codegen gptj": replace(Layout(**_GPT), before_ffn="ln_1", parallel="summed"),
+    "codegen gptj": Irregular(describe=irregular.gptj, layers="h"),
     "gpt_neo": Returning(**_GPT),
     "lfm2 lfm2_moe": _LFM,
     "lfm3": replace(_LFM, after_attention="post_operator_norm", after_ffn="post_ffn_norm"),

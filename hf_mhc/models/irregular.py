@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from hf_mhc._upstream.transformers import cache_argument
-from hf_mhc.models.layout import RESULTS, Branch, Call, Compute, Layout, Plan, steps
+from hf_mhc.models.layout import RESULTS, Branch, Call, Compute, Layout, Plan, argument_names, steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +150,12 @@ def falcon(layer: Any) -> Plan:
 
 def _sum(first: Compute, second: Compute, layer: Any, hidden: Tensor, call: Call) -> Tensor:
     return first(layer, hidden, call) + second(layer, hidden, call)
+
+
+def gptj(layer: Any) -> Plan:
+    """Also CodeGen. In Transformers 5.17, the layer returns the attention's weights too."""
+    kind = Returning if "output_attentions" in argument_names(layer) else Layout
+    return kind(before_attention="ln_1", attention="attn", before_ffn="ln_1", parallel="summed").plan(layer)
 
 
 def opt(layer: Any) -> Plan:

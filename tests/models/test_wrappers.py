@@ -34,6 +34,8 @@ def generated(model, inputs, **settings):
 
 @pytest.mark.parametrize("model_type", SUPPORTED)
 def test_a_supported_wrapper(model_type, tmp_path):
+    if model_type in ("fuyu", "llama4", "paligemma", "video_llava"):
+        pytest.importorskip("transformers", "5.27")  # Earlier, their images and prefixes come in other forms.
     plain = wrappers.plain(model_type)
     plain.save_pretrained(tmp_path / "plain")
     inputs, model = wrappers.inputs(plain), MHCForImageTextToText.from_pretrained(tmp_path / "plain")

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 FOR_A_GPU = re.compile(
-    r"torch|nv|cuda|flashinfer|tilelang|quack|tokenspeed|humming|apache-tvm|fastsafetensors|pynv", re.I
+    r"torch|nv|cuda|flashinfer|tilelang|quack|tokenspeed|humming|apache-tvm|fastsafe|instant|pynv", re.I
 )
 
 

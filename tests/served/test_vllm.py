@@ -193,7 +193,8 @@ def test_the_manuals_server_streams_transformers_text(tmp_path):
     prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     expected = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
     assert len(pieces) > 2
-    assert "".join(pieces) == tokenizer.decode(expected, skip_special_tokens=True)
+    # vLLM holds back a last character that is incomplete.
+    assert "".join(pieces) == tokenizer.decode(expected, skip_special_tokens=True).rstrip("\N{REPLACEMENT CHARACTER}")
 
 
 def answers_on(port):
