@@ -100,3 +100,10 @@ def test_fsdp2_with_its_own_checkpointing_in_bf16_learns_what_it_does_without(mo
     config = (processes.ROOT / "recipes/launch/fsdp2.yaml").read_text() + "  fsdp_activation_checkpointing: true\n"
     (tmp_path / "checkpointed.yaml").write_text(config)
     models.assert_same(weights(on_two_processes(tmp_path / "checkpointed", command, tmp_path / "with")), expected)
+
+
+def test_two_processes_share_a_stream_and_resume_it_to_the_bit(plain_folder, tmp_path):
+    command = [*recipe(tmp_path, plain_folder, "full"), "data.streaming=true", "data.shuffle_buffer=4"]
+    whole = on_two_processes("ddp", command, tmp_path / "whole")
+    resume = f"training.resume_from_checkpoint={whole / 'checkpoint-2'}"
+    models.assert_same(weights(on_two_processes("ddp", [*command, resume], tmp_path / "resumed")), weights(whole))
