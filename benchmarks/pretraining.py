@@ -31,4 +31,3 @@ if __name__ == "__main__":
     table = compare(plan).drop(columns=["seconds", "peak_mib"])
     table.to_csv(args.out / "pretraining.csv", index=False, float_format="%.4f")
     figures(plan.folder).to_csv(args.out / "pretraining-runs.csv", float_format="%.4f")
-    shutil.copyfile(plan.folder / "plot.png", args.out / "pretraining.png")

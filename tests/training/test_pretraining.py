@@ -124,6 +124,8 @@ def test_a_model_from_a_config_starts_with_distinct_streams_and_a_retrofit_as_it
     built = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config()))
     assert diagonal(built) == built.config.mixing_init == 4
     assert diagonal(hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(), mixing_init=3))) == 3
+    built.save_pretrained(tmp_path)
+    assert diagonal(hf_mhc.MHCForCausalLM.from_pretrained(tmp_path, config=hf_mhc.MHCConfig(models.config()))) == 4
     hf_mhc.retrofit(models.plain()).save_pretrained(tmp_path)
     for model in (
         hf_mhc.MHCForCausalLM.from_pretrained(tmp_path),
