@@ -11,7 +11,7 @@ from hf_mhc.kernels.types import Formula, Origin, Route, Source, Weights
 from hf_mhc.manifolds.base import Manifold
 
 # An engine pays for each turn of a loop, and a graph for each round that is written out.
-_ROUNDS_A_TURN = 3
+_ROUNDS_A_TURN = 2
 
 
 def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Route]:
@@ -52,27 +52,30 @@ def _logits(x: Tensor, weights: Weights, formula: Formula) -> Tensor:
 def _h_res(logits: Tensor, n: int, formula: Formula, manifold: Manifold) -> Tensor:
     if not formula.iters:
         return manifold.forward(logits, n).mT
-    matrix, eps = logits.unflatten(-1, (n, n)), formula.sinkhorn_eps
+    matrix, eps, count = logits.contiguous().unflatten(-1, (n, n)), formula.sinkhorn_eps, formula.iters
 
     def normalised(values: Tensor, axis: int) -> Tensor:
-        return values / _plus(values.sum(axis, keepdim=True), eps)
+        # Without an epsilon the rounds can stay in the log domain, where each is one operation.
+        return values / (values.sum(axis, keepdim=True) + eps) if eps else values.log_softmax(axis)
 
-    def rounds(values: Tensor, count: int) -> Tensor:
-        for axis in (-1, -2) * count:
+    def rounds(values: Tensor, number: int) -> Tensor:
+        for axis in (-1, -2) * number:
             values = normalised(values, axis)
         return values
 
-    matrix = normalised(matrix.softmax(-1) + eps, -2) if eps else matrix.log_softmax(-1).softmax(-2)
-    turns, rest = divmod(formula.iters - 1, _ROUNDS_A_TURN)
+    if eps:
+        matrix, count = normalised(matrix.softmax(-1) + eps, -2), count - 1
+    turns, rest = divmod(count, _ROUNDS_A_TURN)
     # In a strict export, a loop makes the compiler lose state that the `kernels` package keeps around each attention.
     if torch.compiler.is_dynamo_compiling():
-        turns, rest = 0, formula.iters - 1
+        turns, rest = 0, count
     if turns:
         start = torch.zeros((), dtype=torch.int64, device="cpu")
         _, matrix = while_loop(
             lambda turn, _: turn < turns, lambda turn, m: (turn + 1, rounds(m, _ROUNDS_A_TURN)), (start, matrix)
         )
-    return rounds(matrix, rest).mT
+    matrix = rounds(matrix, rest)
+    return (matrix if eps else matrix.exp()).mT
 
 
 def _plus(values: Tensor, constant: float) -> Tensor:

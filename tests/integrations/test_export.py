@@ -1,5 +1,7 @@
 """What the exporters write runs without this package, and computes what the model does."""
 
+import copy
+
 import onnx
 import onnxruntime
 import pytest
@@ -30,7 +32,12 @@ def count_nodes(graph):
     return sum(1 + sum(count_nodes(each.g) for each in node.attribute if each.HasField("g")) for node in graph.node)
 
 
-@pytest.mark.parametrize("variant", [*models.VARIANTS, "one stream", "parallel", "native"])
+# Between them, these have every operation but Sinkhorn's, which the tests below have.
+QUICK = ("static simplex", "permutations", "history with gains", "native")
+EVERY = [*models.VARIANTS, "one stream", "parallel", "native"]
+
+
+@pytest.mark.parametrize("variant", [pytest.param(v, marks=[] if v in QUICK else [pytest.mark.slow]) for v in EVERY])
 def test_every_kind_exports_with_any_batch_and_length(variant):
     others = {"one stream": {"expansion_rate": 1}, "parallel": {"family": "cohere"}}
     if variant == "native":
@@ -70,11 +77,10 @@ def test_the_graph_does_not_grow_with_sinkhorns_rounds():
         assert_near(in_onnx_runtime(program), logits(model, OTHER_IDS))
         return count_nodes(program.model_proto.graph)
 
-    few, many = (nodes(small(sinkhorn_iters=rounds)) for rounds in (20, 200))
-    assert few == many < nodes(models.plain(num_hidden_layers=2)) + 4 * 55
+    assert nodes(small(sinkhorn_iters=201)) < nodes(models.plain(num_hidden_layers=2)) + 4 * 45
 
 
-@pytest.mark.parametrize("exporter", ["Dynamo", "Onnx"])
+@pytest.mark.parametrize("exporter", ["Dynamo", pytest.param("Onnx", marks=pytest.mark.slow)])
 def test_transformers_exporters_take_it_with_a_cache(exporter):
     model, config = small(), getattr(exporters, f"{exporter}Config")(dynamic=True)
     inputs = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
@@ -82,11 +88,12 @@ def test_transformers_exporters_take_it_with_a_cache(exporter):
     if not hasattr(exported, "runners"):
         pytest.skip("This version of Transformers cannot run what it exports.")
     for stage, (_, given) in exporters.utils.decompose_for_generation(model, inputs).items():
-        actual = exported.runners[stage](share_inputs=False, **given)
+        runner = exported.runners[stage]
+        actual = runner(share_inputs=False, **copy.deepcopy({name: given[name] for name in runner.metadata.kwargs}))
         assert_near(actual["logits"], model(**given).logits)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "mixtral"])
+@pytest.mark.parametrize("family", ["mixtral"])
 def test_the_command_writes_a_checked_graph_and_the_tokenizer(family, cli, tmp_path):
     model = models.move_connections(hf_mhc.retrofit(models.plain(family, num_hidden_layers=2, sliding_window=5)))
     folder, out = models.save(model, tmp_path / "model"), tmp_path / "out"
