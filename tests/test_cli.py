@@ -53,13 +53,13 @@ def test_retrofit_then_generate(cli, plain_folder, tmp_path):
 
 def test_errors_leave_earlier_output_as_it_was(train, cli, plain_folder, moved_folder, tmp_path):
     out = shutil.copytree(moved_folder, tmp_path / "out")
-    mamba = models.save(models.plain("mamba"), tmp_path / "mamba")
+    doge = models.save(models.plain("doge"), tmp_path / "doge")
     before, recipe = contents(out), "smollm2-135m/connections"
     assert "--overwrite" in cli("retrofit", plain_folder, out, status=1)
     assert "--overwrite" in train(recipe, status=1)
     assert "from 1 to" in cli("retrofit", plain_folder, out, "--overwrite", "--expansion-rate", 0, status=1)
     assert "already has mHC" in cli("retrofit", moved_folder, out, "--overwrite", status=1)
-    assert "'mamba'" in cli("retrofit", mamba, out, "--overwrite", status=1)
+    assert "'doge'" in cli("retrofit", doge, out, "--overwrite", status=1)
     assert "no file" in train(recipe, "--overwrite", "data.train=absent.txt", status=1)
     contradiction = [f"model.name_or_path={moved_folder}", "model.mhc.expansion_rate=2"]
     assert "saved with expansion_rate=4" in train(recipe, "--overwrite", *contradiction, status=1)

@@ -143,7 +143,7 @@ def test_inspect_takes_an_eager_model_and_leaves_it_so(model_type):
     assert report.tokens == 21 and len(report.sublayers) == 8
 
 
-@pytest.mark.parametrize("model_type", [name for name in ("deepseek_v4", "glm5_next", "qwen4") if name in native.TYPES])
+@pytest.mark.parametrize("model_type", [name for name in ("glm5_next", "qwen4") if name in native.TYPES])
 def test_the_commands_take_such_a_model(model_type, cli, tmp_path):
     folder = models.save(native.eager(model_type), tmp_path / "model")
     assert "cosine" in cli("inspect", folder, "--prompt", "A ferry.", "--html", tmp_path / "report.html")

@@ -53,7 +53,7 @@ def test_every_imported_library_is_declared():
             names = [node.module] if isinstance(node, ast.ImportFrom) else []
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             imported |= {name.partition(".")[0] for name in names}
-    # PyTorch brings its own Triton.
-    outside = imported - sys.stdlib_module_names - {"hf_mhc", "triton"}
+    # PyTorch brings its own Triton, and only vLLM runs its plugin.
+    outside = imported - sys.stdlib_module_names - {"hf_mhc", "triton", "vllm"}
     providers = importlib.metadata.packages_distributions()
     assert {name for name in outside if not declared & set(map(normalised, providers.get(name, [name])))} == set()

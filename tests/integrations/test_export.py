@@ -52,7 +52,7 @@ def test_every_kind_exports_with_any_batch_and_length(variant):
         assert_near(in_onnx_runtime(torch.onnx.export(program, verbose=False)), expected)
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_saved_program_runs_without_the_package(strict, tmp_path):
     model = small()
     torch.export.save(

@@ -58,10 +58,10 @@ def test_a_second_retrofit_is_refused():
 
 
 def test_an_unsupported_family_is_refused_by_name():
-    with pytest.raises(ValueError, match="'mamba'"):
-        retrofit(models.plain("mamba"))
-    with pytest.raises(ValueError, match="'mamba'"):
-        MHCForCausalLM(MHCConfig(models.config("mamba")))
+    with pytest.raises(ValueError, match="'doge'"):
+        retrofit(models.plain("doge"))
+    with pytest.raises(ValueError, match="'doge'"):
+        MHCForCausalLM(MHCConfig(models.config("doge")))
 
 
 @pytest.mark.parametrize("n", [1, 8])

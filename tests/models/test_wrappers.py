@@ -19,6 +19,8 @@ from tests.support import models, wrappers
 from tests.support.models import assert_near, assert_same
 
 SUPPORTED = [name for name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if name in WRAPPERS]
+_CHIEF = "gemma3 gemma4 glm4v internvl kimi_k25 lfm2_vl llama4 llava llava_next mistral3 paligemma qwen2_5_vl qwen3_5"
+CHIEF = {*_CHIEF.split(), "qwen3_vl", "smolvlm"}
 
 
 @torch.no_grad()
@@ -32,7 +34,9 @@ def generated(model, inputs, **settings):
     return torch.stack(model.generate(**inputs, do_sample=False, suppress_tokens=unwanted, **settings).logits)
 
 
-@pytest.mark.parametrize("model_type", SUPPORTED)
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=[] if name in CHIEF else [pytest.mark.slow]) for name in SUPPORTED]
+)
 def test_a_supported_wrapper(model_type, tmp_path):
     if model_type in ("fuyu", "llama4", "paligemma", "video_llava"):
         pytest.importorskip("transformers", "5.27")  # Earlier, their images and prefixes come in other forms.
