@@ -7,7 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import kernels, processes
+from hf_mhc.kernels.cpu import decoding
+from tests.support import kernels, models, processes
 from tests.support.kernel_checks import KernelChecks
 from tests.support.models import assert_near, assert_same
 
@@ -108,3 +109,16 @@ def test_a_changed_helper_and_a_damaged_cache_are_compiled_again(tmp_path):
     helper = package / "kernels/cpu/tiles.py"
     helper.write_text(helper.read_text().replace("1, i), update, values)", "1, i), update + update, values)"))
     processes.python(WRITE.replace("== [2]", "== [3]"), **settings)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("variant", ["sinkhorn", "identity"])
+def test_the_short_way_for_a_few_tokens_gives_the_same_bits(variant, dtype, monkeypatch):
+    model, ids, taken = models.moved(**models.VARIANTS[variant]).to(dtype), models.IDS[:, :3], []
+    addresses = decoding._addresses
+    monkeypatch.setattr(decoding, "_addresses", lambda *given: taken.append(addresses(*given)) or taken[-1])
+    short = models.logits(model, ids)
+    # Three calls a layer, but for the first, whose streams are an expanded view.
+    assert sum(each is not None for each in taken) == 6
+    monkeypatch.setattr(decoding, "_addresses", lambda *_: None)
+    models.assert_same(short, models.logits(model, ids))

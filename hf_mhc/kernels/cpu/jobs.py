@@ -76,7 +76,7 @@ def run(
     kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None
 ) -> None:
     """The tensors are the fields of the sections from `source` on."""
-    function, pack = _prepared(kernel, len(tensors))
+    function, pack = prepared(kernel, len(tensors))
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     # Threads count in the job, so each call packs its own.
     job = pack(0, 0, 0 if out is None else out.data_ptr(), *sizes, *formula, *addresses)
@@ -91,7 +91,7 @@ def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps:
 
 
 @functools.cache
-def _prepared(kernel: Kernel, tensors: int) -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
+def prepared(kernel: Kernel, tensors: int) -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
     used = len(_COUNTERS) + len(Sizes._fields) + len(Formula._fields) + tensors
     layout = struct.Struct(f"{_CODES[:used]}{_JOB.itemsize - 8 * used}x")
     return compile_kernel(kernel, numba.from_dtype(_JOB)), layout.pack
