@@ -32,8 +32,6 @@ _TABLE: dict[str, Layout] = {
     hunyuan_v1_dense hunyuan_v1_moe hy_v3 internlm3 iquestcoder jais2 kimi_linear laguna llama mellum mimo_v2_flash
     minicpm5_moe minimax_m2 minimax_m3_vl_text ministral ministral3 mistral mixtral nanochat nemotron olmo olmoe
     param2moe phimoe qwen2 qwen2_moe qwen3 qwen3_moe sarvam_mla sarvam_moe seed_oss smollm3 solar_open starcoder2 youtu
-    """: Layout(),
-    """
     cosmos3_edge_text glm4v_moe_text mistral4 paddleocr_vl_text qwen2_5_vl_text qwen2_vl_text
     qwen3_vl_moe_text qwen3_vl_text step3p5
     """: Layout(),

@@ -170,13 +170,12 @@ def test_the_manuals_server_streams_transformers_text(tmp_path):
     model, tokenizer = moved(), models.tokenizer()
     [command] = [line for line in manual.commands("docs/deploying.md") if line[:2] == ["vllm", "serve"]]
     models.save(model, tmp_path / command[2])
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = processes.free_port()
     (tmp_path / "settings.yaml").write_text(json.dumps(engine.SETTINGS | {"host": "127.0.0.1", "port": port}))
     server = subprocess.Popen(
         [Path(sys.executable).with_name("vllm"), *command[1:], "--config", "settings.yaml"],
         cwd=tmp_path,
-        env=os.environ | engine.ENVIRONMENT | {"PYTHONPATH": str(processes.ROOT)},
+        env=processes.environment(**engine.ENVIRONMENT),
     )
     try:
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")

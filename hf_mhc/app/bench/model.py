@@ -93,7 +93,9 @@ def _models(settings: Settings) -> dict[str, PreTrainedModel]:
     if Path(settings.model).is_file():
         config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
         with settings.device:
-            plain = pretrained.auto_class(settings.model).from_config(config, dtype=settings.dtype)
+            plain = pretrained.auto_class(settings.model).from_config(
+                config, dtype=settings.dtype, trust_remote_code=False
+            )
     else:
         plain = pretrained.load_plain(settings.model, dtype=settings.dtype).to(settings.device)
     lora, variants = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"), {}

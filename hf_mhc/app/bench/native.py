@@ -56,7 +56,7 @@ def _hollow_layer(settings: Settings) -> tuple[nn.Module, tuple[int, ...]]:
     """And the shape of one token's state."""
     config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
     with torch.device("meta"):
-        model = pretrained.auto_class(settings.model).from_config(config, dtype=settings.dtype)
+        model = pretrained.auto_class(settings.model).from_config(config, dtype=settings.dtype, trust_remote_code=False)
     text, layer = config.get_text_config(), model.get_decoder().layers[-1]
     results = 3 if "prev_topk_indices" in argument_names(layer) else 2
     for name, child in list(layer.named_children()):

@@ -1,5 +1,6 @@
 """What the benchmarks share: their settings, and how mHC is set up for them."""
 
+import functools
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,7 +32,7 @@ class Settings:
     # The mHC contenders of a whole-model benchmark, each with options of its own.
     variants: dict[str, dict[str, Any]] = field(default_factory=lambda: {"mHC": {}})
 
-    @property
+    @functools.cached_property
     def is_native(self) -> bool:
         """Whether the model has hyper-connections of its own. The contenders are then the eager and the fused one."""
         return native.is_native(pretrained.model_type(self.model))
