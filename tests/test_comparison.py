@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -5,12 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import pandas
 import pytest
 
-from hf_mhc.app.comparison import results
+from hf_mhc.app.comparison import lengths, measure, progress, results, trials, tuning
 from hf_mhc.app.comparison.plan import key_of, load_plan
+from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.cli import main
 from tests.support import processes
 
@@ -32,6 +35,168 @@ def recipe(plain_folder, tmp_path):
         return tmp_path / "recipe.yaml"
 
     return write
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """A new process would take longer to start than these runs take. The clock ticks once at each look."""
+    monkeypatch.setattr(trials, "_in_new_process", lambda task: task())
+    monkeypatch.setattr(progress, "perf_counter", itertools.count().__next__)
+
+
+def from_scratch(tokenizer, **fields):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return {"config": {"model_type": "llama"} | sizes | fields, "tokenizer": str(tokenizer)}
+
+
+def stored(folder):
+    return [json.loads(path.read_bytes()) for path in folder.glob("finished-runs/*.json")]
+
+
+def test_rates_are_tuned_on_other_data_and_the_baseline_gets_equal_time(
+    recipe, in_this_process, cli, plain_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("hf_mhc.app.comparison.tuning.MOST_RATES", 4)
+    (tmp_path / "validation.txt").write_text("Wind from the north, and rain by noon.")
+    deep = "=$\\deep$"
+    methods = {"plain": None, deep: {"model.config.num_hidden_layers": 2, "training.warmup_steps": 2}}
+    compare = {"methods": methods, "seeds": [1, 2], "validation": str(tmp_path / "validation.txt"), "equal_time": True}
+    path, out = recipe(compare, model=from_scratch(plain_folder), tune="full"), tmp_path / "out"
+    printed = cli("compare", path, f"data.eval={DATA / 'harbour-log-test.txt'}", "training.learning_rate=1e-3")
+
+    tuned, table, points = (pandas.read_csv(out / f"{name}.csv") for name in ("tuning", "table", "held-out"))
+    assert tuned.learning_rate.tolist() == [5e-4, 1e-3, 2e-3, 4e-3] * 2 and table.learning_rate.tolist() == [4e-3] * 2
+    assert tuned.method.unique().tolist() == points.method.unique().tolist() == ["plain", f"'{deep}"]
+    settings = pandas.json_normalize([run["settings"] for run in stored(out)])
+    is_reported = settings["training.seed"].isin([1, 2])
+    assert (~is_reported).sum() == 8 and set(settings["training.learning_rate"][is_reported]) == {4e-3}
+    assert settings["data.eval"].astype(str).groupby(is_reported).unique().explode().nunique() == 2
+
+    # The warm-up leaves the deeper model behind, where a shorter run of the plain one ends.
+    ends = points.query("method == 'plain' and step == steps").groupby("steps").mean(numeric_only=True)
+    assert ends.tokens.tolist() == [64 * steps for steps in ends.index] and ends.seconds.tolist() == list(ends.index)
+    row = table.iloc[1]
+    assert row.trained_parameters > table.trained_parameters[0] and row.time_difference == pytest.approx(
+        row.eval_difference
+    )
+    above, below = ends[ends.eval_loss > row.eval_loss], ends[ends.eval_loss < row.eval_loss]
+    assert above.tokens.max() < row.baseline_tokens < below.tokens.min()
+    assert points.query("method == 'plain' and seed == 1 and steps == 6").step.tolist() == [2, 3, 4, 5, 6]
+    assert (out / "held-out.png").read_bytes().startswith(b"\x89PNG")
+    assert printed.endswith((out / "verdict.txt").read_text()) and "still at the edge" in printed
+    assert printed.splitlines()[-1].startswith(f"Against plain, {deep} is not")
+
+
+def test_without_other_data_the_held_out_rows_are_halved(recipe, in_this_process, tmp_path):
+    [trial, *_] = load_plan(recipe({"tune_rates": True})).trials
+    rows = {
+        half: set(measure._prepare(replace(trial, half=half), tmp_path)[1]["eval_loss"].order)
+        for half in ("reported", "validation", None)
+    }
+    assert (
+        trial.half == "reported"
+        and rows["reported"]
+        and rows["reported"] == rows[None] - rows["validation"] != rows[None]
+    )
+    screening = tuning._screening(trial, 1.0, 9, None)
+    assert screening.half == "validation" and key_of(replace(trial, half=None).settings) != key_of(trial.settings)
+
+
+def test_the_connections_rates_follow_a_tuned_rate_unless_they_are_given(recipe, plain_folder):
+    model = from_scratch(plain_folder) | {"use_mhc": True}
+    trial = load_plan(recipe(model=model, tune="full", connection_lr={"bias": 0.5})).trials[1]
+    rates = tuning._screening(trial, 2 * trial.rate, 9, None).recipe.connection_lr
+    assert (rates["phi"], rates["bias"]) == (2 * trial.recipe.connection_lr["phi"], 0.5)
+
+
+def test_a_longer_run_stretches_its_whole_schedule(recipe):
+    keys = [
+        "max_steps=null",
+        "max_tokens=640",
+        "warmup_steps=2",
+        "lr_scheduler_kwargs={num_decay_steps: 4, min_lr_ratio: 0.1}",
+    ]
+    trial = load_plan(recipe(temperature_schedule={"steps": 6}), [f"training.{key}" for key in keys]).trials[1]
+    longer = lengths.stretched(trial, 10, 15).recipe
+    expected = {"max_steps": 15, "warmup_steps": 3, "lr_scheduler_kwargs": {"num_decay_steps": 6, "min_lr_ratio": 0.1}}
+    assert expected.items() <= longer.training.items() and "max_tokens" not in longer.training
+    assert longer.temperature_schedule.steps == 9 and trial.recipe.temperature_schedule.steps == 6
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_an_interrupted_run_ends_with_the_same_figures(
+    streaming, recipe, in_this_process, plain_folder, tmp_path, monkeypatch
+):
+    model = from_scratch(plain_folder, attention_dropout=0.2) | {"use_mhc": True}
+    keys = ["training.max_steps=24", f"data.streaming={streaming}", "training.save_steps=9"]
+    trial = load_plan(recipe(model=model, tune="full"), keys).trials[1]
+    whole, steps, step = trials.trained(replace(trial, folder=tmp_path / "whole")), [], RecipeTrainer.training_step
+
+    def interrupted_once(trainer, *arguments):
+        steps.append(trainer.state.global_step)
+        if len(steps) == 21:
+            raise KeyboardInterrupt
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(RecipeTrainer, "training_step", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        trials.trained(trial, follows_loss=True)
+    assert [path.name for path in trial.folder.glob("unfinished-runs/*/checkpoint-*")] == ["checkpoint-18"]
+    resumed = trials.trained(trial, follows_loss=True)
+    assert steps == [*range(21), *range(18, 24)] and not (trial.folder / "unfinished-runs").exists()
+    assert [(point["step"], point["seconds"]) for point in resumed["held_out"]] == [(n, n) for n in (5, 10, 15, 20)]
+    assert all(resumed[name] == whole[name] for name in ("eval_loss", "curve", "tokens", "seconds"))
+    # Of the 48 rows, some are held out.
+    assert (whole["seconds"], whole["repeats"], whole["steps_a_pass"]) == (24, True, None if streaming else 22)
+
+
+@pytest.mark.slow
+def test_a_killed_command_takes_its_run_along_and_resumes_it(recipe, cli, tmp_path):
+    path, out = recipe({"seeds": [0]}), tmp_path / "out"
+    keys = ["training.max_steps=300", "training.save_steps=30"]
+    command = [sys.executable, "-m", "hf_mhc", "compare", path, *keys]
+    with subprocess.Popen(command, env=processes.environment(), stdout=subprocess.PIPE) as first:
+        while not list(out.glob("unfinished-runs/*/checkpoint-60/trainer_state.json")):
+            assert first.poll() is None
+            time.sleep(0.02)
+        first.kill()
+        first.communicate()  # It returns once no process holds the pipe.
+    assert not stored(out) and not list(out.glob("unfinished-runs/*/checkpoint-270"))
+    again = processes.run(*command, "--json")
+    assert again.stderr.count("'epoch': '0.1364'") == 1  # The first log, which only the second method writes.
+    whole = cli("compare", path, *keys, f"training.output_dir={tmp_path / 'whole'}", "--json")
+    assert [row["eval_loss"] for row in json.loads(again.stdout)] == [row["eval_loss"] for row in json.loads(whole)]
+
+
+def test_runs_that_were_stored_without_their_tokens_are_kept(recipe, in_this_process, cli, tmp_path):
+    path, out = recipe({"methods": {"a": None, "b": {"lora.r": 2}}, "seeds": [0]}), tmp_path / "out"
+    figures = {"eval_loss": 1.5, "trained_parameters": 7, "seconds": 2.5, "peak_mib": 9.0, "curve": []}
+    (out / "finished-runs").mkdir(parents=True)
+    for trial in load_plan(path).trials:
+        (out / f"finished-runs/{key_of(trial.settings)}.json").write_text(json.dumps({"figures": figures}))
+    assert [(row["eval_loss"], row["seconds"]) for row in json.loads(cli("compare", path, "--json"))] == [
+        (1.5, 2.5)
+    ] * 2
+    assert trials.trained(trial, needs_costs=True)["tokens"] == 6 * 64 and trials.trained(trial)["eval_loss"] == 1.5
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["compare.validation=nowhere.txt"], "no file or folder 'nowhere.txt'"),
+        (["compare.validation=recipes/data/harbour-log-train.txt"], "shares data with data.train"),
+        (["compare.validation=recipes/data/harbour-log-test.txt", "data.eval=recipes/data"], "with data.eval"),
+        (["compare.validation={source: a/b, split: test}", "data.eval=a/b"], "with data.eval"),
+        (["compare.validation={source: a/b, spilt: test}"], "Did you mean 'split'"),
+        (["compare.tune_rates=true", "training.learning_rate=0"], "first guess"),
+        (["compare.tune_rates=true", "data.max_eval_rows=1"], "A single row is held out"),
+        (["compare.methods={a: null, b: {model.name_or_path: ./nowhere}}"], "nowhere"),
+    ],
+)
+def test_mistakes_in_a_search_or_a_later_method_are_named_before_training(
+    keys, message, recipe, in_this_process, cli, tmp_path
+):
+    assert message in cli("compare", recipe(), *keys, status=1).splitlines()[-1] and not stored(tmp_path / "out")
 
 
 def test_a_killed_comparison_resumes_and_pairs_its_runs(recipe, tmp_path, capsys):
@@ -81,7 +246,7 @@ def test_a_name_stays_text_in_a_spreadsheet(recipe, cli, tmp_path, monkeypatch):
         "trained_parameters": 1,
         "curve": [{"step": 1, "loss": 1}],
     }
-    monkeypatch.setattr("hf_mhc.app.comparison.trials._once", lambda *_: figures)
+    monkeypatch.setattr("hf_mhc.app.comparison.trials._in_new_process", lambda _: figures)
     cli("compare", recipe({"methods": dict.fromkeys(["a-b", "=1+1", "@x", " -2"]), "seeds": [0]}))
     for name in ("table", "runs", "curves"):
         assert pandas.read_csv(tmp_path / f"out/{name}.csv").method.tolist() == ["a-b", "'=1+1", "'@x", "' -2"]

@@ -70,9 +70,11 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "Show a recipe's data as the model gets it, and the size of its run. No weights are loaded."
     add = command(commands.preview, summary, "recipe", "overrides", "--json")
     add("--rows", type=_positive, default=3, help="how many to show; default: 3")
-    command(
-        commands.compare, "Train a recipe with and without mHC, over several seeds.", "recipe", "overrides", "--json"
+    summary = (
+        "Train a recipe with and without mHC, over several seeds, and give a verdict. "
+        "For a fair one, add compare.tune_rates=true compare.equal_time=true."
     )
+    command(commands.compare, summary, "recipe", "overrides", "--json")
 
     add = command(commands.evaluate, "Measure the loss per token on some text.", "model", "--dtype", "--json")
     add("--data", required=True, action="append", help=f"{_SOURCE}; it may be given again")

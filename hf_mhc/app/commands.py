@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib.util
 import shutil
+import sys
 import tempfile
 from importlib import resources
 from pathlib import Path
@@ -64,12 +65,14 @@ def compare(args: argparse.Namespace) -> Result:
     from hf_mhc.app.comparison.plan import load_plan
 
     plan = load_plan(args.recipe, args.overrides)
-    from hf_mhc.app.comparison import job
+    from hf_mhc.app.comparison import job, report
 
     table = job.compare(plan)
+    ending = (plan.folder / job.VERDICT).read_text(encoding="utf-8").rstrip()
     if args.json:
+        print(ending, file=sys.stderr)
         return str(table.to_json(orient="records"))
-    return str(table.to_string(index=False, float_format="{:.4f}".format))
+    return f"{report.as_text(table)}\n\n{ending}"
 
 
 def evaluate(args: argparse.Namespace) -> Result:

@@ -4,9 +4,9 @@ import functools
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -44,6 +44,9 @@ class CompareSection(Section):
     baseline: str | None = None
     seeds: list[Annotated[int, pydantic.Field(ge=0, lt=2**32)]] = pydantic.Field([0, 1, 2], min_length=1)
     second_text: SecondText | None = None
+    tune_rates: bool | None = None
+    validation: str | dict[str, Any] | None = None
+    equal_time: bool = False
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -54,11 +57,31 @@ class CompareSection(Section):
 
 @dataclass(frozen=True)
 class Trial:
+    """One run. `given` has no defaults filled in, so that the rates that follow another still do."""
+
     method: str
     seed: int
-    recipe: Recipe
+    given: Recipe
     second_text: SecondText | None
     folder: Path
+    half: Literal["validation", "reported"] | None = None  # Of the held-out rows, where they must serve as both.
+    tokenizer_of: "Trial | None" = None
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        from hf_mhc.app.training.defaults import with_defaults
+
+        recipe = with_defaults(self.given)
+        recipe.training |= {"seed": self.seed, "data_seed": self.seed, "save_strategy": "no"}
+        return recipe
+
+    @property
+    def rate(self) -> float:
+        return float(self.recipe.training["learning_rate"])
+
+    def changed(self, changes: dict[str, Any], **fields: Any) -> "Trial":
+        """With these dotted keys set in its recipe."""
+        return replace(self, given=_with(self.given, changes, f"method {self.method!r}"), **fields)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -68,11 +91,13 @@ class Trial:
         values = self.recipe.settings()
         if second := self.second_text:
             values["second_text"] = second.model_dump() | {"source": files.identity(second.as_source())}
-        return values
+        return values | ({"half": self.half} if self.half else {})
 
     @property
     def tokenizer(self) -> Path:
         """Where the comparison keeps a tokenizer that is trained on its data."""
+        if self.tokenizer_of:
+            return self.tokenizer_of.tokenizer
         settings = {"data": self.settings["data"], "size": (self.recipe.model.config or {}).get("vocab_size")}
         return self.folder / "finished-runs" / f"tokenizer-{key_of(settings)}"
 
@@ -85,6 +110,7 @@ class Trial:
         model, chosen = self.recipe.model, registry.typed(self.recipe.model.mhc_options)
         is_exact = not model.mhc_enabled or registry.CONNECTIONS[chosen.connection].starts_exactly(chosen)
         values["model"] = model.model_dump(exclude={"mhc"} if is_exact else None)
+        values |= {"half": self.half} if self.half else {}
         return values | ({} if self.recipe.model.config is None else {"seed": self.seed})
 
 
@@ -97,6 +123,18 @@ class Plan:
     folder: Path
     baseline: str
     trials: list[Trial]
+    tune_rates: bool = False
+    validation: Source | None = None
+    equal_time: bool = False
+
+    @property
+    def is_thorough(self) -> bool:
+        return self.tune_rates or self.equal_time
+
+    @property
+    def first_trials(self) -> list[Trial]:
+        """One of each method."""
+        return [trial for trial in self.trials if trial.seed == self.trials[0].seed]
 
 
 def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan:
@@ -112,13 +150,26 @@ def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan:
         raise ValueError(f"compare.baseline is {baseline!r}, which is no method. Choose from {', '.join(methods)}.")
     changed = {name: _changed(shared, changes or {}, f"{path}: method {name!r}") for name, changes in methods.items()}
     folder = Path(shared.training["output_dir"])
+    tune_rates = section.validation is not None if section.tune_rates is None else section.tune_rates
+    validation = _validation(section.validation, shared, f"{path}: compare.validation")
+    is_halved = tune_rates and validation is None and not shared.data.eval
     # Seed by seed, so that a drift in the machine's speed falls on every method.
     trials = [
-        Trial(name, seed, _seeded(recipe, seed), section.second_text, folder)
+        Trial(name, seed, recipe, section.second_text, folder, "reported" if is_halved else None)
         for seed in section.seeds
         for name, recipe in changed.items()
     ]
-    return Plan(folder, baseline, trials)
+    return Plan(folder, baseline, trials, tune_rates, validation, section.equal_time)
+
+
+def _validation(given: str | dict[str, Any] | None, recipe: Recipe, where: str) -> Source | None:
+    if given is None:
+        return None
+    shared = recipe.data.model_dump(include={"subset", "template", "documents"}) | {"split": "validation"}
+    source = recipes.validate(Source, shared | ({"source": given} if isinstance(given, str) else given), where)
+    if source.weight:
+        raise ValueError(f"{where} is read whole, so it takes no weight. Remove it.")
+    return source
 
 
 def _with_and_without_mhc(recipe: Recipe) -> dict[str, dict[str, Any] | None]:
@@ -131,11 +182,15 @@ def _with_and_without_mhc(recipe: Recipe) -> dict[str, dict[str, Any] | None]:
     return {"plain": plain, "mHC": None}
 
 
-def _changed(shared: Recipe, changes: dict[str, Any], where: str) -> Recipe:
-    values = shared.model_dump()
+def _with(recipe: Recipe, changes: dict[str, Any], where: str) -> Recipe:
+    values = recipe.model_dump()
     for key, value in _dotted(changes):
         recipe_file.set_value(values, key, value)
-    recipe = recipes.validate(Recipe, values, where)
+    return recipes.validate(Recipe, values, where)
+
+
+def _changed(shared: Recipe, changes: dict[str, Any], where: str) -> Recipe:
+    recipe = _with(shared, changes, where)
     for key in _SET_BY_COMPARE:
         if recipe.training.get(key):
             raise ValueError(f"{where}: a comparison sets training.{key} itself. Remove it; seeds go in compare.seeds.")
@@ -153,11 +208,3 @@ def _dotted(changes: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from _dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def _seeded(recipe: Recipe, seed: int) -> Recipe:
-    from hf_mhc.app.training.defaults import with_defaults
-
-    recipe = with_defaults(recipe)
-    recipe.training |= {"seed": seed, "data_seed": seed, "save_strategy": "no"}
-    return recipe

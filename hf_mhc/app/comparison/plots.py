@@ -1,13 +1,17 @@
 """The pictures of a comparison."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
 
-from hf_mhc.app.comparison.results import CONFIDENCE, LOSSES
+from hf_mhc.app.comparison.results import CONFIDENCE, LOSSES, over_seeds
 
 _CURVES = {"loss": "Training loss", "grad_norm": "Gradient norm", "gain": "Composite gain"}
+_COSTS = {"tokens": "training tokens", "seconds": "training time in seconds"}
 
 
 def differences(table: pandas.DataFrame, baseline: str, path: Path) -> None:
@@ -37,7 +41,34 @@ def curves(points: pandas.DataFrame, path: Path) -> None:
             axes.plot(seeds.mean(axis=1, skipna=False), color=f"C{index}", linestyle="-" if index < 10 else "--")
             axes.fill_between(seeds.index, seeds.min(axis=1), seeds.max(axis=1), color=f"C{index}", alpha=0.2, lw=0)
         axes.set(title=_CURVES[name], xlabel="step", yscale="linear" if name == "loss" else "log")
-    for text in figure.legend(figure.axes[0].lines, methods, loc="outside right center").get_texts():
-        text.set_parse_math(False)
+    _legend(figure, figure.axes[0].lines, methods)
     figure.supxlabel("The mean over the seeds, and their range.", fontsize="small")
     figure.savefig(path, dpi=110)
+
+
+def held_out(points: pandas.DataFrame, path: Path) -> None:
+    """The loss against tokens and against time. The ends of runs stand out, since only they can be compared."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    panels, methods = figure.subplots(1, 2, sharey=True), list(points.method.unique())
+    for axes, (cost, label) in zip(panels, _COSTS.items(), strict=True):
+        marks = []
+        for index, method in enumerate(methods):
+            own, color = points[points.method == method], f"C{index}"
+            ends = own[own.step == own.steps]
+            axes.plot(ends[cost], ends.eval_loss, ".", color=color, alpha=0.4)
+            means = over_seeds(ends, "steps")
+            marks += axes.plot(means[cost], means.eval_loss, "o-" if index < 10 else "s-", color=color)
+            way = over_seeds(own[own.steps.isin(own.steps[own.step < own.steps])], "step")
+            axes.plot(way[cost], way.eval_loss, ":", color=color)
+        axes.set_xlabel(label)
+    panels[0].set_ylabel(LOSSES["eval_loss"])
+    panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
+    _legend(figure, marks, methods)
+    caption = "Large dots are the ends of complete runs, averaged over the seeds. Small dots are single seeds."
+    figure.supxlabel(caption + " Dotted lines are runs under way." * any(points.step < points.steps), fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
+def _legend(figure: Figure, lines: Sequence[Line2D], methods: list[str]) -> None:
+    for text in figure.legend(lines, methods, loc="outside right center").get_texts():
+        text.set_parse_math(False)

@@ -18,15 +18,20 @@ def summarise(runs: pandas.DataFrame, baseline: str) -> pandas.DataFrame:
         for loss in (name for name in LOSSES if name in runs):
             by_seed = runs.pivot(index="seed", columns="method", values=loss).astype(float)
             row[loss] = by_seed[method].mean(skipna=False)
-            row |= _paired(loss.removesuffix("_loss"), by_seed[method] - by_seed[baseline])
-        # Medians, since the first run with mHC may also compile the kernels.
+            row |= paired(loss.removesuffix("_loss"), by_seed[method] - by_seed[baseline])
+        # Medians, since other work on the machine may slow one run.
         row |= own[["seconds", "peak_mib"]].median().to_dict()
         row |= {"trained_parameters": own.trained_parameters.iloc[0], "verdict": _verdict(row, baseline)}
         rows.append(row)
     return pandas.DataFrame(rows)
 
 
-def _paired(name: str, differences: pandas.Series) -> dict[str, float]:
+def over_seeds(points: pandas.DataFrame, by: str) -> pandas.DataFrame:
+    """For each value of the column `by`, in rising order, the loss and what it cost."""
+    return points.groupby(by).agg({"tokens": "mean", "seconds": "median", "eval_loss": "mean"})
+
+
+def paired(name: str, differences: pandas.Series) -> dict[str, float]:
     """The mean, and Student's interval. A single seed, or a run that diverged, leaves no interval."""
     mean = differences.mean(skipna=False)
     reach = student_quantile(len(differences) - 1) * differences.sem()

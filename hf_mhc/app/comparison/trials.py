@@ -1,99 +1,65 @@
-"""Run a plan's trials, and keep the figures of each."""
+"""Measure each trial once, in a process of its own, and keep its figures."""
 
+import contextlib
+import functools
 import json
-import math
 import multiprocessing
+import os
+import shutil
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import torch
-from tqdm.auto import tqdm
-
 from hf_mhc.app import output, plugins
-from hf_mhc.app.comparison.plan import Plan, Trial, key_of
-from hf_mhc.app.data import corpus, encoding
-from hf_mhc.app.data.sequences import Sequences
-from hf_mhc.app.training.run import DivergedError, Run, arguments
+from hf_mhc.app.comparison import measure
+from hf_mhc.app.comparison.measure import Figures
+from hf_mhc.app.comparison.plan import Trial, key_of
 
-Figures = dict[str, Any]
-
-
-def run_unfinished(plan: Plan, folder: Path) -> list[Figures]:
-    """Every trial's figures. Those that `folder` does not hold yet are measured, and added to it."""
-    return [
-        {"method": trial.method, "seed": trial.seed}
-        | _once(_measure_start, trial, trial.start_settings, folder / "untrained")
-        | _once(_measure_training, trial, trial.settings, folder)
-        for trial in tqdm(plan.trials, desc="Runs")
-    ]
+FINISHED, _UNFINISHED = "finished-runs", "unfinished-runs"
 
 
-def _once(measure: Callable[[Trial], Figures], trial: Trial, settings: dict[str, Any], folder: Path) -> Figures:
+def untrained(trial: Trial) -> Figures:
+    return _once(functools.partial(measure.start, trial), trial.start_settings, trial.folder / FINISHED / "untrained")
+
+
+def trained(trial: Trial, follows_loss: bool = False, needs_costs: bool = False) -> Figures:
+    """With `needs_costs`, a run that was stored without its tokens is made again, and kept beside it."""
+    folder = trial.folder / _UNFINISHED / key_of(trial.settings)
+    task = functools.partial(measure.training, trial, folder, follows_loss)
+    figures = _once(task, trial.settings, trial.folder / FINISHED)
+    if needs_costs and "tokens" not in figures:
+        figures = _once(task, trial.settings | {"with_costs": True}, trial.folder / FINISHED)
+    with contextlib.suppress(OSError):
+        shutil.rmtree(folder)
+        folder.parent.rmdir()
+    return {"method": trial.method, "seed": trial.seed} | figures
+
+
+def _once(task: Callable[[], Figures], settings: dict[str, Any], folder: Path) -> Figures:
     path = folder / f"{key_of(settings)}.json"
     if not path.is_file():
-        # A new process for each, so that its peak memory is its own.
-        with ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), plugins.restore, (plugins.registered(),)
-        ) as process:
-            figures = process.submit(measure, trial).result()
-        record = {"settings": settings, "figures": json.loads(json.dumps(figures), parse_constant=lambda _: None)}
-        output.write_file(path, json.dumps(record, indent=2) + "\n")
+        figures = json.loads(json.dumps(_in_new_process(task)), parse_constant=lambda _: None)
+        output.write_file(path, json.dumps({"settings": settings, "figures": figures}, indent=2) + "\n")
     return dict(json.loads(path.read_text(encoding="utf-8"))["figures"])
 
 
-def _measure_start(trial: Trial) -> Figures:
-    with _prepared(trial) as (run, texts):
-        return {f"{name}_before": run.loss(tokens) for name, tokens in texts.items()}
+def _in_new_process(task: Callable[[], Figures]) -> Figures:
+    """So that its peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _begin, (plugins.registered(),)) as process:
+        return process.submit(task).result()
 
 
-def _measure_training(trial: Trial) -> Figures:
-    with _prepared(trial) as (run, texts):
-        try:
-            seconds = run.train()["train_runtime"]
-            losses = {name: run.loss(tokens) for name, tokens in texts.items()}
-        except DivergedError:
-            seconds, losses = math.nan, dict.fromkeys(texts, math.nan)
-        return losses | {
-            "trained_parameters": run.trained_parameters,
-            "seconds": seconds,
-            "peak_mib": _peak_bytes(run.trainer.args.device) / 2**20,
-            "curve": [_point(entry) for entry in run.trainer.state.log_history if "loss" in entry],
-        }
+def _begin(registered: bytes) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    sys.stdout = sys.stderr  # Standard output carries the result alone.
+    plugins.restore(registered)
 
 
-@contextmanager
-def _prepared(trial: Trial) -> Iterator[tuple[Run, dict[str, Sequences]]]:
-    """The trial's run, and the tokens of each loss."""
-    recipe, second = trial.recipe, trial.second_text
-    with tempfile.TemporaryDirectory() as unused, redirect_stdout(sys.stderr):
-        corpora = [corpus.Corpus(second.as_source())] if second else []
-        recipe.training["output_dir"] = unused
-        run = Run(recipe, arguments(recipe), trial.tokenizer)
-        if recipe.model.config is not None and recipe.model.tokenizer is None:
-            with output.staged(trial.tokenizer) as scratch:
-                run.tokenizer.save_pretrained(scratch)
-        texts = {"eval_loss": run.held_out}
-        if second:
-            documents = corpus.tokenized(corpora, encoding.Encoder(run.tokenizer), second.max_rows)
-            texts["second_loss"] = Sequences(documents, run.data.shape)
-        yield run, texts
-
-
-def _point(entry: dict[str, float]) -> Figures:
-    point = {name: entry.get(name) for name in ("step", "loss", "grad_norm")}
-    if "mhc/forward_gain" in entry:
-        point["gain"] = max(entry["mhc/forward_gain"], entry["mhc/backward_gain"])
-    return point
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type != "cpu":
-        return torch.accelerator.max_memory_allocated(device)
-    import resource  # Here, because Windows lacks it.
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _end_with_parent() -> None:
+    """A run that outlived a killed command would write over the checkpoints of the next."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,93 @@
+"""Train the baseline for more and for fewer steps, until its runs lie around every method's time and loss."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas
+
+from hf_mhc.app.comparison import equal_time
+from hf_mhc.app.comparison.equal_time import Side
+from hf_mhc.app.comparison.measure import Figures
+from hf_mhc.app.comparison.plan import Trial
+
+_FACTORS = (1.5, 2, 3, 4)
+_WOULD_REPEAT = "a longer run would see tokens twice, so give more data or plan fewer steps"
+
+
+@dataclass
+class Lengths:
+    """The baseline's runs, the planned ones among them, and why there are no more on a side that lacks some."""
+
+    runs: pandas.DataFrame
+    limits: dict[Side, str] = field(default_factory=dict)
+
+
+def extend(runs: pandas.DataFrame, baseline: str, train: Callable[[int, int], Figures]) -> Lengths:
+    """`train` takes a seed and a number of steps."""
+    planned = runs[runs.method == baseline]
+    found = Lengths(planned)
+    methods = [own for name, own in runs.groupby("method") if name != baseline and equal_time.can_compare(own, planned)]
+    for side in ("longer", "shorter"):
+        if limit := _extend_side(found, side, planned, methods, train):
+            found.limits[side] = limit
+    return found
+
+
+def _extend_side(
+    found: Lengths,
+    side: Side,
+    planned: pandas.DataFrame,
+    methods: list[pandas.DataFrame],
+    train: Callable[[int, int], Figures],
+) -> str | None:
+    def is_lacking() -> bool:
+        checks = equal_time.lacks_for_time, equal_time.lacks_for_loss
+        return any(check(own, found.runs) == side for own in methods for check in checks)
+
+    # A plan of several epochs has chosen to repeat its data.
+    may_repeat, a_pass = planned.repeats.any(), planned.steps_a_pass.astype(float).min()
+    most = math.inf if may_repeat or math.isnan(a_pass) else a_pass
+    last = steps = int(planned.steps.max())
+    for factor in _FACTORS:
+        if not is_lacking():
+            return None
+        wanted = max(1, round(steps * factor if side == "longer" else steps / factor))
+        if (length := int(min(wanted, most))) != last:
+            more = []
+            for seed in planned.seed:
+                more.append(run := train(int(seed), length))
+                if run["eval_loss"] is None:
+                    return f"its run of {length} steps diverged"
+                if run["repeats"] and not may_repeat:
+                    return _WOULD_REPEAT
+            found.runs, last = pandas.concat([found.runs, pandas.DataFrame(more)], ignore_index=True), length
+        if wanted > most:
+            return _WOULD_REPEAT if is_lacking() else None
+    return f"no run is more than {_FACTORS[-1]} times {side} than planned" if is_lacking() else None
+
+
+def stretched(trial: Trial, planned: int, steps: int) -> Trial:
+    """The trial with its whole schedule fitted to `steps`."""
+    recipe = trial.given.model_copy(deep=True)
+
+    def scaled(count: Any) -> Any:
+        """Below 1, it is a share of the run already."""
+        return count if count is None or count < 1 else max(1, round(count * steps / planned))
+
+    training = {
+        name: value for name, value in recipe.training.items() if name not in ("max_tokens", "num_train_epochs")
+    }
+    if "warmup_steps" in training:
+        training["warmup_steps"] = scaled(training["warmup_steps"])
+    if given := training.get("lr_scheduler_kwargs"):
+        given = json.loads(given) if isinstance(given, str) else given
+        training["lr_scheduler_kwargs"] = given | {
+            name: scaled(given[name]) for name in given if name.endswith("_steps")
+        }
+    if recipe.temperature_schedule:
+        recipe.temperature_schedule.steps = scaled(recipe.temperature_schedule.steps)
+    recipe.training = training | {"max_steps": steps}
+    return replace(trial, given=recipe, second_text=None)

@@ -1,0 +1,92 @@
+"""The figures of one trial, before and after training."""
+
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hf_mhc.app import output
+from hf_mhc.app.comparison.plan import Trial
+from hf_mhc.app.comparison.progress import Progress, Tracker
+from hf_mhc.app.data import corpus, encoding
+from hf_mhc.app.data.sequences import Sequences
+from hf_mhc.app.training import checkpoints
+from hf_mhc.app.training.run import DivergedError, Run, arguments
+
+Figures = dict[str, Any]
+
+# Counting tokens and resuming rely on these.
+_FIXED_ARGUMENTS = {"include_num_input_tokens_seen": "non_padding", "save_only_model": False, "ignore_data_skip": False}
+
+
+def start(trial: Trial) -> Figures:
+    with tempfile.TemporaryDirectory() as unused:
+        run, texts = _prepare(trial, Path(unused))
+        return {f"{name}_before": run.loss(tokens) for name, tokens in texts.items()}
+
+
+def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
+    """It goes on from the last whole checkpoint in `folder`."""
+    run, texts = _prepare(trial, folder)
+    trainer, checkpoint = run.trainer, next(filter(checkpoints.is_whole, checkpoints.own(folder)[::-1]), None)
+    progress, device = Progress.of(checkpoint), trainer.args.device
+    trainer.add_callback(checkpoints.Keeper(folder, trial.settings, limit=1))
+    trainer.add_callback(Tracker(progress, device, (lambda: run.loss(texts["eval_loss"])) if follows_loss else None))
+    try:
+        run.train(checkpoint)
+        seconds = progress.seconds(trainer.state.global_step)
+        losses = {name: run.loss(tokens) for name, tokens in texts.items()}
+    except DivergedError:
+        seconds, losses = math.nan, dict.fromkeys(texts, math.nan)
+    progress.note_memory(device)
+    return losses | {
+        "trained_parameters": run.trained_parameters,
+        "seconds": seconds,
+        "peak_mib": progress.peak_bytes / 2**20,
+        "curve": [_point(entry) for entry in trainer.state.log_history if "loss" in entry],
+        "steps": trainer.state.max_steps,
+        "tokens": trainer.state.num_input_tokens_seen,
+        "held_out": [point | {"seconds": progress.seconds(point["step"])} for point in progress.held_out],
+        **_use_of_data(run),
+    }
+
+
+def _prepare(trial: Trial, folder: Path) -> tuple[Run, dict[str, Sequences]]:
+    """The trial's run, and the tokens of each loss."""
+    recipe, second = trial.recipe.model_copy(deep=True), trial.second_text
+    corpora = [corpus.Corpus(second.as_source())] if second else []
+    recipe.training |= _FIXED_ARGUMENTS | {"output_dir": str(folder)}
+    run = Run(recipe, arguments(recipe), trial.tokenizer)
+    texts = {"eval_loss": _half(run.held_out, trial.half) if trial.half else run.held_out}
+    if recipe.model.config is not None and recipe.model.tokenizer is None:
+        with output.staged(trial.tokenizer) as scratch:
+            run.tokenizer.save_pretrained(scratch)
+    if second:
+        documents = corpus.tokenized(corpora, encoding.Encoder(run.tokenizer), second.max_rows)
+        texts["second_loss"] = Sequences(documents, run.data.shape)
+    return run, texts
+
+
+def _half(held_out: Sequences, which: str) -> Sequences:
+    if len(held_out.order) < 2:
+        raise ValueError(
+            "A single row is held out, and it cannot serve both to tune the rates and to report. "
+            "Set data.eval or compare.validation."
+        )
+    return Sequences(held_out.documents, held_out.shape, held_out.order[which == "validation" :: 2])
+
+
+def _use_of_data(run: Run) -> Figures:
+    """Whether the run saw tokens twice, and after how many steps it would. A stream shows that only when it ends."""
+    train, args = run.data.train, run.trainer.args
+    if not isinstance(train, Sequences):
+        return {"repeats": any(feed.counts["passes"] > 1 for feed in train.feeds), "steps_a_pass": None}
+    steps = math.ceil(len(run.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
+    return {"repeats": run.trainer.state.max_steps > steps, "steps_a_pass": steps}
+
+
+def _point(entry: dict[str, float]) -> Figures:
+    point = {name: entry.get(name) for name in ("step", "loss", "grad_norm")}
+    if "mhc/forward_gain" in entry:
+        point["gain"] = max(entry["mhc/forward_gain"], entry["mhc/backward_gain"])
+    return point

@@ -1,0 +1,84 @@
+"""A run's training time and its held-out loss on the way, carried over a resume."""
+
+import json
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Self
+
+import torch
+from transformers import TrainerCallback, TrainerState
+
+_FILE = "progress.json"
+_PARTS = 5  # The loss on the way is measured between so many parts of a run.
+_STALL = 10  # A step that takes so many times the median has compiled a kernel for a new shape, or was suspended.
+
+
+@dataclass
+class Progress:
+    durations: list[float] = field(default_factory=list)
+    first_steps: list[int] = field(default_factory=list)  # Of each process, as places in `durations`.
+    held_out: list[dict[str, Any]] = field(default_factory=list)
+    peak_bytes: int = 0
+
+    @classmethod
+    def of(cls, checkpoint: Path | None) -> Self:
+        return cls(**json.loads((checkpoint / _FILE).read_bytes())) if checkpoint else cls()
+
+    def seconds(self, steps: int) -> float:
+        """Of the first `steps`. One that compiled kernels, as a process's first does, counts as the median."""
+        warm = [each for place, each in enumerate(self.durations) if place not in self.first_steps]
+        usual = statistics.median(warm or self.durations)
+        return sum(
+            usual if place in self.first_steps or each > _STALL * usual else each
+            for place, each in enumerate(self.durations[:steps])
+        )
+
+    def note_memory(self, device: torch.device) -> None:
+        self.peak_bytes = max(self.peak_bytes, _peak_bytes(device))
+
+
+class Tracker(TrainerCallback):
+    """Times each step with the loading of its batches, and asks for checkpoints, which hold `progress`."""
+
+    def __init__(self, progress: Progress, device: torch.device, loss: Callable[[], float] | None) -> None:
+        self.progress, self.device, self.loss = progress, device, loss
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self.progress.first_steps.append(state.global_step)
+        self._restart()
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        self.progress.durations.append(perf_counter() - self.began)
+        step = state.global_step
+        if step < state.max_steps:
+            # Trainer's own strategy would also save at the last step, which nothing reads.
+            control.should_save = state.save_steps > 0 and step % state.save_steps == 0
+            if self.loss and step * _PARTS % state.max_steps < _PARTS:
+                # Even a loader that does not shuffle draws a number, which would change the run's dropout.
+                with torch.random.fork_rng(devices=[]):
+                    point = {"step": step, "tokens": state.num_input_tokens_seen, "eval_loss": self.loss()}
+                self.progress.held_out.append(point)
+        self._restart()
+
+    def before_save(self, checkpoint: Path) -> None:
+        self.progress.note_memory(self.device)
+        (checkpoint / _FILE).write_text(json.dumps(asdict(self.progress)), encoding="utf-8")
+
+    def _restart(self, *_: Any, **__: Any) -> None:
+        self.began = perf_counter()
+
+    on_evaluate = on_save = _restart
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    import resource  # Here, because Windows lacks it.
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,103 @@
+"""A comparison in words: its table, what to keep in mind, and a verdict in one sentence."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pandas
+
+from hf_mhc.app.comparison import equal_time, tuning
+from hf_mhc.app.comparison.lengths import Lengths
+from hf_mhc.app.comparison.results import CONFIDENCE, over_seeds
+
+_FORMATS = {"learning_rate": "{:.3g}", "tokens": "{:.0f}", "baseline_tokens": "{:.0f}"}
+
+
+def as_text(table: pandas.DataFrame) -> str:
+    """The figures at equal time get a table of their own, since one would be too wide."""
+    timed = [name for name in ("tokens", *equal_time.COLUMNS) if name in table]
+    parts = [table.drop(columns=timed), *([table[["method", *timed]]] if timed else [])]
+    formats = {name: text.format for name, text in _FORMATS.items()} | {"method": _printable}
+    return "\n\n".join(part.to_string(index=False, float_format="{:.4f}".format, formatters=formats) for part in parts)
+
+
+def tuning_notes(tried: dict[str, tuning.Losses]) -> Iterator[str]:
+    for method, losses in tried.items():
+        name, rate = _printable(method), tuning.best(losses)
+        if math.isinf(losses[rate]):
+            yield f"For {name}, every rate down to {rate:.3g} diverged. Give it a lower training.learning_rate."
+        elif tuning.is_at_edge(losses):
+            yield (
+                f"For {name}, the best rate, {rate:.3g}, is still at the edge of the {len(losses)} that were tried. "
+                "To search further, make it that method's training.learning_rate."
+            )
+
+
+def length_notes(runs: pandas.DataFrame, baseline: str, lengths: Lengths) -> Iterator[str]:
+    base, ends = _printable(baseline), over_seeds(lengths.runs, "steps")
+    if runs.repeats.any():
+        yield "The planned runs see tokens twice, and any longer runs see them more often still."
+    for method, own in runs[runs.method != baseline].groupby("method", sort=False):
+        if not equal_time.can_compare(own, lengths.runs):
+            continue
+        name = _printable(method)
+        if side := equal_time.lacks_for_time(own, lengths.runs):
+            yield f"Equal time with {name} needs a {side} run of {base}, but {lengths.limits[side]}."
+        if side := equal_time.lacks_for_loss(own, lengths.runs):
+            verb, end = ("did not reach", ends.iloc[-1]) if side == "longer" else ("had passed", ends.iloc[0])
+            yield (
+                f"In {end.tokens:,.0f} tokens and {end.seconds:,.1f} seconds, {base} {verb} the loss of {name}; "
+                f"{lengths.limits[side]}."
+            )
+
+
+def verdict(table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Losses]) -> str:
+    """On the method that did best: at equal time, if that is known for all of them."""
+    base, others = _printable(baseline), table[table.method != baseline]
+    if table.eval_loss[table.method == baseline].isna().all():
+        return f"There is no verdict, because the baseline, {base}, diverged."
+    if (finished := others[others.eval_loss.notna()]).empty:
+        return f"Every method but the baseline, {base}, diverged."
+    is_timed = "time_difference" in table and finished.time_difference.notna().all()
+    row = finished.loc[finished["time_difference" if is_timed else "eval_difference"].idxmin()]
+    name = _printable(row.method) + (f", the best of {len(others)} methods," if len(others) > 1 else "")
+    figures = f"{_difference(row, 'eval')} at equal tokens{_interval(row, 'eval')}"
+    caveats = []
+    if math.isnan(row.get("time_difference", math.nan)):
+        claim = _claim(
+            row, "eval", "learns more from each token", "learns less from each token", "is not shown to differ"
+        )
+        caveats.append("equal time was not measured")
+    else:
+        claim = _claim(row, "time", "is worth its time", "is not worth its time", "is not shown to be worth its time")
+        figures += f" and {_difference(row, 'time')} at equal time{_interval(row, 'time')}"
+    if not math.isnan(row.get("tokens_ratio", math.nan)) and (row.eval_high < 0 or row.eval_low > 0):
+        figures += f", and {base} needs {row.tokens_ratio:.2f} times the tokens"
+        figures += f" and {row.time_ratio:.2f} times the time to reach it"
+    if not tried:
+        caveats.append("the rates were not tuned here")
+    elif any(tuning.is_at_edge(tried[method]) for method in (row.method, baseline)):
+        caveats.append("a best rate is at the edge of its search")
+    ending = f"; but {' and '.join(caveats)}" if caveats else ""
+    return f"Against {base}, {name} {claim}: its held-out loss is {figures}{ending}."
+
+
+def _claim(row: Any, at: str, better: str, worse: str, unclear: str) -> str:
+    return better if row[f"{at}_high"] < 0 else worse if row[f"{at}_low"] > 0 else unclear
+
+
+def _difference(row: Any, at: str) -> str:
+    mean = row[f"{at}_difference"]
+    return f"{abs(mean):.4f} {'lower' if mean < 0 else 'higher'}"
+
+
+def _interval(row: Any, at: str) -> str:
+    low, high = row[f"{at}_low"], row[f"{at}_high"]
+    if math.isnan(low):
+        return " (one seed, so it may be chance)"
+    return f" ({CONFIDENCE:.0%} interval {low:+.4f} to {high:+.4f}{', which includes zero' * int(low <= 0 <= high)})"
+
+
+def _printable(name: str) -> str:
+    """A control character would act on the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)

@@ -1,0 +1,102 @@
+"""Choose each method's learning rate on validation data, with the same number of runs for each."""
+
+import itertools
+import math
+import sys
+from collections.abc import Callable
+
+import pandas
+
+from hf_mhc.app.comparison import trials
+from hf_mhc.app.comparison.plan import Plan, Trial
+from hf_mhc.app.data import files
+from hf_mhc.app.recipe import Source
+
+MOST_RATES = 8
+_SEED = 1000
+
+# The loss at each rate that was tried. That of a run that diverged is infinite.
+Losses = dict[float, float]
+
+
+def check(plan: Plan) -> None:
+    for trial in plan.first_trials:
+        if not trial.rate:
+            raise ValueError(
+                f"Method {trial.method!r} has a learning rate of 0, from which no search can begin. "
+                "Give it a first guess, or set compare.tune_rates to false."
+            )
+    if plan.validation is None:
+        return
+    own, data = _contents(plan.validation), plan.trials[0].recipe.data
+    for part, harm in (("eval", "chosen on the data that is reported"), ("train", "chosen for learning it by heart")):
+        if any(own & _contents(source) for source in data.sources(part)):
+            raise ValueError(
+                f"compare.validation shares data with data.{part}, so the rates would be {harm}. "
+                "Name other data, or set compare.tune_rates to true in its place."
+            )
+
+
+def _contents(source: Source) -> set[object]:
+    if files.identity(source, streaming=True) == source.source:
+        return {(source.source, source.subset, source.split)}
+    return {files.digest(part, is_quick=True) for part in files.find(source).parts}
+
+
+def tune(plan: Plan) -> dict[str, Losses]:
+    """Every run has one seed, which no reported run has."""
+    reported = {trial.seed for trial in plan.trials}
+    seed = next(each for each in itertools.count(_SEED) if each not in reported)
+    firsts = {trial.method: trial for trial in plan.first_trials}
+
+    def loss(method: str, rate: float) -> float:
+        print(f"Tuning {method!r} at the rate {rate:.3g}", file=sys.stderr)
+        found = trials.trained(_screening(firsts[method], rate, seed, plan.validation))["eval_loss"]
+        return math.inf if found is None else float(found)
+
+    return search({method: trial.rate for method, trial in firsts.items()}, loss)
+
+
+def _screening(trial: Trial, rate: float, seed: int, validation: Source | None) -> Trial:
+    # Without data.eval, rows of the training data are held out.
+    changes = {"training.learning_rate": rate, "data.eval": validation and [validation.model_dump()]}
+    return trial.changed(changes, seed=seed, second_text=None, half=trial.half and "validation", tokenizer_of=trial)
+
+
+def search(guesses: dict[str, float], loss: Callable[[str, float], float]) -> dict[str, Losses]:
+    """While any method's best rate is at the edge of its grid, every method gets one more run."""
+    tried = {
+        name: {rate: loss(name, rate) for rate in (guess, guess / 2, guess * 2)} for name, guess in guesses.items()
+    }
+    while any(is_at_edge(losses) and len(losses) < MOST_RATES for losses in tried.values()):
+        for name, losses in tried.items():
+            rate = _next(losses)
+            losses[rate] = loss(name, rate)
+    return tried
+
+
+def best(losses: Losses) -> float:
+    """If every run diverged, the lowest rate."""
+    return min(losses, key=lambda rate: (losses[rate], rate if math.isinf(losses[rate]) else 0))
+
+
+def is_at_edge(losses: Losses) -> bool:
+    return best(losses) in (min(losses), max(losses))
+
+
+def _next(losses: Losses) -> float:
+    """Beyond the edge, or else halfway to the better neighbour of the best rate."""
+    rates, rate = sorted(losses), best(losses)
+    if is_at_edge(losses):
+        return rate / 2 if rate == rates[0] else rate * 2
+    place = rates.index(rate)
+    return math.sqrt(rate * min(rates[place - 1], rates[place + 1], key=losses.__getitem__))
+
+
+def as_table(tried: dict[str, Losses]) -> pandas.DataFrame:
+    rows = [
+        {"method": name, "learning_rate": rate, "validation_loss": losses[rate], "chosen": rate == best(losses)}
+        for name, losses in tried.items()
+        for rate in sorted(losses)
+    ]
+    return pandas.DataFrame(rows).replace({"validation_loss": {math.inf: math.nan}})
