@@ -87,6 +87,16 @@ def test_rates_are_tuned_on_other_data_and_the_baseline_gets_equal_time(
     assert printed.splitlines()[-1].startswith(f"Against plain, {deep} is not")
 
 
+def test_runs_that_diverge_do_not_stop_a_comparison(recipe, in_this_process, cli, plain_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_mhc.app.comparison.tuning.MOST_RATES", 3)
+    methods = {"plain": None, "wild": {"training.learning_rate": 1e30}}
+    compare = {"methods": methods, "seeds": [0], "tune_rates": True, "equal_time": True}
+    printed = cli("compare", recipe(compare, model=from_scratch(plain_folder), tune="full"))
+    assert "every rate down to 5e+29 diverged" in printed
+    assert printed.endswith("Every method but the baseline, plain, diverged.\n")
+    assert pandas.read_csv(tmp_path / "out/tuning.csv").validation_loss.isna().tolist() == [False] * 3 + [True] * 3
+
+
 def test_without_other_data_the_held_out_rows_are_halved(recipe, in_this_process, tmp_path):
     [trial, *_] = load_plan(recipe({"tune_rates": True})).trials
     rows = {
