@@ -107,7 +107,7 @@ def test_a_changed_helper_and_a_damaged_cache_are_compiled_again(tmp_path):
     os.truncate(index, index.stat().st_size // 2)
     processes.python(WRITE, **settings)
     helper = package / "kernels/cpu/tiles.py"
-    helper.write_text(helper.read_text().replace("1, i), update, values)", "1, i), update + update, values)"))
+    helper.write_text(helper.read_text().replace("1, i), update, load", "1, i), update + update, load"))
     processes.python(WRITE.replace("== [2]", "== [3]"), **settings)
 
 

@@ -72,8 +72,9 @@ def add_product(
     for c in range(0, length, SPAN):
         for i in range(0, rows, 4):
             s0, s1, s2, s3 = load(out, i, c), load(out, i + 1, c), load(out, i + 2, c), load(out, i + 3, c)
-            for k in range(b_rows):
+            for _ in range(SPAN // 4):
                 asked = _ask(upcoming, asked)
+            for k in range(b_rows):
                 row = load(b, k, c)
                 s0 = fma(element(factors, k, i), row, s0)
                 s1 = fma(element(factors, k, i + 1), row, s1)

@@ -8,16 +8,25 @@ from hf_mhc.kernels.cpu.algebra import NOTHING, add_product, dots
 from hf_mhc.kernels.cpu.compiler import allocating_helper, helper
 from hf_mhc.kernels.cpu.gates import alpha_of, gather, get, set_logits, sigmoid, sinkhorn, sinkhorn_backward
 from hf_mhc.kernels.cpu.jobs import Job, claim, finishes_last
-from hf_mhc.kernels.cpu.memory import Matrix, fetch, matrix, padded, put, scratch
-from hf_mhc.kernels.cpu.tiles import as_hidden, as_streams, flat_rows, load_phi, load_source, next_tile, phi_row, pitch
+from hf_mhc.kernels.cpu.memory import Matrix, fetch, matrix, padded, put, registers, scratch
+from hf_mhc.kernels.cpu.tiles import (
+    as_hidden,
+    as_streams,
+    fetch_streams,
+    flat_rows,
+    gates_of,
+    load_phi,
+    load_source,
+    next_tile,
+    phi_row,
+    pitch,
+)
 from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, element, fma, load, splat, splat_tokens, store, total
 
 
 class _Token(NamedTuple):
     """Scratch space for one token."""
 
-    spare: Matrix  # SPAN channels of each stream
-    sums: Matrix  # a vector of partial sums for each stream
     grad: Matrix  # of the mixed streams
     offsets: Matrix  # the streams, less their origin
     by_mix: Matrix
@@ -26,16 +35,16 @@ class _Token(NamedTuple):
 @allocating_helper
 def _token_scratch(job: Job) -> _Token:
     n, row = job.size.n, pitch(job) + LANES
-    return _Token(scratch(n, SPAN), scratch(n, SPAN), scratch(n, row), scratch(n, row), scratch(n, padded(n, 4)))
+    return _Token(scratch(n, row), scratch(n, row), scratch(n, padded(n, 4)))
 
 
 def write_backward(job: Job) -> None:
     """The source's streams are the gradient of the written ones."""
-    sums, nowhere = scratch(job.size.n, SPAN), matrix(0, 0, 0)
+    nowhere = matrix(0, 0, 0)
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            _through_write(job, token, nowhere, np.intp(0), sums)
+            _through_write(job, token, nowhere, np.intp(0))
 
 
 def mixing_gradient(job: Job) -> None:
@@ -43,9 +52,8 @@ def mixing_gradient(job: Job) -> None:
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            load_source(job, token, x, np.intp(0), work.spare, np.intp(0))
-            _load_grad(job, token, work)
-            _set_by_mix(job, x, np.intp(0), work)
+            load_source(job, token, x, np.intp(0))
+            _set_by_mix(job, token, x, np.intp(0), work)
             for j in range(n):
                 for i in range(n):
                     matrix(job.out, job.size.tokens * n, n)[token * n + j, i] = work.by_mix[j, i]
@@ -76,13 +84,13 @@ def read_backward(job: Job) -> None:
             count = min(TILE, stop - first)
             gather(grad, np.intp(0), given.grad_gates, gate_count, first, count)
             for t in range(count):
-                load_source(job, first + t, x, t, work.spare, np.intp(0))
-                _load_grad(job, first + t, work)
-                _through_gates(job, first + t, x, by_x, t, grad, work)
+                load_source(job, first + t, x, t)
+                _through_gates(job, first + t, x, by_x, t, grad)
                 if runs_sinkhorn:
-                    _set_by_mix(job, x, t, work)
-                    for entry in range(n * n):
-                        grad[2 * n + entry, t] += work.by_mix[entry // n, entry % n]
+                    _set_by_mix(job, first + t, x, t, work)
+                    for j in range(n):
+                        for i in range(n):
+                            grad[(2 + j) * n + i, t] += element(work.by_mix, j, i)
             if is_dynamic:
                 gather(projection, np.intp(0), given.projection, rows + 1, first, count)
             set_logits(job, projection, logits)
@@ -102,7 +110,7 @@ def read_backward(job: Job) -> None:
             for t in range(count if job.by_source.streams else 0):
                 _put_by_streams(job, first + t, x, by_x, t, grad[rows, t])
                 if job.source.update:
-                    _through_write(job, first + t, by_x, t, work.sums)
+                    _through_write(job, first + t, by_x, t)
         if finishes_last(job):
             _sum_parts(job, rows, length)
 
@@ -115,38 +123,38 @@ def _clear(values: Matrix, first: int) -> None:
 
 
 @helper
-def _load_grad(job: Job, token: int, work: _Token) -> None:
-    grad, n = as_streams(job, job.downstream.grad_mixed), job.size.n
-    for i in range(n):
-        for c in range(0, job.size.width, SPAN):
-            store(work.grad, i, c, fetch(grad, token * n + i, c))
+def _set_by_mix(job: Job, token: int, x: Matrix, t: int, work: _Token) -> None:
+    n, step, grad, unit_sums = job.size.n, pitch(job), as_streams(job, job.downstream.grad_mixed), job.formula.unit_sums
+    for c in range(0, step, SPAN):
+        origin = load(x, t, c) if unit_sums else splat(0)
+        for j in range(n):
+            store(work.offsets, j, c, load(x, t, j * step + c) - origin)
+            store(work.grad, j, c, fetch(grad, token * n + j, c))
+    dots(work.by_mix, work.grad, n, work.offsets, n, step, NOTHING)
 
 
 @helper
-def _set_by_mix(job: Job, x: Matrix, t: int, work: _Token) -> None:
-    for c in range(0, job.size.width, SPAN):
-        origin = load(x, t, c) if job.formula.unit_sums else splat(0)
-        for j in range(job.size.n):
-            store(work.offsets, j, c, load(x, t, j * pitch(job) + c) - origin)
-    dots(work.by_mix, work.grad, job.size.n, work.offsets, job.size.n, pitch(job), NOTHING)
-
-
-@helper
-def _through_gates(job: Job, token: int, x: Matrix, by_x: Matrix, t: int, grad: Matrix, work: _Token) -> None:
+def _through_gates(job: Job, token: int, x: Matrix, by_x: Matrix, t: int, grad: Matrix) -> None:
     """Set `by_x[t]` to what reaches the streams past the gates, and add the gradient of `pre` to `grad`."""
-    n, grad_hidden = job.size.n, as_hidden(job, job.downstream.grad_hidden)
-    kinds = n + 2 if job.size.logits else 2
-    gates = matrix(job.downstream.gates + 4 * token * kinds * n, kinds, n)
+    n, step, given, own, by_pre = job.size.n, pitch(job), job.downstream, registers(), registers()
+    grad_mixed, grad_hidden = as_streams(job, given.grad_mixed), as_hidden(job, given.grad_hidden)
+    gates = gates_of(job, given.gates, n * (n + 2) if job.size.logits else 2 * n, token)
     for j in range(n):
-        by_pre = splat(0)
-        for c in range(0, job.size.width, SPAN):
-            incoming = fetch(grad_hidden, token, c)
-            by_pre = fma(incoming, load(x, t, j * pitch(job) + c), by_pre)
-            values = fma(element(gates, 0, j), incoming, splat(0) if kinds > 2 else load(work.grad, j, c))
-            for i in range(kinds - 2):
-                values = fma(element(gates, 2 + j, i), load(work.grad, i, c), values)
-            store(by_x, t, j * pitch(job) + c, values)
-        grad[j, t] += total(by_pre)
+        store(by_pre, j, 0, splat(0))
+    for c in range(0, step, SPAN):
+        fetch_streams(job, grad_mixed, token, c, own)
+        incoming = fetch(grad_hidden, token, c)
+        for j in range(n):
+            store(by_pre, j, 0, fma(incoming, load(x, t, j * step + c), load(by_pre, j, 0)))
+            values = incoming * element(gates, 0, j)
+            if len(gates) > 2:
+                for i in range(n):
+                    values = fma(element(gates, 2 + j, i), load(own, i, 0), values)
+            else:
+                values = values + load(own, j, 0)
+            store(by_x, t, j * step + c, values)
+    for j in range(n):
+        grad[j, t] += total(load(by_pre, j, 0))
 
 
 @helper
@@ -171,37 +179,34 @@ def _through_logits(job: Job, projection: Matrix, logits: Matrix, grad: Matrix, 
 
 @helper
 def _put_by_streams(job: Job, token: int, x: Matrix, by_x: Matrix, t: int, through_rms: np.float32) -> None:
-    out, n = as_streams(job, job.by_source.streams), job.size.n
+    out, n, step = as_streams(job, job.by_source.streams), job.size.n, pitch(job)
     for j in range(n):
-        for c in range(0, job.size.width, SPAN):
-            values = fma(through_rms, load(x, t, j * pitch(job) + c), load(by_x, t, j * pitch(job) + c))
-            store(by_x, t, j * pitch(job) + c, values)
+        for c in range(0, out.width, SPAN):
+            values = fma(through_rms, load(x, t, j * step + c), load(by_x, t, j * step + c))
+            store(by_x, t, j * step + c, values)
             put(out, token * n + j, c, values)
 
 
 @helper
-def _through_write(job: Job, token: int, by_x: Matrix, t: int, sums: Matrix) -> None:
+def _through_write(job: Job, token: int, by_x: Matrix, t: int) -> None:
     """The gradients of a write's update and `post`. That of its result is in `by_x`, or else the source's streams."""
-    n, count = job.size.n, job.size.gate_count
-    gates, by_gates = (
-        matrix(job.source.gates + 4 * token * count, 2, n),
-        matrix(job.by_source.gates, job.size.tokens, count),
-    )
+    n, step, count, sums = job.size.n, pitch(job), job.size.gate_count, registers()
+    gates, by_gates = gates_of(job, job.source.gates, count, token), matrix(job.by_source.gates, job.size.tokens, count)
+    streams, updates = as_streams(job, job.source.streams), as_hidden(job, job.source.update)
+    out = as_hidden(job, job.by_source.update)
     for i in range(n):
         store(sums, i, 0, splat(0))
-    for c in range(0, job.size.width, SPAN):
-        update, by_update = fetch(as_hidden(job, job.source.update), token, c), splat(0)
+    for c in range(0, step, SPAN):
+        update, by_update = fetch(updates, token, c), splat(0)
         for i in range(n):
-            grad = (
-                load(by_x, t, i * pitch(job) + c)
-                if len(by_x)
-                else fetch(as_streams(job, job.source.streams), token * n + i, c)
-            )
+            grad = load(by_x, t, i * step + c) if len(by_x) else fetch(streams, token * n + i, c)
             by_update = fma(element(gates, 1, i), grad, by_update)
             store(sums, i, 0, fma(grad, update, load(sums, i, 0)))
-        put(as_hidden(job, job.by_source.update), token, c, by_update)
+        put(out, token, c, by_update)
     for k in range(count):
-        by_gates[token, k] = total(load(sums, k - n, 0)) if n <= k < 2 * n else 0
+        by_gates[token, k] = 0
+    for i in range(n):
+        by_gates[token, n + i] = total(load(sums, i, 0))
 
 
 @helper

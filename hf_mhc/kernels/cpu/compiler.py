@@ -18,8 +18,11 @@ allocating_helper = numba.njit(**_OPTIONS)
 helper = numba.njit(_nrt=False, **_OPTIONS)
 # For what is small, or takes or returns a vector.
 inlined = numba.njit(_nrt=False, forceinline=True, **_OPTIONS)
+# For what returns a view, which a function without the runtime cannot.
+pasted = numba.njit(inline="always")
 
 
+@functools.cache
 def compile_kernel(kernel: Callable[[Any], None], argument: numba.types.Type) -> Callable[[bytes], None]:
     # Numba watches only the kernel's own file, and names its cache after the function.
     kernel.__qualname__ = f"{kernel.__name__}_{_digest()}"

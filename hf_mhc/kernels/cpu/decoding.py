@@ -71,5 +71,5 @@ def _plan(shape: torch.Size, dtype: torch.dtype, writes: int, mixes: bool, formu
         expected += [(each, _FLOAT) if rows else None for each in ((rows, n * width), (alphas,), (rows,))]
     gate_counts = (gates_shape[-1] * (writes > index) for index in range(2))
     sizes = Sizes(1, count, n, width, dtype is torch.bfloat16, logits * reads, *gate_counts)
-    kernel = prepared(forward.read, len(expected) + 3) if reads else prepared(forward.write, len(expected))
+    kernel = prepared(forward.read if reads else forward.write, len(expected) + 3 * reads, n, sizes.is_bf16)
     return tuple(expected), *kernel, (*sizes, *formula), hidden_shape, gates_shape

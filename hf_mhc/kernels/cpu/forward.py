@@ -1,34 +1,51 @@
 """The forward kernels. Each thread runs one until no part of the job is left."""
 
-import numpy as np
-
 from hf_mhc.kernels.cpu.algebra import dots
 from hf_mhc.kernels.cpu.compiler import helper
 from hf_mhc.kernels.cpu.gates import get, scatter, set_logits, sigmoid, sinkhorn
 from hf_mhc.kernels.cpu.jobs import Job, claim
-from hf_mhc.kernels.cpu.memory import Matrix, fetch, put, scratch
-from hf_mhc.kernels.cpu.tiles import as_hidden, flat_rows, load_phi, load_source, next_tile, phi_row, pitch
+from hf_mhc.kernels.cpu.memory import Matrix, fetch, put, registers, scratch
+from hf_mhc.kernels.cpu.tiles import (
+    apply_write,
+    as_hidden,
+    as_streams,
+    fetch_streams,
+    flat_rows,
+    gates_of,
+    load_phi,
+    load_source,
+    next_tile,
+    phi_row,
+    pitch,
+)
 from hf_mhc.kernels.cpu.vectors import SPAN, TILE, element, fma, load, root, splat, splat_tokens, store, total
 
 _FEW = 4  # For fewer tokens, `phi` is used where it lies.
 
 
 def write(job: Job) -> None:
-    x, spare = scratch(1, job.size.n * SPAN), scratch(job.size.n, SPAN)
-    for _ in range(job.size.parts):
+    size, source, unit_sums, x, spare = job.size, job.source, job.formula.unit_sums, registers(), registers()
+    streams, out = as_streams(job, source.streams), as_streams(job, job.out)
+    update, second_update = as_hidden(job, source.update), as_hidden(job, source.second_update)
+    for _ in range(size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            load_source(job, token, x, np.intp(0), spare, job.out)
+            gates = gates_of(job, source.gates, size.gate_count, token)
+            second_gates = gates_of(job, source.second_gates, size.second_gate_count, token)
+            for c in range(0, streams.width, SPAN):
+                fetch_streams(job, streams, token, c, x)
+                if update.address:
+                    apply_write(job, x, spare, gates, unit_sums, fetch(update, token, c))
+                if second_update.address:
+                    apply_write(job, x, spare, second_gates, unit_sums, fetch(second_update, token, c))
+                for j in range(size.n):
+                    put(out, token * size.n + j, c, load(x, j, 0))
 
 
 def read(job: Job) -> None:
     n, rows = job.size.n, 2 * job.size.n + job.size.logits
     gate_count, packs_phi = n * (n + 2) if job.size.logits else 2 * n, job.weights.phi and job.size.tokens >= _FEW
-    x, phi, spare = (
-        flat_rows(job, min(TILE, job.size.tokens)),
-        flat_rows(job, rows if packs_phi else 0),
-        scratch(n, SPAN),
-    )
+    x, phi = flat_rows(job, min(TILE, job.size.tokens)), flat_rows(job, rows if packs_phi else 0)
     projection, gates = scratch(rows + 1, TILE), scratch(max(rows, gate_count), TILE)
     by_rows, sums = scratch(n * n, TILE), scratch(n, TILE)
     if packs_phi:
@@ -38,7 +55,7 @@ def read(job: Job) -> None:
         for first in range(start, stop, TILE):
             count = min(TILE, stop - first)
             for t in range(count):
-                load_source(job, first + t, x, t, spare, job.out)
+                load_source(job, first + t, x, t)
             if packs_phi:
                 dots(projection, x, count, phi, rows, n * pitch(job), next_tile(job, job.source.streams, first))
             elif job.weights.phi:
@@ -73,9 +90,12 @@ def _normalise(job: Job, projection: Matrix, x: Matrix, count: int) -> None:
     n, last = job.size.n, 2 * job.size.n + job.size.logits
     store(projection, last, 0, splat_tokens(1))
     for t in range(count):
-        squares = splat(0)
-        for c in range(0, n * pitch(job), SPAN):
-            squares = fma(load(x, t, c), load(x, t, c), squares)
+        squares, step = splat(0), pitch(job)
+        for c in range(0, step, SPAN):
+            own = splat(0)
+            for j in range(n):
+                own = fma(load(x, t, j * step + c), load(x, t, j * step + c), own)
+            squares = squares + own
         projection[last, t] = total(squares)
     inverse_rms = 1.0 / root(get(projection, last) / (n * job.size.width) + job.formula.eps)
     store(projection, last, 0, inverse_rms)
@@ -93,10 +113,10 @@ def _squash(job: Job, gates: Matrix) -> None:
 
 @helper
 def _put_hidden(job: Job, gates: Matrix, x: Matrix, first: int, count: int) -> None:
-    hidden = as_hidden(job, job.reading.hidden)
+    hidden, step = as_hidden(job, job.reading.hidden), pitch(job)
     for t in range(count):
-        for c in range(0, job.size.width, SPAN):
+        for c in range(0, hidden.width, SPAN):
             values = splat(0)
             for j in range(job.size.n):
-                values = fma(element(gates, j, t), load(x, t, j * pitch(job) + c), values)
+                values = fma(element(gates, j, t), load(x, t, j * step + c), values)
             put(hidden, first + t, c, values)

@@ -63,49 +63,57 @@ def sinkhorn(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix) -> None:
             # Without an epsilon a whole column could underflow. Its scale cancels in the next half round.
             value = get(by_rows, entry) + eps if eps else exp(get(block, top + entry) - largest) / get(sums, k)
             store(block, top + entry, 0, value)
-    keeps = len(sums) >= 2 * job.formula.iters * n
-    for half_round in range(1, 2 * job.formula.iters):
-        between, within = _strides(n, half_round)
-        for line in range(n):
-            first, total = top + line * between, splat_tokens(eps)
-            for k in range(n):
-                total = total + get(block, first + k * within)
-            store(sums, half_round * n + line if keeps else line, 0, total)
-            inverse = 1.0 / total
-            for k in range(n):
-                store(block, first + k * within, 0, get(block, first + k * within) * inverse)
+    step = n if len(sums) >= 2 * job.formula.iters * n else 0
+    _normalise(n, block, sums, step, 1, n, eps)
+    for half_round in range(2, 2 * job.formula.iters, 2):
+        _normalise(n, block, sums, half_round * step, n, 1, eps)
+        _normalise(n, block, sums, (half_round + 1) * step, 1, n, eps)
+
+
+@inlined
+def _normalise(n: int, block: Matrix, sums: Matrix, at: int, between: int, within: int, eps: float) -> None:
+    """The rows or the columns, by the strides between those lines and within one."""
+    for line in range(n):
+        first, total = 2 * n + line * between, splat_tokens(eps)
+        for k in range(n):
+            total = total + get(block, first + k * within)
+        store(sums, at + line, 0, total)
+        inverse = 1.0 / total
+        for k in range(n):
+            store(block, first + k * within, 0, get(block, first + k * within) * inverse)
+
+
+@inlined
+def _undo(n: int, block: Matrix, sums: Matrix, at: int, between: int, within: int, grad: Matrix) -> None:
+    """Multiplying by a half round's sums restores the matrix before it."""
+    for line in range(n):
+        first, inner, total = 2 * n + line * between, splat_tokens(0), get(sums, at + line)
+        for k in range(n):
+            inner = fma(get(grad, first + k * within), get(block, first + k * within), inner)
+        inverse = 1.0 / total
+        for k in range(n):
+            entry = first + k * within
+            store(grad, entry, 0, (get(grad, entry) - inner) * inverse)
+            store(block, entry, 0, get(block, entry) * total)
 
 
 @helper
 def sinkhorn_backward(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix, grad: Matrix) -> None:
-    """Take `grad` back through `sinkhorn`. Multiplying by a half round's sums restores the matrix before it."""
+    """Take `grad` back through `sinkhorn`."""
     n, top = job.size.n, 2 * job.size.n
-    for half_round in range(2 * job.formula.iters - 1, 0, -1):
-        between, within = _strides(n, half_round)
-        for line in range(n):
-            first, inner, total = top + line * between, splat_tokens(0), get(sums, half_round * n + line)
-            for k in range(n):
-                inner = fma(get(grad, first + k * within), get(block, first + k * within), inner)
-            inverse = 1.0 / total
-            for k in range(n):
-                entry = first + k * within
-                value, factor = get(block, entry), inverse
-                if half_round == 1:  # The result is the gradient of the logarithm of the rows' softmax.
-                    factor = inverse * get(by_rows, entry - top) if job.formula.sinkhorn_eps else value
-                store(grad, entry, 0, (get(grad, entry) - inner) * factor)
-                store(block, entry, 0, value * total)
+    for half_round in range(2 * job.formula.iters - 1, 1, -2):
+        _undo(n, block, sums, half_round * n, 1, n, grad)
+        _undo(n, block, sums, (half_round - 1) * n, n, 1, grad)
+    _undo(n, block, sums, n, 1, n, grad)
+    for entry in range(n * n):  # On to the logarithm of the rows' softmax.
+        factor = get(by_rows, entry) if job.formula.sinkhorn_eps else get(block, top + entry)
+        store(grad, top + entry, 0, get(grad, top + entry) * factor)
     for row in range(0, n * n, n):
         total = splat_tokens(0)
         for entry in range(row, row + n):
             total = total + get(grad, top + entry)
         for entry in range(row, row + n):
             store(grad, top + entry, 0, get(grad, top + entry) - get(by_rows, entry) * total)
-
-
-@inlined
-def _strides(n: int, half_round: int) -> tuple[int, int]:
-    """Between the lines that a half round normalises, and within one. Even half rounds take the rows."""
-    return (1, n) if half_round % 2 else (n, 1)
 
 
 @helper

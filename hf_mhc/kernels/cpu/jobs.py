@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 
 from hf_mhc._upstream.torch import shared_library
 from hf_mhc.kernels.cpu.compiler import compile_kernel, helper
+from hf_mhc.kernels.cpu.records import Fixed
 from hf_mhc.kernels.cpu.vectors import TILE, Builder, Typed, Value, emitted
 from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
 
@@ -59,6 +60,7 @@ Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
 
 _LEAST_VALUES_A_THREAD = 1 << 15
+_USUAL_STREAMS = 4  # Kernels are compiled for this number by itself, and once for all others.
 
 _in_parallel = getattr(shared_library(), "GOMP_parallel", None)
 if _in_parallel is not None:
@@ -76,7 +78,7 @@ def run(
     kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None
 ) -> None:
     """The tensors are the fields of the sections from `source` on."""
-    function, pack = prepared(kernel, len(tensors))
+    function, pack = prepared(kernel, len(tensors), sizes.n, sizes.is_bf16)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     # Threads count in the job, so each call packs its own.
     job = pack(0, 0, 0 if out is None else out.data_ptr(), *sizes, *formula, *addresses)
@@ -91,10 +93,13 @@ def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps:
 
 
 @functools.cache
-def prepared(kernel: Kernel, tensors: int) -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
+def prepared(
+    kernel: Kernel, tensors: int, n: int, is_bf16: bool
+) -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
     used = len(_COUNTERS) + len(Sizes._fields) + len(Formula._fields) + tensors
     layout = struct.Struct(f"{_CODES[:used]}{_JOB.itemsize - 8 * used}x")
-    return compile_kernel(kernel, numba.from_dtype(_JOB)), layout.pack
+    job = numba.from_dtype(_JOB)
+    return compile_kernel(kernel, Fixed(job, n, is_bf16) if n == _USUAL_STREAMS else job), layout.pack
 
 
 def _counter(index: int) -> Any:

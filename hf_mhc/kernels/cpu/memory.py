@@ -9,13 +9,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hf_mhc.kernels.cpu.compiler import allocating_helper, helper
-from hf_mhc.kernels.cpu.vectors import INT, SPAN, WIDE, Builder, Typed, Value, Vector, call, emitted, repeat
+from hf_mhc.kernels.cpu.compiler import allocating_helper, inlined
+from hf_mhc.kernels.cpu.vectors import FLOAT, INT, SPAN, WIDE, Builder, Typed, Value, Vector, call, emitted, repeat
 
 Matrix = np.ndarray  # C-contiguous fp32
 
 _WORDS, _HALVES = ir.VectorType(INT, SPAN), ir.VectorType(ir.IntType(16), SPAN)
 _LINE = 64  # bytes
+_MATRIX = types.Array(types.float32, 2, "C")
+_MOST_STREAMS = 32
 
 
 class Rows(NamedTuple):
@@ -80,15 +82,23 @@ def prefetch(typing: Any, address: types.Integer) -> Typed:
 @intrinsic
 def matrix(typing: Any, address: types.Integer, rows: types.Integer, columns: types.Integer) -> Typed:
     """A view of fp32 memory. Numba's own `carray` needs its runtime."""
-    kind = types.Array(types.float32, 2, "C")
 
     def emit(context: Any, builder: Builder, _: Any, args: list[Value]) -> Value:
-        array, size = context.make_array(kind)(context, builder), args[2].type(4)
-        data, strides = builder.inttoptr(args[0], array.data.type), [builder.mul(args[2], size), size]
-        context.populate_array(array, data=data, shape=args[1:], strides=strides, itemsize=size, meminfo=None)
-        return array._getvalue()
+        return _view(context, builder, builder.inttoptr(args[0], FLOAT.as_pointer()), *args[1:])
 
-    return kind(types.int64, types.intp, types.intp), emit
+    return _MATRIX(types.int64, types.intp, types.intp), emit
+
+
+@intrinsic
+def registers(typing: Any) -> Typed:
+    """Room for a vector of each stream. Where the loops over it unroll, it is registers, and else the stack."""
+
+    def emit(context: Any, builder: Builder, *_: Any) -> Value:
+        room = cgutils.alloca_once(builder, ir.ArrayType(WIDE.llvm, _MOST_STREAMS))
+        shape = (context.get_constant(types.intp, size) for size in (_MOST_STREAMS, SPAN))
+        return _view(context, builder, builder.bitcast(room, FLOAT.as_pointer()), *shape)
+
+    return _MATRIX(), emit
 
 
 @allocating_helper
@@ -100,9 +110,16 @@ def scratch(rows: int, columns: int) -> Matrix:
     return memory[skip : skip + size].reshape(padded(rows, 4), columns)
 
 
-@helper
+@inlined
 def padded(size: int, unit: int) -> int:
     return (size + unit - 1) // unit * unit
+
+
+def _view(context: Any, builder: Builder, data: Value, rows: Value, columns: Value) -> Value:
+    array, size = context.make_array(_MATRIX)(context, builder), columns.type(4)
+    strides = [builder.mul(columns, size), size]
+    context.populate_array(array, data=data, shape=[rows, columns], strides=strides, itemsize=size, meminfo=None)
+    return array._getvalue()
 
 
 def _nearest_bf16(builder: Builder, vector: Value) -> Value:

@@ -4,9 +4,9 @@ A row there is vec(X), with each stream padded with zeros to whole vectors, so t
 """
 
 from hf_mhc.kernels.cpu.algebra import Upcoming
-from hf_mhc.kernels.cpu.compiler import allocating_helper, helper, inlined
+from hf_mhc.kernels.cpu.compiler import allocating_helper, helper, inlined, pasted
 from hf_mhc.kernels.cpu.jobs import Job
-from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, put, round_to_bf16, scratch
+from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, registers, round_to_bf16, scratch
 from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, Vector, element, fma, load, splat, store
 
 
@@ -56,35 +56,45 @@ def load_phi(job: Job, out: Matrix) -> None:
 
 
 @helper
-def load_source(job: Job, token: int, x: Matrix, row: int, spare: Matrix, out: int) -> None:
-    """One token's streams after the source's writes: into a row of `x`, or into the tensor `out` if there is one."""
-    size, source, n = job.size, job.source, job.size.n
-    streams, written, step = as_streams(job, source.streams), as_streams(job, out), SPAN if out else pitch(job)
-    gates = matrix(source.gates + 4 * token * size.gate_count, size.gate_count // n, n)
-    second_gates = matrix(source.second_gates + 4 * token * size.second_gate_count, size.second_gate_count // n, n)
-    for c in range(0, size.width, SPAN):
-        at = 0 if out else c
-        for j in range(n):
-            store(x, row, at + j * step, fetch(streams, token * n + j, c))
-        if source.update:
-            _write(job, x, row, at, step, gates, fetch(as_hidden(job, source.update), token, c), spare)
-        if source.second_update:
-            _write(job, x, row, at, step, second_gates, fetch(as_hidden(job, source.second_update), token, c), spare)
-        for j in range(n if out else 0):
-            put(written, token * n + j, c, load(x, row, j * step))
+def load_source(job: Job, token: int, x: Matrix, row: int) -> None:
+    """One token's streams after the source's write, into a row of `x`."""
+    own, spare, step = registers(), registers(), pitch(job)
+    streams, update = as_streams(job, job.source.streams), as_hidden(job, job.source.update)
+    gates, unit_sums = gates_of(job, job.source.gates, job.size.gate_count, token), job.formula.unit_sums
+    for c in range(0, job.size.width, SPAN):
+        fetch_streams(job, streams, token, c, own)
+        if update.address:
+            apply_write(job, own, spare, gates, unit_sums, fetch(update, token, c))
+        for j in range(job.size.n):
+            store(x, row, j * step + c, load(own, j, 0))
+
+
+@pasted
+def gates_of(job: Job, address: int, count: int, token: int) -> Matrix:
+    """The rows `pre`, `post` and, if the streams mix, H_res."""
+    return matrix(address + 4 * token * count, count // job.size.n, job.size.n)
 
 
 @inlined
-def _write(job: Job, x: Matrix, row: int, at: int, step: int, gates: Matrix, update: Vector, spare: Matrix) -> None:
-    """`H_res @ X + outer(post, update)` on SPAN channels, in place. `gates` has the rows `pre`, `post`, H_res."""
-    n, mixes, first = job.size.n, len(gates) > 2, job.formula.unit_sums
-    # Where the weights sum to 1, any origin cancels. Taking a stream leaves equal streams equal to the bit.
-    origin = load(x, row, at) if first else splat(0)
-    for j in range(first, n if mixes else 0):
-        store(spare, j, 0, load(x, row, at + j * step) - origin)
+def fetch_streams(job: Job, streams: Rows, token: int, c: int, out: Matrix) -> None:
+    for j in range(job.size.n):
+        store(out, j, 0, fetch(streams, token * job.size.n + j, c))
+
+
+@inlined
+def apply_write(job: Job, x: Matrix, spare: Matrix, gates: Matrix, unit_sums: bool, update: Vector) -> None:
+    """`H_res @ X + outer(post, update)` on a vector of each stream, in place."""
+    n = job.size.n
+    if len(gates) > 2:
+        # Where the weights sum to 1, any origin cancels. Taking a stream leaves equal streams equal to the bit.
+        origin = load(x, 0, 0) if unit_sums else splat(0)
+        for j in range(n):
+            store(spare, j, 0, load(x, j, 0) - origin)
+        for i in range(n):
+            values = origin
+            for j in range(n):
+                values = fma(element(gates, 2 + j, i), load(spare, j, 0), values)
+            store(x, i, 0, values)
     for i in range(n):
-        values = origin if mixes else load(x, row, at + i * step)
-        for j in range(first, n if mixes else 0):
-            values = fma(element(gates, 2 + j, i), load(spare, j, 0), values)
-        values = fma(element(gates, 1, i), update, values)
-        store(x, row, at + i * step, round_to_bf16(values) if job.size.is_bf16 else values)
+        values = fma(element(gates, 1, i), update, load(x, i, 0))
+        store(x, i, 0, round_to_bf16(values) if job.size.is_bf16 else values)

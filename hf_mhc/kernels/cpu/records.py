@@ -1,0 +1,37 @@
+"""Record types in which some sizes are constants, so that the same source compiles to unrolled loops."""
+
+from typing import Any
+
+from numba import types
+from numba.core.datamodel.models import RecordModel
+from numba.extending import lower_getattr, register_model
+
+
+class Fixed(types.Record):
+    """Reading `n` or `is_bf16` gives these values, here and in the records within."""
+
+    def __init__(self, plain: types.Record, n: int, is_bf16: bool) -> None:
+        fields = []
+        for name, field in plain.fields.items():
+            kind = Fixed(field.type, n, is_bf16) if isinstance(field.type, types.Record) else field.type
+            fields.append((name, {"type": kind, "offset": field.offset}))
+        super().__init__(fields, plain.size, plain.aligned)
+        self.n, self.is_bf16, self.name = n, is_bf16, f"{self.name} with {n}, {is_bf16}"
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[int, ...]]:
+        # Numba's own name counts the types of one process, so code cached by two processes could share it.
+        return "Fixed", (self.size, self.n, int(self.is_bf16))
+
+
+register_model(Fixed)(RecordModel)
+
+
+@lower_getattr(Fixed, "n")
+def _n(context: Any, builder: Any, kind: Fixed, record: Any) -> Any:
+    return context.get_constant(types.int64, kind.n)
+
+
+@lower_getattr(Fixed, "is_bf16")
+def _is_bf16(context: Any, builder: Any, kind: Fixed, record: Any) -> Any:
+    return context.get_constant(types.int64, int(kind.is_bf16))
