@@ -18,10 +18,11 @@ import pytest
 import torch
 
 from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
+from hf_mhc.app.bench.model import graphed_decoding
 from hf_mhc.app.bench.sublayer import sublayer
 
 HERE = Path(__file__).parent
-STEPS = ("tests", "train", "prefill", "decode", "memory", "sublayer", "peers")
+STEPS = ("tests", "train", "prefill", "decode", "graphed", "memory", "sublayer", "peers")
 
 
 def run(step: str, args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -36,6 +37,12 @@ def run(step: str, args: argparse.Namespace) -> list[dict[str, Any]]:
         from benchmarks.peers import peers
 
         figures = sublayer(dataclasses.replace(wide, with_reference=True), peers(args.device))
+    elif step == "graphed":
+        figures = [
+            figure._replace(measure=f"{figure.measure}, {Path(settings.model).stem}")
+            for settings in (whole, wide)
+            for figure in graphed_decoding(settings)
+        ]
     else:
         figures = BENCHMARKS[step](wide if step == "sublayer" else whole)
     return [figure._asdict() for figure in figures]

@@ -20,6 +20,16 @@ def test_a_full_size_layer_matches_the_reference():
     )
 
 
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_the_programs_of_a_decoding_read_never_race(tokens):
+    first, second = (kernels.inputs((1, tokens), width=4096, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    kernels.assert_matches_reference("triton", first, in_fp64=True)
+    with torch.no_grad():
+        # In turns, so that shares left over from the last launch would be wrong.
+        found = torch.stack([torch.stack([kernels.layer(first), kernels.layer(second)]) for _ in range(300)])
+    assert_same(found, found[:1].expand_as(found))
+
+
 def test_a_cuda_graph_replays_forward_and_backward():
     leaves = kernels.inputs(device="cuda")
 

@@ -1,13 +1,16 @@
 """The Triton kernels without a GPU: in the interpreter, and through the compiler."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import StaticCache
 
 from hf_mhc.kernels import gated
 from hf_mhc.kernels.triton import launcher
-from tests.support import kernels, processes, triton_compiler
+from tests.support import kernels, models, processes, triton_compiler
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Together these take every path of every kernel. The interpreter needs minutes for the rest.
@@ -74,6 +77,23 @@ def test_a_decoding_step_is_three_launches_a_layer():
     with counting, kernels.backend("triton"), torch.no_grad():
         kernels.layer(kernels.inputs((4, 1), width=4096, dtype=torch.bfloat16))
     assert launches == ["read_few", "read_few", "write"]
+
+
+def test_a_decoding_step_reads_no_value_back():
+    class Waits(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **kwargs or {})
+
+    seen, model = [], models.moved()
+    cache = StaticCache(config=model.config, max_cache_len=4)
+    # Unwatched, the kernels' own Python runs under the mode.
+    unwatched = mock.patch("hf_mhc.kernels.library.is_watched", lambda: False)
+    idle = triton_compiler.instead_of_launching(lambda *_, **__: None)
+    with idle, unwatched, kernels.backend("triton"), torch.no_grad(), Waits():
+        model(input_ids=models.IDS[:, :1], attention_mask=torch.zeros(2, 1, 1, 4), past_key_values=cache)
+    assert torch.ops.aten.new_empty.default in seen
+    assert [op for op in seen if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}] == []
 
 
 def test_products_follow_pytorchs_precision():

@@ -8,7 +8,7 @@ from pathlib import Path
 import peft
 import torch
 from torch import Tensor
-from transformers import AutoConfig, DynamicCache, DynamicLayer, PreTrainedModel
+from transformers import AutoConfig, DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
 
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
@@ -60,6 +60,30 @@ def decoding(settings: Settings) -> list[Figure]:
         return decode
 
     return _race(f"decoding {_NEW_TOKENS} tokens", settings, prepare)
+
+
+def graphed_decoding(settings: Settings) -> list[Figure]:
+    """As `decoding`, with each step one replay of a CUDA graph, so that Python's time is out of it."""
+
+    @torch.no_grad()
+    def prepare(model: PreTrainedModel) -> Work:
+        token, graph = _ids(settings, model, 1), torch.cuda.CUDAGraph()
+        cache = StaticCache(config=model.config, max_cache_len=_PROMPT_TOKENS + _NEW_TOKENS)
+        arguments = {"input_ids": token, "use_cache": True, upstream.cache_argument(model.get_decoder()): cache}
+        step = functools.partial(model.eval(), **arguments)
+        step()
+        with torch.cuda.graph(graph):
+            step()
+
+        def decode() -> None:
+            cache.reset()
+            for _ in range(_NEW_TOKENS):
+                graph.replay()
+
+        decode.model = model  # type: ignore[attr-defined]  # A graph does not keep the weights alive.
+        return decode
+
+    return _race(f"decoding {_NEW_TOKENS} tokens in a CUDA graph", settings, prepare)
 
 
 def memory(settings: Settings) -> list[Figure]:

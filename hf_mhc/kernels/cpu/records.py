@@ -16,7 +16,7 @@ class Fixed(types.Record):
             kind = Fixed(field.type, n, is_bf16) if isinstance(field.type, types.Record) else field.type
             fields.append((name, {"type": kind, "offset": field.offset}))
         super().__init__(fields, plain.size, plain.aligned)
-        self.n, self.is_bf16, self.name = n, is_bf16, f"{self.name} with {n}, {is_bf16}"
+        self.n, self.is_bf16, self.name = n, is_bf16, f"{plain.name} with {n}, {is_bf16}"
 
     @property
     def mangling_args(self) -> tuple[str, tuple[int, ...]]:

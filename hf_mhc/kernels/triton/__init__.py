@@ -4,6 +4,7 @@ No size depends on a value, and nothing waits for the GPU while a CUDA graph is 
 """
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
@@ -11,7 +12,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from hf_mhc.kernels.triton import backward, forward, gated, launcher
-from hf_mhc.kernels.triton.launcher import Settings, precision, settings
+from hf_mhc.kernels.triton.launcher import Grid, Settings, precision, settings
 from hf_mhc.kernels.triton.tiles import Constants, Shape
 from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
 
@@ -22,7 +23,8 @@ _PROGRAMS = 512  # Enough to fill a large GPU. Sums are split into shares until 
 _MOST_SHARES = 32
 _DOT_SIDE = 16  # The least that tl.dot takes.
 _FEW = 16  # tokens, for which a read is one launch
-_ROW_TOKENS = 8  # in a program that goes along whole rows: one for each warp
+_ROW_TOKENS = 4  # in a program that goes along whole rows: one for each warp
+_SUM_COLUMNS = 128
 _COUNTERS = 1 << 16
 _GATED_COLUMNS = 1024
 
@@ -34,32 +36,30 @@ def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> No
     tokens, width, shape = _sizes(source, formula, weights.bias_res)
     streams, given, partial, shares = source.streams, (source, weights, _constants(formula), formula.iters), None, 0
     if weights.phi is not None and tokens <= _FEW:
-        columns = 8192 // shape.ROWS // shape.SLOTS
-        partial = out.gates.new_empty((tokens, min(_MOST_SHARES, cdiv(width, columns)), shape.SIZE + 1))
+        columns, most_shares = 8192 // shape.ROWS // shape.SLOTS, 2 * _MOST_SHARES
+        partial = out.gates.new_empty((tokens, min(most_shares, cdiv(width, columns)), shape.SIZE + 1))
+        choices = [settings(8, COLUMNS=columns, SHARES=most_shares, ROW=8192 // shape.SLOTS)]
         arguments = (*given, partial, *_take_counters(streams.device), out, tokens, width, shape)
-        launcher.launch(forward.read_few, partial.shape[:2], streams, [settings(8, COLUMNS=columns)], *arguments)
+        launcher.launch(forward.read_few, partial.shape[:2], streams, choices, *arguments)
         return
+    most_shares = _MOST_SHARES if tokens < 4096 else 8
     if weights.phi is not None:
         # Each program reads its columns of phi for this many tokens.
         block, warps = (128, 16) if shape.ROWS <= 32 and tokens >= 1024 else (32, 8)
         columns = (64 if streams.dtype == torch.bfloat16 else 32) // shape.SLOTS
-        shares = _shares(cdiv(tokens, block), cdiv(width, 4 * columns))
+        shares = _shares(cdiv(tokens, block), min(most_shares, cdiv(width, 4 * columns)))
         partial = out.gates.new_empty((tokens, shares, shape.SIZE + 1))
         choices = [settings(warps, stages, TOKENS=block, COLUMNS=columns) for stages in (2, 1)]
         arguments = (source, weights, partial, tokens, width, shape, precision())
         launcher.launch(forward.project, (cdiv(tokens, block), shares), streams, choices, *arguments)
-    arguments = (*given, partial, shares, out, tokens, width, shape)
-    launcher.launch(forward.read, (cdiv(tokens, _ROW_TOKENS),), streams, _along_rows(shape), *arguments)
+    gate_tokens = max(1, 2048 // most_shares // max(shape.ROWS, shape.SLOTS**2))
+    arguments = (*given, partial, shares, out, tokens, width, shape, most_shares, gate_tokens)
+    launcher.launch(forward.read, _grid(tokens, width, cdiv(tokens, gate_tokens)), streams, _tiles(shape), *arguments)
 
 
 def write(source: Source, formula: Formula, out: Tensor) -> None:
     tokens, width, shape = _sizes(source, formula)
-
-    def grid(blocks: Settings) -> tuple[int, int]:
-        return cdiv(tokens, blocks["TOKENS"]), cdiv(width, blocks["COLUMNS"])
-
-    choices = [settings(4, TOKENS=block, COLUMNS=4096 // shape.SLOTS // block) for block in (1, 4)]
-    launcher.launch(forward.write, grid, out, choices, source, out, tokens, width, shape)
+    launcher.launch(forward.write, _grid(tokens, width), out, _tiles(shape), source, out, tokens, width, shape)
 
 
 def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> None:
@@ -72,7 +72,7 @@ def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> No
 def mixing_gradient(source: Source, formula: Formula, grad_mixed: Tensor, out: Tensor) -> None:
     tokens, width, shape = _sizes(source, formula)
     arguments, grid = (source, grad_mixed, out, tokens, width, shape), (cdiv(tokens, _ROW_TOKENS),)
-    launcher.launch(backward.mixing_gradient, grid, source.streams, _along_rows(shape, 2), *arguments)
+    launcher.launch(backward.mixing_gradient, grid, source.streams, _along_rows(shape), *arguments)
 
 
 def read_backward(
@@ -86,19 +86,20 @@ def read_backward(
     work = backward.Work(
         None if weights.phi is None else new((tokens, shape.SIZE + 1)),
         new((rows * _ROW_TOKENS, 2 * formula.iters * shape.SLOTS)) if shape.SINKHORN else None,
-        new((rows, 2, shape.SIZE)),
+        new((shape.SIZE + 3, rows)),
         None if by_weights.phi is None else new((shares, shape.SIZE, shape.N * width)),
         None if by_source.gates is None else new((programs, tokens, shape.N)),
     )
     arguments = (source, weights, _constants(formula), formula.iters, downstream, work, tokens, width, shape)
-    launcher.launch(backward.through_gates, (rows,), streams, _along_rows(shape, 2), *arguments)
+    launcher.launch(backward.through_gates, (rows,), streams, _along_rows(shape), *arguments)
     if by_source.streams is not None or by_weights.phi is not None:
         choices = [settings(16, TOKENS=block, COLUMNS=columns)]
         arguments = (source, weights, downstream, work, by_source, tokens, width, shape, precision())
         launcher.launch(backward.through_streams, (programs, shares), streams, choices, *arguments)
-    blocks = [settings(4, COLUMNS=32, ALL_GATES=next_power_of_2(max(1, shape.FIRST_GATES)))]
+    of_phi = 0 if by_weights.phi is None else cdiv(shape.SIZE * shape.N * width, 8 * _SUM_COLUMNS)
+    grid = (shape.SIZE + 3 + cdiv(tokens * shape.N, _SUM_COLUMNS) + of_phi,)
     arguments = (work, rows, shares, programs, by_source.gates, by_weights, tokens, width, shape)
-    launcher.launch(backward.add_up, (cdiv(max(tokens, shape.N * width), 32),), streams, blocks, *arguments)
+    launcher.launch(backward.add_up, grid, streams, [settings(4, COLUMNS=_SUM_COLUMNS)], *arguments)
 
 
 def norm_streams(given: Operands, eps: float, out: Tensor) -> None:
@@ -152,10 +153,17 @@ def _constants(formula: Formula) -> Constants:
     return Constants(*(float(getattr(formula, name)) for name in Constants._fields))
 
 
-def _along_rows(shape: Shape, tensors: int = 1) -> list[Settings]:
-    """For a kernel that holds this many tensors of streams at once."""
-    columns = min(256, 1024 // shape.SLOTS // tensors)
-    return [settings(8, TOKENS=_ROW_TOKENS, COLUMNS=each) for each in (columns, columns // 2)]
+def _tiles(shape: Shape) -> list[Settings]:
+    return [settings(4, TOKENS=block, COLUMNS=4096 // shape.SLOTS // block) for block in (1, 4)]
+
+
+def _grid(tokens: int, width: int, others: int = 0) -> Grid:
+    return lambda tile: (others + cdiv(tokens, tile["TOKENS"]) * cdiv(width, tile["COLUMNS"]),)
+
+
+def _along_rows(shape: Shape) -> list[Settings]:
+    columns = min(256, 1024 // shape.SLOTS)
+    return [settings(warps, TOKENS=_ROW_TOKENS, COLUMNS=columns * warps // 4) for warps in (4, 8)]
 
 
 def _shares(programs: int, most: int) -> int:
@@ -165,9 +173,10 @@ def _shares(programs: int, most: int) -> int:
 def _take_counters(device: torch.device) -> tuple[Tensor, int]:
     """Zeros, which `read_few` leaves at zero. Launches take them in turn, so concurrent ones do not meet."""
     if device not in _counters:
-        zeros = torch.zeros(_COUNTERS, dtype=torch.int32, device=device)
-        # While a graph is captured, nothing has filled them yet.
+        # While a graph is captured, nothing would fill them.
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return zeros, 0
-        _counters[device] = zeros
+            return torch.zeros(_FEW, dtype=torch.int32, device=device), 0
+        # What this thread allocates may go into the pool of torch.compile's CUDA graphs, where nothing may stay.
+        with ThreadPoolExecutor(1) as other:
+            _counters[device] = other.submit(lambda: torch.zeros(_COUNTERS, dtype=torch.int32).to(device)).result()
     return _counters[device], next(_counters_taken) % _COUNTERS

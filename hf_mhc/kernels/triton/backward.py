@@ -20,7 +20,9 @@ from hf_mhc.kernels.triton.tiles import (
     load_streams,
     load_tile,
     store_tile,
+    sums_of_eight,
     token_block,
+    zeros,
 )
 from hf_mhc.kernels.types import Downstream, Source, Weights
 
@@ -30,7 +32,7 @@ class Work(NamedTuple):
 
     factors: Block  # [tokens, SIZE + 1]: the gradient of `phi @ vec(X)`, then the multiple of X through the RMS
     notes: Block  # Sinkhorn's sums
-    small_shares: Block  # [programs, 2, SIZE]: of the gradients of the biases, and of alpha
+    small_shares: Block  # [SIZE + 3, programs]: of the gradients of the biases, then of the three alphas
     phi_shares: Block  # [shares, SIZE, N * width]
     post_shares: Block  # [programs, tokens, N]
 
@@ -49,14 +51,14 @@ def write_backward(
 ) -> None:
     """The given streams are the gradient of the written ones."""
     t, k = token_block(tl.program_id(0), TOKENS), tl.arange(0, ALL_GATES)
-    by_post = _zeros(S.N, TOKENS)
+    by_post = zeros(S.N, TOKENS, COLUMNS // 8)
     for first in range(0, width, COLUMNS):
         at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
         grad, update = load_streams(given.streams, at, S), load_tile(given.update, width, at)
         by_update, sums = tl.zeros_like(update), ()
         for i in tl.static_range(S.N):
             by_update += load_each(given.gates + S.N + i, S.FIRST_GATES, at) * grad[i]
-            sums += (by_post[i] + tl.sum(grad[i] * update, 1),)
+            sums += (by_post[i] + sums_of_eight(grad[i] * update),)
         by_post = sums
         store_tile(grad_update, width, at, by_update)
     store_tile(grad_gates, S.FIRST_GATES, Place(t, tokens, k, S.FIRST_GATES), _side_by_side(by_post, k - S.N, S.N))
@@ -190,49 +192,50 @@ def add_up(
     width: Block,
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ALL_GATES: tl.constexpr,
 ) -> None:
-    """Sum the shares. Each program takes some tokens and some columns of `phi`, and the first the small weights."""
-    own, k = token_block(tl.program_id(0), COLUMNS), tl.arange(0, S.ROWS)
-    if work.phi_shares is not None:
-        rows, length = k.to(tl.int64), S.N * width
-        by_phi = tl.zeros((S.ROWS, COLUMNS), tl.float32)
-        for share in range(phi_count):
-            by_phi += load_tile(
-                work.phi_shares, length, Place(share * S.SIZE + rows, (share + 1) * S.SIZE, own, length)
-            )
-        store_tile(out.phi, length, Place(rows, 2 * S.N, own, length), by_phi)
+    """Sum the shares. The first programs take a small weight each, the next `post`, and the rest `phi`."""
+    index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    first_of_phi = S.SIZE + 3 + tl.cdiv(tokens * S.N, COLUMNS)
+    if index < S.SIZE + 3:
+        _add_small(work.small_shares + index * small_count, small_count, index, out, S)
+    elif index < first_of_phi:
+        if work.post_shares is not None:
+            own = (index - (S.SIZE + 3)) * COLUMNS + lanes
+            by_post = _add_rows(work.post_shares, post_count, own, tokens * S.N, 32)
+            places, exists = grad_gates + own // S.N * S.FIRST_GATES + own % S.N, own < tokens * S.N
+            for row in tl.static_range(S.FIRST_GATES // S.N):
+                tl.store(places + row * S.N, by_post if row == 1 else 0.0, exists)
+    elif work.phi_shares is not None:
+        wide = (index - first_of_phi) * (8 * COLUMNS) + tl.arange(0, 8 * COLUMNS)
+        whole, of_phi = S.SIZE * S.N * width, 2 * S.N * S.N * width
+        by_phi = _add_rows(work.phi_shares, phi_count, wide, whole, 4)
+        tl.store(out.phi + wide, by_phi, wide < of_phi)
         if S.LOGITS > 0:
-            later = tl.where(rows < 2 * S.N, S.LOGITS, rows - 2 * S.N)
-            store_tile(out.phi_res, length, Place(later, S.LOGITS, own, length), by_phi)
-    if work.post_shares is not None:
-        g = tl.arange(0, ALL_GATES)
-        is_post, by_gates = (
-            (own < tokens)[:, None] & ((g >= S.N) & (g < 2 * S.N))[None, :],
-            tl.zeros((COLUMNS, ALL_GATES), tl.float32),
-        )
-        for program in range(post_count):
-            by_gates += tl.load(
-                work.post_shares + ((tl.cast(program, tl.int64) * tokens + own) * S.N)[:, None] + (g - S.N)[None, :],
-                is_post,
-                0.0,
-            )
-        store_tile(grad_gates, S.FIRST_GATES, Place(own, tokens, g, S.FIRST_GATES), by_gates)
-    if tl.program_id(0) == 0:
-        by_bias, by_alpha = tl.zeros((S.ROWS,), tl.float32), tl.zeros((S.ROWS,), tl.float32)
-        for first in range(0, small_count, COLUMNS):
-            programs = Place(first + own, small_count, k, S.SIZE)
-            by_bias += tl.sum(load_tile(work.small_shares, 2 * S.SIZE, programs), 0)
-            if out.alpha is not None:
-                by_alpha += tl.sum(load_tile(work.small_shares + S.SIZE, 2 * S.SIZE, programs), 0)
-        tl.store(out.bias + k, by_bias, k < 2 * S.N)
-        if out.alpha is not None:
-            tl.store(out.alpha, tl.sum(tl.where(k < S.N, by_alpha, 0.0)))
-            tl.store(out.alpha + 1, tl.sum(tl.where((k >= S.N) & (k < 2 * S.N), by_alpha, 0.0)))
-        if S.LOGITS > 0:
-            tl.store(out.bias_res + k - 2 * S.N, by_bias, (k >= 2 * S.N) & (k < S.SIZE))
-        if out.alpha_res is not None:
-            tl.store(out.alpha_res, tl.sum(tl.where(k >= 2 * S.N, by_alpha, 0.0)))
+            tl.store(out.phi_res + wide - of_phi, by_phi, (wide >= of_phi) & (wide < whole))
+
+
+@triton.jit
+def _add_rows(shares: Block, count: Block, c: Block, length: Block, ROWS: tl.constexpr) -> Block:
+    total = tl.zeros((ROWS, c.shape[0]), tl.float32)
+    for block in range(tl.cdiv(count, ROWS)):
+        total += load_tile(shares, length, Place(token_block(block, ROWS), count, c, length))
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _add_small(shares: Block, count: Block, index: Block, out: Weights, S: tl.constexpr) -> None:
+    """The shares of an alpha that the connection lacks were never written, and go nowhere."""
+    lanes, sums = tl.arange(0, 2048), tl.zeros((2048,), tl.float32)
+    for first in range(0, count, 2048):
+        sums += tl.load(shares + first + lanes, first + lanes < count, 0.0)
+    total = tl.sum(sums)
+    tl.store(out.bias + index, total, index < 2 * S.N)
+    if S.LOGITS > 0:
+        tl.store(out.bias_res + index - 2 * S.N, total, (index >= 2 * S.N) & (index < S.SIZE))
+    if out.alpha is not None:
+        tl.store(out.alpha + index - S.SIZE, total, (index >= S.SIZE) & (index < S.SIZE + 2))
+    if out.alpha_res is not None:
+        tl.store(out.alpha_res, total, index == S.SIZE + 2)
 
 
 @triton.jit
@@ -246,15 +249,15 @@ def _gate_products(
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[Blocks, Blocks]:
-    """The gradients of `pre` and of the mixing matrix, as a number a token for each entry."""
-    by_pre, by_mix = _zeros(S.N, t.shape[0]), _zeros(S.N * S.N, t.shape[0])
+    """The gradients of `pre` and of the mixing matrix, with each entry still to be summed along its tile."""
+    by_pre, by_mix = zeros(S.N, t.shape[0], COLUMNS // 8), zeros(S.N * S.N, t.shape[0], COLUMNS // 8)
     for first in range(0, width, COLUMNS):
         at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
         x = load_source(source, at, S)
         if grad_hidden is not None:
             incoming, pre_sums = load_tile(grad_hidden, width, at), ()
             for j in tl.static_range(S.N):
-                pre_sums += (by_pre[j] + tl.sum(x[j] * incoming, 1),)
+                pre_sums += (by_pre[j] + sums_of_eight(x[j] * incoming),)
             by_pre = pre_sums
         if grad_mixed is not None:
             grad, mix_sums = load_streams(grad_mixed, at, S), ()
@@ -263,7 +266,9 @@ def _gate_products(
                     if S.UNIT_SUMS and j == 0:
                         mix_sums += (by_mix[i],)
                     else:
-                        mix_sums += (by_mix[j * S.N + i] + tl.sum((x[j] - x[0] if S.UNIT_SUMS else x[j]) * grad[i], 1),)
+                        mix_sums += (
+                            by_mix[j * S.N + i] + sums_of_eight((x[j] - x[0] if S.UNIT_SUMS else x[j]) * grad[i]),
+                        )
             by_mix = mix_sums
     return by_pre, by_mix
 
@@ -287,11 +292,11 @@ def _onward(
     weights: Weights, given: Downstream, work: Work, at: Place, by_logits: Block, SECTION: tl.constexpr, S: tl.constexpr
 ) -> Block:
     """Store what follows from the gradient of a section's logits. Returns its part of that of the RMS."""
-    small = work.small_shares + tl.program_id(0).to(tl.int64) * 2 * S.SIZE + SECTION * S.N + at.c
-    tl.store(small, tl.sum(by_logits, 0), at.c < at.width)
+    small, stride = work.small_shares + tl.program_id(0), tl.num_programs(0).to(tl.int64)
+    tl.store(small + (SECTION * S.N + at.c) * stride, tl.sum(by_logits, 0), at.c < at.width)
     by_alpha = by_logits * _projected(weights, given, at, SECTION, S)
     if weights.phi is not None:
-        tl.store(small + S.SIZE, tl.sum(by_alpha, 0), at.c < at.width)
+        tl.store(small + (S.SIZE + SECTION) * stride, tl.sum(by_alpha))
         alpha, inverse_rms = alpha_of(weights, SECTION), load_each(given.projection + S.SIZE, S.SIZE + 1, at)
         store_tile(work.factors + SECTION * S.N, S.SIZE + 1, at, by_logits * alpha * inverse_rms)
         by_alpha *= alpha
@@ -299,17 +304,9 @@ def _onward(
 
 
 @triton.jit
-def _zeros(COUNT: tl.constexpr, TOKENS: tl.constexpr) -> Blocks:
-    values = ()
-    for _ in tl.static_range(COUNT):
-        values += (tl.zeros((TOKENS,), tl.float32),)
-    return values
-
-
-@triton.jit
 def _side_by_side(values: Blocks, k: Block, COUNT: tl.constexpr) -> Block:
-    """The tile whose column is `values[k]`, and 0 where there is no such entry."""
+    """The tile whose column is the sum of `values[k]`, and 0 where there is no such entry."""
     tile = tl.zeros((values[0].shape[0], k.shape[0]), tl.float32)
     for index in tl.static_range(COUNT):
-        tile = tl.where((k == index)[None, :], values[index][:, None], tile)
+        tile = tl.where((k == index)[None, :], tl.sum(values[index], 1)[:, None], tile)
     return tile

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from hf_mhc.kernels.triton import stacked
-from hf_mhc.kernels.triton.gates import store_gates
+from hf_mhc.kernels.triton.gates import Shares, find_pre, store_gates
 from hf_mhc.kernels.triton.tiles import (
     Block,
+    Blocks,
     Constants,
     Place,
     as_operand,
@@ -28,7 +29,7 @@ def write(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    at = Place(token_block(tl.program_id(0), TOKENS), tokens, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), width)
+    at = _tile(tl.program_id(0), tokens, width, TOKENS, COLUMNS)
     x = load_source(source, at, S)
     for j in tl.static_range(S.N):
         store_tile(out + j * width, S.N * width, at, x[j])
@@ -67,33 +68,32 @@ def project(
     _store_share(partial, t, tokens, products, squares, S)
 
 
-@triton.jit(do_not_specialize=["iters", "shares"])
+@triton.jit(do_not_specialize=["iters", "share_count"])
 def read(
     source: Source,
     weights: Weights,
     constants: Constants,
     iters: Block,
     partial: Block,
-    shares: Block,
+    share_count: Block,
     out: Reading,
     tokens: Block,
     width: Block,
     S: tl.constexpr,
+    SHARES: tl.constexpr,
+    GATE_TOKENS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Store the gates and `pre @ X`."""
-    t = token_block(tl.program_id(0), TOKENS)
-    pre = store_gates(partial, shares, weights, constants, iters, out, Place(t, tokens, t, width), S)
-    shares_of_streams = ()
-    for j in tl.static_range(S.N):
-        shares_of_streams += (column(pre, j),)
-    for first in range(0, width, COLUMNS):
-        at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
-        x, hidden = load_source(source, at, S), tl.zeros((TOKENS, COLUMNS), tl.float32)
-        for j in tl.static_range(S.N):
-            hidden += shares_of_streams[j] * x[j]
-        store_tile(out.hidden, width, at, hidden)
+    """The first programs store the gates. The others each store a tile of `pre @ X`, and do not wait for Sinkhorn."""
+    shares, index = Shares(partial, share_count), tl.program_id(0) - tl.cdiv(tokens, GATE_TOKENS)
+    if index < 0:
+        t = token_block(tl.program_id(0), GATE_TOKENS)
+        store_gates(shares, weights, constants, iters, out, Place(t, tokens, t, width), S, SHARES)
+    else:
+        at = _tile(index, tokens, width, TOKENS, COLUMNS)
+        x = load_source(source, at, S)
+        _store_hidden(x, find_pre(shares, weights, constants, at, S, SHARES), out, at, S)
 
 
 @triton.jit(do_not_specialize=["iters", "first_counter"])
@@ -110,6 +110,8 @@ def read_few(
     width: Block,
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SHARES: tl.constexpr,
+    ROW: tl.constexpr,
 ) -> None:
     """Many programs share a token's projection, and the last to finish does the rest. None waits for another."""
     t = token_block(tl.program_id(0), 1)
@@ -123,7 +125,28 @@ def read_few(
     counter = counters + first_counter + tl.program_id(0)
     if tl.atomic_add(counter, 1, sem="acq_rel") == tl.num_programs(1) - 1:
         tl.store(counter, 0)  # For the next launch that gets it, or the next replay of a CUDA graph.
-        read(source, weights, constants, iters, partial, tl.num_programs(1), out, tokens, width, S, 1, 4096 // S.SLOTS)
+        at = Place(t, tokens, tl.arange(0, ROW), width)
+        row = load_source(source, at, S)  # It arrives during Sinkhorn's rounds.
+        pre = store_gates(Shares(partial, tl.num_programs(1)), weights, constants, iters, out, at, S, SHARES)
+        _store_hidden(row, pre, out, at, S)
+        for first in range(ROW, width, ROW):
+            rest = Place(t, tokens, first + at.c, width)
+            _store_hidden(load_source(source, rest, S), pre, out, rest, S)
+
+
+@triton.jit
+def _tile(index: Block, tokens: Block, width: Block, TOKENS: tl.constexpr, COLUMNS: tl.constexpr) -> Place:
+    """Neighbouring programs take neighbouring memory."""
+    across = tl.cdiv(width, COLUMNS)
+    return Place(token_block(index // across, TOKENS), tokens, index % across * COLUMNS + tl.arange(0, COLUMNS), width)
+
+
+@triton.jit
+def _store_hidden(x: Blocks, pre: Block, out: Reading, at: Place, S: tl.constexpr) -> None:
+    hidden = tl.zeros_like(x[0])
+    for j in tl.static_range(S.N):
+        hidden += column(pre, j) * x[j]
+    store_tile(out.hidden, at.width, at, hidden)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """From projections to gates. A connection's logits are three sections: `pre`, `post` and the mixing matrix."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -8,6 +10,13 @@ from hf_mhc.kernels.triton.tiles import Block, Constants, Place, store_tile
 from hf_mhc.kernels.types import Reading, Weights
 
 PRE, POST, MIX = (tl.constexpr(index) for index in range(3))
+
+
+class Shares(NamedTuple):
+    """The projection and the sum of squares, split by columns."""
+
+    sums: Block  # [tokens, number, SIZE + 1]
+    number: Block
 
 
 @triton.jit
@@ -33,58 +42,70 @@ def sigmoid(z: Block) -> Block:
 
 
 @triton.jit
-def _sum_shares(
-    partial: Block, shares: Block, t: Block, tokens: Block, k: Block, exists: Block, S: tl.constexpr
+def _sum_shares(shares: Shares, at: Place, k: Block, exists: Block, S: tl.constexpr, SHARES: tl.constexpr) -> Block:
+    if shares.sums is None:
+        return tl.zeros((at.t.shape[0], k.shape[0]), tl.float32)
+    else:
+        t, share = at.t[:, None, None], tl.arange(0, SHARES)[None, :, None]
+        places = shares.sums + (t * shares.number + share) * (S.SIZE + 1) + k[None, None, :]
+        mask = (t < at.tokens) & (share < shares.number) & exists[None, None, :]
+        # In decoding, other programs of the same launch have stored these.
+        return tl.sum(tl.load(places, mask, 0.0, cache_modifier=".cg"), 1)
+
+
+@triton.jit
+def _inverse_rms(shares: Shares, constants: Constants, at: Place, S: tl.constexpr, SHARES: tl.constexpr) -> Block:
+    last = tl.full((1,), S.SIZE, tl.int32)
+    squares = _sum_shares(shares, at, last, last > 0, S, SHARES)
+    return squares if shares.sums is None else tl.rsqrt(squares / (S.N * at.width) + constants.eps)
+
+
+@triton.jit
+def _pre(weights: Weights, constants: Constants, projected: Block, S: tl.constexpr) -> Block:
+    i = tl.arange(0, S.SLOTS)
+    z = logits_of(weights, projected, i, i < S.N, PRE, S)
+    return tl.full(z.shape, 1.0, tl.float32) if S.READS_WHOLE else sigmoid(z) + constants.pre_eps
+
+
+@triton.jit
+def find_pre(
+    shares: Shares, weights: Weights, constants: Constants, at: Place, S: tl.constexpr, SHARES: tl.constexpr
 ) -> Block:
-    total = tl.zeros((t.shape[0], k.shape[0]), tl.float32)
-    if partial is not None:
-        for share in range(shares):
-            places = partial + (t[:, None] * shares + share) * (S.SIZE + 1) + k[None, :]
-            # In decoding, other programs of the same launch have stored these.
-            total += tl.load(places, (t < tokens)[:, None] & exists[None, :], 0.0, cache_modifier=".cg")
-    return total
+    i = tl.arange(0, S.SLOTS)
+    projected = _sum_shares(shares, at, i, i < S.N, S, SHARES) * _inverse_rms(shares, constants, at, S, SHARES)
+    return _pre(weights, constants, projected, S)
 
 
 @triton.jit
 def store_gates(
-    partial: Block,
-    shares: Block,
+    shares: Shares,
     weights: Weights,
     constants: Constants,
     iters: Block,
     out: Reading,
     at: Place,
     S: tl.constexpr,
+    SHARES: tl.constexpr,
 ) -> Block:
     """Add up the shares of the projection, and store it and the gates. Returns `pre`."""
     t, tokens, i, k = at.t, at.tokens, tl.arange(0, S.SLOTS), tl.arange(0, S.ROWS)
-    last = tl.full((1,), S.SIZE, tl.int32)
-    squares = _sum_shares(partial, shares, t, tokens, last, last > 0, S)
-    inverse_rms = tl.rsqrt(squares / (S.N * at.width) + constants.eps) if partial is not None else squares
-    if out.projection is not None:
-        projected = _sum_shares(partial, shares, t, tokens, k, k < S.SIZE, S) * inverse_rms
-        store_tile(out.projection, S.SIZE + 1, Place(t, tokens, k, S.SIZE), projected)
-        store_tile(out.projection, S.SIZE + 1, Place(t, tokens, last, S.SIZE + 1), inverse_rms)
-
-    z = logits_of(weights, _sum_shares(partial, shares, t, tokens, i, i < S.N, S) * inverse_rms, i, i < S.N, PRE, S)
-    pre = tl.full(z.shape, 1.0, tl.float32) if S.READS_WHOLE else sigmoid(z) + constants.pre_eps
-    store_tile(out.gates, S.GATES, Place(t, tokens, i, S.N), pre)
-    z = logits_of(
-        weights, _sum_shares(partial, shares, t, tokens, S.N + i, i < S.N, S) * inverse_rms, i, i < S.N, POST, S
-    )
-    store_tile(
-        out.gates + S.N, S.GATES, Place(t, tokens, i, S.N), constants.post_scale * sigmoid(z) + constants.post_eps
-    )
+    entry, exists = sinkhorn.entries(S)
+    # All loads come before any store, so that they overlap.
+    inverse_rms = _inverse_rms(shares, constants, at, S, SHARES)
+    pre = _pre(weights, constants, _sum_shares(shares, at, i, i < S.N, S, SHARES) * inverse_rms, S)
+    z = logits_of(weights, _sum_shares(shares, at, S.N + i, i < S.N, S, SHARES) * inverse_rms, i, i < S.N, POST, S)
     if S.SINKHORN:
-        entry, exists = sinkhorn.entries(S)
-        projected_mix = _sum_shares(partial, shares, t, tokens, 2 * S.N + entry, exists, S) * inverse_rms
-        mix = sinkhorn.forward(
-            logits_of(weights, projected_mix, entry, exists, MIX, S), iters, constants.sinkhorn_eps, S
-        )
-        tl.store(
-            out.gates + t[:, None] * S.GATES + 2 * S.N + entry[None, :], mix, (t < tokens)[:, None] & exists[None, :]
-        )
-    elif S.LOGITS > 0:  # The caller fills it.
-        room = Place(t, tokens, tl.arange(0, S.SLOTS * S.SLOTS), S.N * S.N)
-        store_tile(out.gates + 2 * S.N, S.GATES, room, tl.zeros((t.shape[0], S.SLOTS * S.SLOTS), tl.float32))
+        projected = _sum_shares(shares, at, 2 * S.N + entry, exists, S, SHARES) * inverse_rms
+        mix = sinkhorn.forward(logits_of(weights, projected, entry, exists, MIX, S), iters, constants.sinkhorn_eps, S)
+    else:  # The caller fills it.
+        mix = tl.zeros((t.shape[0], S.SLOTS * S.SLOTS), tl.float32)
+    if out.projection is not None:
+        whole = _sum_shares(shares, at, k, k < S.SIZE, S, SHARES) * inverse_rms
+        store_tile(out.projection, S.SIZE + 1, Place(t, tokens, k, S.SIZE), whole)
+        store_tile(out.projection + S.SIZE, S.SIZE + 1, Place(t, tokens, tl.arange(0, 1), 1), inverse_rms)
+    each = Place(t, tokens, i, S.N)
+    store_tile(out.gates, S.GATES, each, pre)
+    store_tile(out.gates + S.N, S.GATES, each, constants.post_scale * sigmoid(z) + constants.post_eps)
+    if S.LOGITS > 0:
+        store_tile(out.gates + 2 * S.N, S.GATES, Place(t, tokens, tl.where(exists, entry, S.N * S.N), S.N * S.N), mix)
     return pre

@@ -102,6 +102,20 @@ def as_operand(values: Block) -> Block:
 
 
 @triton.jit
+def sums_of_eight(values: Block) -> Block:
+    """A thread holds eight neighbouring columns. Summing only those in a loop leaves threads to meet once, after it."""
+    return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)
+
+
+@triton.jit
+def zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Blocks:
+    values = ()
+    for _ in tl.static_range(COUNT):
+        values += (tl.zeros((ROWS, COLUMNS), tl.float32),)
+    return values
+
+
+@triton.jit
 def load_source(source: Source, at: Place, S: tl.constexpr) -> Blocks:
     """The streams after the source's writes."""
     x = load_streams(source.streams, at, S)
