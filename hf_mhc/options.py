@@ -25,6 +25,7 @@ class Options(pydantic.BaseModel):
 
 
 _MANIFOLD = "what constrains the mixing: sinkhorn, permutations, simplex, identity, unconstrained, or a registered one"
+_STREAM_START = "blocks gives each stream its own block of layers; unset, equal in a retrofit, blocks from scratch"
 Temperature = Annotated[float, Field(gt=0, description="divides the mixing logits")]
 Floor = Annotated[float, Field(ge=0, le=1, description="on the simplex, the least share of the own or latest state")]
 
@@ -33,9 +34,10 @@ class StreamOptions(Options):
     expansion_rate: int = Field(4, ge=1, le=32, description="the number of streams")
     manifold: str = Field("sinkhorn", description=_MANIFOLD)
     sinkhorn_iters: int = Field(20, ge=1, le=1000, description="the rounds of Sinkhorn's normalisation")
-    gating_init: float = Field(0.01, gt=0, description="the start of alpha")
+    gating_init: float = Field(0.01, gt=0, description="the start of alpha; ten times this with blocks")
+    stream_start: Literal["equal", "blocks"] | None = Field(None, description=_STREAM_START)
     mixing_init: float | None = Field(
-        None, ge=0, le=20, description="the diagonal of Sinkhorn's first logits; unset, 2 in a retrofit, 4 from scratch"
+        None, ge=0, le=20, description="the diagonal of Sinkhorn's first logits; unset, 2, or 8 with blocks"
     )
     boundary: Literal["mean", "learned"] = Field("mean", description="how the streams begin and end")
     dynamic: bool = Field(True, description="whether a connection depends on the token")
@@ -57,7 +59,7 @@ BUILT_IN: dict[str, FieldInfo] = StreamOptions.model_fields | {
     "history_size": HistoryOptions.model_fields["history_size"]
 }
 # These change how a model runs or began, not what it computes, so they may differ from a checkpoint's.
-RUN_TIME = frozenset({"checkpoint", "mixing_init"})
+RUN_TIME = frozenset({"checkpoint", "mixing_init", "stream_start"})
 # No stored tensor depends on these, so a live model follows a change.
 ADJUSTABLE = frozenset({"gating_init", "sinkhorn_iters", "mixing_temperature", "identity_floor"})
 _DEPTH_ROUTING = "use_mixture_of_depths"

@@ -47,12 +47,14 @@ class Site(NamedTuple):
         width: The model's hidden size, C.
         position: How many connections come before this one.
         eps: The epsilon of the base's norms.
+        total: How many connections the model has.
     """
 
     options: Any
     width: int
     position: int
     eps: float
+    total: int = 1
 
 
 class ConnectionModule(KeepsItsDtype):

@@ -20,7 +20,10 @@ PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True, in_pretraining=0.5)
 BIAS = Role("bias", 3e-3, rate_alone=3e-2, in_pretraining=3.75)
 ALPHA = Role("alpha", 1e-3, rate_alone=1e-2, in_pretraining=1.25)
 
+_START_OPTIONS = ("stream_start", "mixing_init")
 _FAVOURED_SHARE = 0.7
+_OWN_WRITE, _OTHER_WRITE = 0.5, 0.1
+_MIXING_OF_BLOCKS = 8.0  # Each sublayer then keeps 99.9% of what tells the streams apart. At 2, it keeps 62%.
 # Trainer exempts names with "bias" or "rmsnorm" from weight decay; alpha is the gain after the RMS norm.
 _ROLES = {
     "phi": PHI,
@@ -61,18 +64,22 @@ class StreamConnection(Connection):
                 f"Use at most {manifold.most_streams} streams, or manifold='sinkhorn'."
             )
         unused = {"sinkhorn_iters", "mixing_init", "identity_floor"} - set(manifolds.arguments(manifold))
+        unused |= set() if options.expansion_rate > 1 else {"stream_start"}
         unused |= set() if options.dynamic else {"gating_init", "full_prec_under_bitnet"}
         return unused if manifold.has_temperature else unused | {"mixing_temperature"}
 
     @classmethod
     def starts_exactly(cls, options: StreamOptions) -> bool:
+        if options.stream_start == "blocks":
+            return False
         manifold, n = manifolds.create(options), options.expansion_rate
         return manifold.unit_sums or torch.allclose(manifold(manifold.start(n), n).sum(0), torch.ones(n))
 
     @classmethod
     def from_scratch(cls, options: StreamOptions) -> dict[str, Any]:
-        # At 2, each sublayer erases two fifths of what tells the streams apart. At 4, it keeps 93%.
-        return {"mixing_init": 4.0} if options.mixing_init is None and "mixing_init" not in cls.unused(options) else {}
+        # Blocks need a start that hardly mixes the streams, so another manifold or mixing_init goes without.
+        is_open = all(name not in cls.unused(options) and getattr(options, name) is None for name in _START_OPTIONS)
+        return {"stream_start": "blocks"} if is_open else {}
 
     @classmethod
     def boundaries(cls, options: StreamOptions) -> dict[str, type[ConnectionModule]]:
@@ -85,18 +92,25 @@ class StreamConnection(Connection):
     def start(self) -> dict[str, Tensor]:
         options, n = self.site.options, self.site.options.expansion_rate
         bias = torch.zeros(2 * n, dtype=torch.float32)
-        if n > 1:
+        manifold, alpha = self.manifold, options.gating_init
+        if options.stream_start == "blocks":
+            bias[:n], bias[n:] = 1 / n, _OTHER_WRITE / 2
+            bias[n + self.site.position * n // self.site.total] = _OWN_WRITE / 2
+            bias, alpha = bias.logit(), 10 * alpha
+            if options.mixing_init is None:
+                manifold = manifolds.create(options.model_copy(update={"mixing_init": _MIXING_OF_BLOCKS}))
+        elif n > 1:
             # Each sublayer favours another stream. With equal shares, all streams would get the same gradient.
             bias[:n] = (1 - _FAVOURED_SHARE) / (n - 1)
             bias[self.site.position % n] = _FAVOURED_SHARE
             bias[:n].logit_()
         # A low temperature would saturate the start, where nothing learns.
-        bias_res = min(1.0, options.mixing_temperature) * self.manifold.start(n).float()
+        bias_res = min(1.0, options.mixing_temperature) * manifold.start(n).float()
         values = {}
         for suffix, biases, alphas in (("", bias, 2), ("_res", bias_res, 1)):
             if len(biases) and options.dynamic:
                 values[f"phi{suffix}"] = constant(0, len(biases), n * self.site.width)
-                values[f"rmsnorm_alpha{suffix}"] = constant(options.gating_init, alphas)
+                values[f"rmsnorm_alpha{suffix}"] = constant(alpha, alphas)
             if len(biases):
                 values[f"bias{suffix}"] = biases
         return values

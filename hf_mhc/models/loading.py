@@ -88,6 +88,7 @@ def resolve_config(source: Source, kwargs: dict[str, Any], family_classes: Any) 
         registry.refuse_contradiction(source, MHCConfig.from_dict(stored).mhc_options, config.mhc_options | chosen)
     else:
         config.base_model_name = config.base_model_name or public_name(source)
+        config.stream_start = None  # The config may have built a model from scratch.
     # As in Transformers, an argument that names a setting of the config overrides it.
     settings = [name for name in kwargs if hasattr(config, name) and name not in _LOADER_SETTINGS]
     config.update({name: kwargs.pop(name) for name in settings})

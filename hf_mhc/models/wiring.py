@@ -55,12 +55,12 @@ def refit(layers: Sequence[Any], options: Any, config: MHCConfig) -> None:
                 delattr(layer, name)
         for name, (_, site) in wanted.items():
             for _, connection in connection_modules(getattr(layer, name)):
-                if connection.site.position != site.position:
-                    _move(connection, site.position)
+                if (connection.site.position, connection.site.total) != (site.position, site.total):
+                    _move(connection, site)
 
 
-def _move(connection: ConnectionModule, position: int) -> None:
-    connection.move_to(connection.site._replace(position=position))
+def _move(connection: ConnectionModule, site: Site) -> None:
+    connection.move_to(connection.site._replace(position=site.position, total=site.total))
     for name, start in connection.initial_values().items():
         if (parameter := getattr(connection, name)).shape != start.shape:
             setattr(connection, name, nn.Parameter(connection.resized(name, start.shape), parameter.requires_grad))
@@ -69,7 +69,8 @@ def _move(connection: ConnectionModule, position: int) -> None:
 def _wanted(plans: Sequence[Plan], options: Any, config: MHCConfig) -> Iterator[Wanted]:
     """Each layer's modules. Their order is that of a stored optimizer's state."""
     kind, text = registry.CONNECTIONS[options.connection], config.base_config.get_text_config()
-    site, boundaries = Site(options, text.hidden_size, 0, norm_epsilon(text)), kind.boundaries(options)
+    total = sum(len(plan.sublayers) for plan in plans)
+    site, boundaries = Site(options, text.hidden_size, 0, norm_epsilon(text), total), kind.boundaries(options)
     for index, plan in enumerate(plans):
         first, wanted = site, Wanted()
         for branch in (branch for branches in plan.sublayers for branch in branches if options.channel_gains):

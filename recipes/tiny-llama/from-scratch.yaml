@@ -12,7 +12,7 @@ model:
   mhc:
     enabled: true
     expansion_rate: 4
-    mixing_init: 4
+    stream_start: blocks
 data:
   train: recipes/data/harbour-log-train.txt
   eval: recipes/data/harbour-log-test.txt

@@ -34,11 +34,11 @@ def test_moved_connections_change_the_model():
     assert (logits(models.moved()) - logits(models.plain())).abs().max() > 0.5
 
 
-def test_from_scratch_equals_a_plain_model_from_the_same_seed():
+def test_from_scratch_with_equal_streams_equals_a_plain_model_from_the_same_seed():
     torch.manual_seed(5)
     plain = LlamaForCausalLM(models.config())
     torch.manual_seed(5)
-    model = MHCForCausalLM(MHCConfig(text_config=models.config()))
+    model = MHCForCausalLM(MHCConfig(text_config=models.config(), stream_start="equal"))
     assert isinstance(model, PreTrainedModel) and isinstance(model.model, MHCModel)
     assert_near(logits(model), logits(plain))
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hf_mhc
 from hf_mhc.app.recipe import load_recipe
 from tests.support import models, processes, training
+from tests.support.models import assert_near
 
 SIZES = {
     "hidden_size": 16,
@@ -117,21 +118,43 @@ def test_a_prepared_trainer_takes_muon(tmp_path):
     assert trainer.evaluate()["eval_loss"] < before - 0.1
 
 
-def test_a_model_from_a_config_starts_with_distinct_streams_and_a_retrofit_as_it_did(tmp_path):
+def test_a_model_from_a_config_gives_each_stream_a_block_of_layers():
+    model = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(num_hidden_layers=5), first_layer=1))
+    own = [each for layer in model.model.layers[1:] for each in (layer.attn_hc, layer.ffn_hc)]
+    gates = torch.stack([each(torch.randn(1, 4, 32))[1].gates[0] for each in own])
+    assert model.config.stream_start == "blocks"
+    assert_near(gates[:, :4], torch.full((8, 4), 0.25))
+    assert_near(gates[:, 4:8], 0.1 + 0.4 * torch.eye(4).repeat_interleave(2, 0))
+    assert_near(gates[:, 8:], torch.eye(4).flatten().expand(8, -1), 2e-3)
+    assert own[0].rmsnorm_alpha.tolist() == pytest.approx([0.1, 0.1])
+
+
+@pytest.mark.parametrize("options", [{"expansion_rate": 1}, {"manifold": "simplex"}, {"mixing_init": 4}])
+def test_other_models_from_a_config_start_as_the_plain_one(options):
+    torch.manual_seed(5)
+    plain = AutoModelForCausalLM.from_config(models.config())
+    torch.manual_seed(5)
+    assert_near(
+        models.logits(hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(), **options))), models.logits(plain)
+    )
+
+
+def test_the_start_of_a_model_from_a_config_reaches_no_retrofit(tmp_path):
     def diagonal(model):
         return model.model.layers[0].attn_hc.bias_res[0].item()
 
     built = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config()))
-    assert diagonal(built) == built.config.mixing_init == 4
     assert diagonal(hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(), mixing_init=3))) == 3
     built.save_pretrained(tmp_path)
-    assert diagonal(hf_mhc.MHCForCausalLM.from_pretrained(tmp_path, config=hf_mhc.MHCConfig(models.config()))) == 4
+    assert diagonal(hf_mhc.MHCForCausalLM.from_pretrained(tmp_path, config=hf_mhc.MHCConfig(models.config()))) == 8
     hf_mhc.retrofit(models.plain()).save_pretrained(tmp_path)
+    models.plain().save_pretrained(tmp_path / "plain")
     for model in (
+        hf_mhc.MHCForCausalLM.from_pretrained(tmp_path / "plain", config=built.config),
         hf_mhc.MHCForCausalLM.from_pretrained(tmp_path),
         hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig.from_pretrained(tmp_path)),
     ):
-        assert diagonal(model) == 2 and model.config.mixing_init is None
+        assert diagonal(model) == 2 and model.config.stream_start is None
 
 
 def test_the_rates_for_pretraining_follow_the_bases(tmp_path):
@@ -149,11 +172,11 @@ def test_the_rates_for_pretraining_follow_the_bases(tmp_path):
         hf_mhc.param_groups(model, connection_lr="pretraining")
 
 
-@pytest.mark.parametrize(("is_of_format_1", "rate", "start"), [(False, 7.5e-3, 4), (True, 3e-3, 2)])
+@pytest.mark.parametrize(("is_of_format_1", "rate", "start"), [(False, 7.5e-3, "blocks"), (True, 3e-3, "equal")])
 def test_a_run_from_scratch_resumes_with_the_defaults_that_it_began_with(is_of_format_1, rate, start, train, tmp_path):
     settings = (
         "connection_lr=null",
-        "model.mhc.mixing_init=null",
+        "model.mhc.stream_start=null",
         "training.learning_rate=2e-3",
         "training.save_steps=1",
     )
@@ -165,4 +188,4 @@ def test_a_run_from_scratch_resumes_with_the_defaults_that_it_began_with(is_of_f
             "tiny-llama/from-scratch", *settings, f"training.max_steps={steps}", "training.resume_from_checkpoint=true"
         )
         saved = load_recipe(tmp_path / "out/recipe.yaml")
-        assert (saved.connection_lr["bias"], saved.model.mhc["mixing_init"]) == pytest.approx((rate, start))
+        assert (saved.connection_lr["bias"], saved.model.mhc["stream_start"]) == (pytest.approx(rate), start)

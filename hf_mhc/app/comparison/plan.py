@@ -108,7 +108,9 @@ class Trial:
 
         values = {name: self.settings.get(name) for name in ("data", "second_text")}
         model, chosen = self.recipe.model, registry.typed(self.recipe.model.mhc_options)
-        is_exact = not model.mhc_enabled or registry.CONNECTIONS[chosen.connection].starts_exactly(chosen)
+        kind = registry.CONNECTIONS[chosen.connection]
+        chosen = chosen if model.config is None else chosen.model_copy(update=kind.from_scratch(chosen))
+        is_exact = not model.mhc_enabled or kind.starts_exactly(chosen)
         values["model"] = model.model_dump(exclude={"mhc"} if is_exact else None)
         values |= {"half": self.half} if self.half else {}
         return values | ({} if self.recipe.model.config is None else {"seed": self.seed})

@@ -47,4 +47,6 @@ def with_defaults_of_format_1(recipe: Recipe) -> Recipe:
         recipe.connection_lr = rates | recipe.connection_lr
         if "mixing_init" in registry.in_effect(recipe.model.mhc_options):
             recipe.model.mhc.setdefault("mixing_init", 2.0)
+        if "stream_start" in registry.in_effect(recipe.model.mhc_options):
+            recipe.model.mhc.setdefault("stream_start", "equal")
     return recipe
