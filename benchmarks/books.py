@@ -28,7 +28,9 @@ def write(books: Path) -> None:
         (FOLDER / f"{name}.txt").write_bytes(b"".join((books / book).read_bytes().splitlines(keepends=True)[::4]))
 
     def corpora(name: str) -> list[corpus.Corpus]:
-        return [corpus.Corpus(source, False, False) for source in DataSection(train=str(FOLDER / name)).sources("train")]
+        return [
+            corpus.Corpus(source, False, False) for source in DataSection(train=str(FOLDER / name)).sources("train")
+        ]
 
     encoder, found = Encoder(tokenizer.train(corpora("train"), _VOCABULARY)), {}
     for name in ("train", "tuning.txt", "test.txt"):

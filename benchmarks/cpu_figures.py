@@ -4,34 +4,53 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pandas
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Plot
 
+from benchmarks import floors
 from benchmarks.peers import peers
 from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
 from hf_mhc.app.bench.sublayer import sublayer
 
-FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), rounds=11)
+FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), rounds=9)
+NARROW = Settings(str(Path(__file__).with_name("qwen3-narrow.json")), FP32.device, rounds=75)
 SETUPS = {
-    "fp32": FP32,
+    "fp32": dataclasses.replace(FP32, variants={"mHC": {}, "mHC with gains": {"channel_gains": True}}),
     "LoRA": dataclasses.replace(FP32, lora=True),
-    "bf16": dataclasses.replace(FP32, dtype=torch.bfloat16),
 }
+# Without its instructions, a step in bf16 takes minutes, and says nothing.
+if any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16")):
+    SETUPS["bf16"] = dataclasses.replace(FP32, dtype=torch.bfloat16)
+# A step of the pretraining study.
+STUDY = dataclasses.replace(
+    NARROW, tokens=128, batch_size=8, rounds=25, variants={"mHC": {}, "late mHC": {"first_layer": 6}}
+)
+WHOLE = [
+    ("width 128", NARROW, "train"),
+    ("study", STUDY, "train"),
+    *((setup, settings, name) for setup, settings in SETUPS.items() for name in ("train", "prefill", "decode")),
+]
 
 
-def measure() -> Iterator[tuple[str, int, list[Figure]]]:
+def measure() -> Iterator[dict[str, Any]]:
+    def rows(setup: str, figures: list[Figure]) -> list[dict[str, Any]]:
+        return [{"setup": setup, "threads": torch.get_num_threads(), **figure._asdict()} for figure in figures]
+
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        yield "fp32", threads, sublayer(dataclasses.replace(FP32, with_reference=True), peers(FP32.device))
-        for setup, settings in SETUPS.items():
-            for name in ("train", "prefill", "decode"):
-                yield setup, threads, BENCHMARKS[name](settings)
-    yield "fp32", 2, BENCHMARKS["scaling"](FP32)
-    for setup in ("fp32", "LoRA"):
-        yield setup, 2, BENCHMARKS["memory"](SETUPS[setup])
+        ceilings = floors.ceilings()
+        yield from rows("fp32", sublayer(dataclasses.replace(FP32, with_reference=True), peers(FP32.device)))
+        for setup, settings, name in WHOLE:
+            plain, ours, *others = rows(setup, BENCHMARKS[name](settings))
+            least = floors.milliseconds(settings, name, ceilings)
+            yield from (plain, ours | {kind: 1 + time / plain["value"] for kind, time in least.items()}, *others)
+    yield from rows("fp32", BENCHMARKS["scaling"](FP32))
+    yield from rows("fp32", BENCHMARKS["memory"](FP32))
+    yield from rows("LoRA", BENCHMARKS["memory"](SETUPS["LoRA"]))
 
 
 def plot(table: pandas.DataFrame, path: Path) -> None:
@@ -39,7 +58,7 @@ def plot(table: pandas.DataFrame, path: Path) -> None:
     whole, alone = figure.subplots(1, 2)
     table = table[(table.threads == 1) & (table.unit == "ms")]
     is_alone = table.measure == "one sublayer"
-    rows = table[~is_alone & (table.contender == "mHC")]
+    rows = table[~is_alone & (table.contender == "mHC") & (table.setup != "study")]
     _bars(whole, rows.measure + ", " + rows.setup, rows, "Whole model: time against the plain model")
     whole.axvline(1, color="black", linewidth=1)
     _bars(alone, table[is_alone].contender, table[is_alone], "One sublayer: time against hf-mhc")
@@ -58,7 +77,7 @@ def _bars(axes: Axes, labels: pandas.Series, rows: pandas.DataFrame, title: str)
 if __name__ == "__main__":
     folder, rows = Path(sys.argv[1]), []
     folder.mkdir(parents=True, exist_ok=True)
-    for setup, threads, figures in measure():
-        rows += [{"setup": setup, "threads": threads, **figure._asdict()} for figure in figures]
+    for row in measure():
+        rows.append(row)
         pandas.DataFrame(rows).to_csv(folder / "cpu.csv", index=False, float_format="%.3f")
     plot(pandas.DataFrame(rows), folder / "cpu.png")

@@ -1,33 +1,207 @@
-"""Run the pretraining comparison of docs/results.md. It resumes where it was stopped."""
+"""The pretraining study of docs/results.md. It keeps each finished run, and makes only those that are missing."""
 
 import argparse
-import shutil
+import contextlib
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
-from benchmarks.study import figures
-from hf_mhc.app.comparison.job import compare
-from hf_mhc.app.comparison.plan import load_plan
+import numpy as np
+import pandas
+import torch
+from matplotlib.figure import Figure
 
-DATA = Path("out/study/books")
-TUNING, TEST = "our-mutual-friend.txt", "middlemarch.txt"
+from benchmarks import books
+from benchmarks.side_by_side import Result, Run, train_all
+from hf_mhc.app.comparison import tuning
+from hf_mhc.app.comparison.results import paired
+
+SEEDS = (1, 2, 3)  # Rates are chosen with seed 0.
+PLAIN, DEFAULTS = Run(), "{}"
+WIDE = {"width": 128, "steps": 2400}
+LONGER = (1, 1.5, 2, 3)
+Rows = Iterator[dict[str, Any]]
 
 
-def write_data(books: Path) -> None:
-    (DATA / "train").mkdir(parents=True, exist_ok=True)
-    for path in books.glob("*.txt"):
-        if path.name not in (TUNING, TEST):
-            shutil.copyfile(path, DATA / "train" / path.name)
-    # Every fourth paragraph, so that a shorter text covers the whole book.
-    (DATA / "test.txt").write_bytes(b"".join((books / TEST).read_bytes().splitlines(keepends=True)[::4]))
+class Missing(Exception):
+    """Its arguments are runs that have yet to be made."""
+
+
+class Study:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        stored = pandas.read_csv(path, keep_default_na=False, na_values="").to_dict("records") if path.exists() else []
+        self.rows = {Run(*(row[name] for name in Run._fields)): row for row in stored}
+
+    def add(self, runs: list[Run], results: list[Result], device: str) -> None:
+        for run, result in zip(runs, results, strict=True):
+            self.rows[run] = run._asdict() | result._asdict() | {"device": device}
+        pandas.DataFrame([self.rows[run] for run in sorted(self.rows)]).to_csv(self.path, index=False)
+
+    def need(self, runs: Iterable[Run]) -> None:
+        if missing := [run for run in runs if run not in self.rows]:
+            raise Missing(*missing)
+
+    def tuned(self, *guesses: Run) -> list[Run]:
+        """Each at its best rate, on a grid that grows while that is at an edge."""
+        chosen, wanted = [], []
+        for guess in guesses:
+            rates = [guess.rate / 2, guess.rate, guess.rate * 2]
+            while all(guess._replace(rate=rate) in self.rows for rate in rates):
+                losses = {rate: self.tuning_loss(guess._replace(rate=rate)) for rate in rates}
+                best = tuning.best(losses)
+                if not tuning.is_at_edge(losses):
+                    chosen.append(guess._replace(rate=best))
+                    break
+                rates.append(best / 2 if best == min(rates) else best * 2)
+            wanted += [guess._replace(rate=rate) for rate in rates]
+        self.need(wanted)
+        return chosen
+
+    def tuning_loss(self, run: Run) -> float:
+        return float(np.nan_to_num(self.rows[run]["tuning_loss"], nan=math.inf))
+
+    def losses(self, *runs: Run) -> list[pandas.Series]:
+        """On the test text, by seed."""
+        self.need(run._replace(seed=seed) for run in runs for seed in SEEDS)
+        return [pandas.Series([self.rows[run._replace(seed=seed)]["test_loss"] for seed in SEEDS]) for run in runs]
+
+    def against(self, baseline: Run, runs: dict[str, Run]) -> Rows:
+        theirs, *own = self.losses(baseline, *runs.values())
+        for (name, run), losses in zip(runs.items(), own, strict=True):
+            row = {"model": name, "parameters": self.rows[run._replace(seed=SEEDS[0])]["parameters"]}
+            row |= {"steps": run.steps, "warm_up": run.warm_up, "rate": run.rate, "loss": losses.mean()}
+            yield row | paired("loss", losses - theirs)
+
+
+def with_tokens_needed(study: Study, plain: Run, methods: dict[str, Run]) -> Rows:
+    """Between the ends of the plain model's runs, the loss is a straight line in the logarithm of the tokens."""
+    for count in range(2, len(LONGER) + 1):
+        factors = LONGER[:count]
+        lengths = {
+            f"plain, {each} times the tokens": plain._replace(steps=round(each * plain.steps)) for each in factors
+        }
+        rows = list(study.against(plain, lengths | methods))
+        if rows[count - 1]["loss"] <= min(row["loss"] for row in rows):
+            break
+    ends = [-row["loss"] for row in rows[:count]]
+    for row in rows:
+        yield row | {"tokens_needed": math.exp(np.interp(-row["loss"], ends, np.log(factors), math.nan, math.nan))}
+
+
+def width_64(study: Study) -> Rows:
+    [plain] = study.tuned(PLAIN)
+    return with_tokens_needed(study, plain, {"mHC": plain._replace(options=DEFAULTS)})
+
+
+def deeper(study: Study) -> Rows:
+    plain, deep = study.tuned(PLAIN, PLAIN._replace(layers=15))
+    return study.against(deep, {"plain, 15 layers": deep, "mHC": plain._replace(options=DEFAULTS)})
+
+
+def width_128(study: Study) -> Rows:
+    """Only the plain model is tuned again."""
+    narrow, plain = study.tuned(PLAIN, PLAIN._replace(**WIDE))
+    mhc = narrow._replace(options=DEFAULTS, **WIDE)
+    return with_tokens_needed(study, plain, {"mHC": mhc, "late mHC": mhc._replace(options='{"first_layer": 6}')})
+
+
+def adamw(study: Study) -> Rows:
+    llamas = [run._replace(family="llama", optimizer="adamw") for run in (PLAIN, Run(options=DEFAULTS))]
+    found = study.tuned(*(run._replace(warm_up=steps) for run in llamas for steps in (50, 200, 400)))
+    plain, mhc = (min(own, key=study.tuning_loss) for own in (found[:3], found[3:]))
+    return study.against(plain, {"plain": plain, "mHC": mhc})
+
+
+def halfway(study: Study) -> Rows:
+    [plain] = study.tuned(PLAIN)
+    retrofitted = plain._replace(options='{"mixing_init": 4}', plain_steps=plain.steps // 2)
+    return study.against(plain, {"plain": plain, "retrofitted halfway": retrofitted})
+
+
+def stability(study: Study) -> Rows:
+    [plain] = study.tuned(PLAIN._replace(layers=24))
+    kinds = {
+        "plain": "plain",
+        "sinkhorn": DEFAULTS,
+        "unconstrained": '{"manifold": "unconstrained", "stream_start": "blocks"}',
+    }
+    runs = {
+        f"{kind}, {factor} times the rate": plain._replace(options=options, rate=factor * plain.rate)
+        for factor in (1, 2, 4)
+        for kind, options in kinds.items()
+    }
+    return study.against(plain, runs)
+
+
+PARTS: dict[str, Callable[[Study], Rows]] = {
+    part.__name__: part for part in (width_64, deeper, width_128, adamw, halfway, stability)
+}
+
+
+def _train(runs: list[Run], device: str) -> tuple[list[Run], list[Result], str]:
+    torch.set_num_threads(1)
+    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    return runs, train_all(runs, books.rows(), device), name
+
+
+def complete(study: Study, parts: list[str], device: str, processes: int) -> None:
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # So that no two streams share a queue.
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        while True:
+            missing: dict[Run, None] = {}
+            for name in parts:
+                try:
+                    list(PARTS[name](study))
+                except Missing as runs:
+                    missing |= dict.fromkeys(runs.args)
+            if not missing:
+                return
+            size = min(12, math.ceil(len(missing) / processes)) if device == "cuda" else 1
+            groups = [list(missing)[first : first + size] for first in range(0, len(missing), size)]
+            for done in as_completed([pool.submit(_train, group, device) for group in groups]):
+                study.add(*done.result())
+                print(f"{len(study.rows)} runs are finished.", flush=True)
+
+
+def plot(table: pandas.DataFrame, path: Path) -> None:
+    parts = table.dropna(subset="tokens_needed").part.unique()
+    figure = Figure(figsize=(1 + 4.2 * len(parts), 3.4), layout="constrained")
+    for axes, part in zip(figure.subplots(1, len(parts), squeeze=False)[0], parts, strict=True):
+        rows = table[table.part == part].assign(tokens=lambda rows: rows.steps * 1024 / 1e6)
+        plain, mhc = rows[rows.model.str.startswith("plain")], rows[rows.model == "mHC"]
+        axes.plot(plain.tokens, plain.loss, "o-", color="gray", label="plain")
+        axes.errorbar(mhc.tokens, mhc.loss, mhc.loss_high - mhc.loss_difference, fmt="o", capsize=3, label="mHC")
+        axes.axhline(mhc.loss.item(), linestyle=":")
+        axes.set(title=part.replace("_", " "), xlabel="training tokens, in millions", ylabel="held-out loss")
+        axes.legend()
+    figure.supxlabel("Each dot is the end of three runs. The bar is the 95% interval of the gain.", fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
+def report(study: Study, folder: Path) -> None:
+    rows = []
+    for name, part in PARTS.items():
+        with contextlib.suppress(Missing):
+            rows += [{"part": name} | row for row in part(study)]
+    pandas.DataFrame(rows).to_csv(folder / "pretraining.csv", index=False, float_format="%.4f")
+    plot(pandas.DataFrame(rows), folder / "pretraining.png")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("books", type=Path, help="the folder with the nine books, one paragraph a line")
+    parser.add_argument("books", type=Path, nargs="?", help="the nine books, one paragraph a line; needed once")
     parser.add_argument("--out", type=Path, default=Path("docs/figures"))
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--processes", type=int, default=2)
     args = parser.parse_args()
-    write_data(args.books)
-    plan = load_plan(Path("recipes/study/pretraining.yaml"))
-    table = compare(plan).drop(columns=["seconds", "peak_mib"])
-    table.to_csv(args.out / "pretraining.csv", index=False, float_format="%.4f")
-    figures(plan.folder).to_csv(args.out / "pretraining-runs.csv", float_format="%.4f")
+    if args.books:
+        books.write(args.books)
+    study = Study(args.out / "pretraining-runs.csv")
+    complete(study, args.only, args.device, args.processes)
+    report(study, args.out)

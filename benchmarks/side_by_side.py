@@ -25,7 +25,7 @@ class Run(NamedTuple):
     optimizer: str = "muon"
     width: int = 64
     layers: int = 12
-    options: str = "null"  # of mHC, as JSON; null is the plain model
+    options: str = "plain"  # or those of mHC, as JSON
     plain_steps: int = 0  # before a retrofit, which begins a new optimizer
     steps: int = 1200
     warm_up: int = 50
@@ -61,7 +61,7 @@ def build(run: Run) -> Any:
     sizes = {"hidden_size": run.width, "intermediate_size": 3 * run.width, "num_hidden_layers": run.layers}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": run.width // 4}
     config = AutoConfig.for_model(run.family, vocab_size=VOCABULARY, tie_word_embeddings=True, **sizes, **heads)
-    if run.options != "null" and not run.plain_steps:
+    if run.options != "plain" and not run.plain_steps:
         config = hf_mhc.MHCConfig(config, **json.loads(run.options))
     torch.manual_seed(run.seed)
     return AutoModelForCausalLM.from_config(config)
@@ -91,14 +91,20 @@ def _train(run: Run, rows: dict[str, Tensor]) -> Generator[None, None, Result]:
 
 def _loss(model: Any, ids: Tensor) -> Tensor:
     # Making its own mask, the model would wait for the GPU.
-    causal = torch.full((1, 1, ids.shape[1], ids.shape[1]), -math.inf, device=ids.device).triu(1)
+    causal = (
+        ids.new_full((1, 1, ids.shape[1], ids.shape[1]), -math.inf, dtype=torch.float).triu(1) if ids.is_cuda else None
+    )
     return model(input_ids=ids, labels=ids, attention_mask=causal, use_cache=False).loss
 
 
 def _steps(model: Any, run: Run, ids: Tensor, schedule: Tensor) -> Iterator[None]:
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):  # One kernel in place of six.
-            settings = {"normalized_shape": module.weight.shape, "weight": module.weight, "eps": module.variance_epsilon}
+            settings = {
+                "normalized_shape": module.weight.shape,
+                "weight": module.weight,
+                "eps": module.variance_epsilon,
+            }
             module.forward = functools.partial(nn.functional.rms_norm, **settings)
     count, optimize = torch.zeros(1, dtype=torch.long, device=ids.device), _optimizer(model, run)
 
@@ -161,7 +167,8 @@ class _MuonStack:
     def step(self, rate: Tensor) -> None:
         grad = torch.stack([each.grad for each in self.matrices])
         is_tall = grad.shape[1] > grad.shape[2]
-        x = grad.lerp(self.momentum.lerp_(grad, 0.05), 0.95).bfloat16()
+        x = grad.lerp(self.momentum.lerp_(grad, 0.05), 0.95)
+        x = x.bfloat16() if x.is_cuda else x  # Many CPUs are slow in bf16.
         x = x.mT if is_tall else x
         x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
         for _ in range(5):
