@@ -16,7 +16,7 @@ from benchmarks.peers import peers
 from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
 from hf_mhc.app.bench.sublayer import sublayer
 
-FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), rounds=9)
+FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), rounds=7)
 NARROW = Settings(str(Path(__file__).with_name("qwen3-narrow.json")), FP32.device, rounds=75)
 SETUPS = {
     "fp32": dataclasses.replace(FP32, variants={"mHC": {}, "mHC with gains": {"channel_gains": True}}),

@@ -23,7 +23,7 @@ from hf_mhc.app.comparison.results import paired
 SEEDS = (1, 2, 3)  # Rates are chosen with seed 0.
 PLAIN, DEFAULTS = Run(), "{}"
 WIDE = {"width": 128, "steps": 2400}
-LONGER = (1, 1.5, 2, 3)
+LONGER = (1, 1.5)
 Rows = Iterator[dict[str, Any]]
 
 
@@ -79,18 +79,15 @@ class Study:
 
 
 def with_tokens_needed(study: Study, plain: Run, methods: dict[str, Run]) -> Rows:
-    """Between the ends of the plain model's runs, the loss is a straight line in the logarithm of the tokens."""
-    for count in range(2, len(LONGER) + 1):
-        factors = LONGER[:count]
-        lengths = {
-            f"plain, {each} times the tokens": plain._replace(steps=round(each * plain.steps)) for each in factors
-        }
-        rows = list(study.against(plain, lengths | methods))
-        if rows[count - 1]["loss"] <= min(row["loss"] for row in rows):
-            break
-    ends = [-row["loss"] for row in rows[:count]]
+    """Between the ends of the plain model's runs, the loss is a straight line in the logarithm of the tokens.
+
+    Beyond the longest of them, nothing is read.
+    """
+    lengths = {f"plain, {each} times the tokens": plain._replace(steps=round(each * plain.steps)) for each in LONGER}
+    rows = list(study.against(plain, lengths | methods))
+    ends = [-row["loss"] for row in rows[: len(LONGER)]]
     for row in rows:
-        yield row | {"tokens_needed": math.exp(np.interp(-row["loss"], ends, np.log(factors), math.nan, math.nan))}
+        yield row | {"tokens_needed": math.exp(np.interp(-row["loss"], ends, np.log(LONGER), math.nan, math.nan))}
 
 
 def width_64(study: Study) -> Rows:

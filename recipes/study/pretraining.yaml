@@ -1,4 +1,5 @@
 # A small Qwen3 learns from seven books with Muon, and sees no token twice.
+# `python -m benchmarks.pretraining BOOKS_FOLDER --only` writes the texts.
 model:
   config:
     model_type: qwen3
@@ -29,6 +30,8 @@ training:
   weight_decay: 0.1
   logging_steps: 50
 compare:
+  validation: out/study/books/tuning.txt
+  equal_time: true
   seeds: [1, 2, 3]
   methods:
     plain: {model.mhc.enabled: false}
