@@ -49,6 +49,7 @@ def test_peak_bytes_counts_what_is_held_at_once():
     assert measure.peak_bytes(work, CPU) == 4000
 
 
+@pytest.mark.slow
 def test_the_gpu_check_goes_on_after_a_step_that_fails(tmp_path):
     models.config().to_json_file(tmp_path / "tiny.json")
     command = [sys.executable, "-m", "benchmarks.gpu_check", tmp_path / "out.csv", "--device", "cpu", "--tokens", 4]

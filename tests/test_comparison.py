@@ -209,6 +209,7 @@ def test_mistakes_in_a_search_or_a_later_method_are_named_before_training(
     assert message in cli("compare", recipe(), *keys, status=1).splitlines()[-1] and not stored(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_killed_comparison_resumes_and_pairs_its_runs(recipe, tmp_path, capsys):
     # With its connections held still, the mHC model can differ from the plain one only by its batches or LoRA's start.
     still = {"connection_lr": {"phi": 0, "bias": 0, "alpha": 0}, "diagnostics": True}
@@ -295,10 +296,14 @@ def test_a_run_is_known_by_its_settings_and_its_datas_contents(recipe, tmp_path)
     assert not first & (keys("a.txt", "one\nthree") | keys("a.txt", "one\ntwo", "lora.r=1"))
 
 
-def test_models_from_scratch_have_a_start_for_each_seed(recipe, plain_folder):
+@pytest.mark.parametrize(("start", "count"), [("equal", 3), ("null", 6)])
+def test_models_from_scratch_have_a_start_for_each_seed_which_only_equal_streams_share(
+    start, count, recipe, plain_folder
+):
     model = {"config": {"model_type": "llama"}, "tokenizer": str(plain_folder), "use_mhc": True}
-    starts = {(t.seed, key_of(t.start_settings)) for t in load_plan(recipe(model=model, tune="full")).trials}
-    assert len(starts) == len({key for _, key in starts}) == 3
+    plan = load_plan(recipe(model=model, tune="full"), [f"model.mhc.stream_start={start}"])
+    starts = {(t.seed, key_of(t.start_settings)) for t in plan.trials}
+    assert len(starts) == len({key for _, key in starts}) == count
 
 
 def test_train_does_not_ignore_a_comparison(recipe, capsys):

@@ -62,6 +62,7 @@ def test_the_command_line_takes_it_from_a_plugin_and_says_when_it_is_missing(
         MHCForCausalLM.from_pretrained(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_comparisons_processes_get_a_kind_that_they_cannot_import(page, cli, plain_folder, tmp_path):
     recipe = {
         "model": {"name_or_path": str(plain_folder), "mhc": {"enabled": True, **OPTIONS}},

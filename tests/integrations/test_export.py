@@ -71,6 +71,7 @@ def test_a_saved_program_runs_without_the_package(strict, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_graph_does_not_grow_with_sinkhorns_rounds():
     def nodes(model):
         program = torch.onnx.export(model, (), kwargs=INPUTS, dynamic_shapes=FREE, verbose=False)

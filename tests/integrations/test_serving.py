@@ -13,6 +13,7 @@ from tests.support import models, processes
 from tests.support.models import IDS, assert_near
 
 
+@pytest.mark.slow
 def test_lm_eval_scores_a_local_task(moved_folder, tmp_path):
     text = "The tide turned at four."
     (tmp_path / "rows.jsonl").write_text(json.dumps({"text": text}))

@@ -10,7 +10,7 @@ IMAGE = Image.new("RGB", (64, 64), "red")
 PROMPT = "The tide turned at four, and the pilot boat went out to meet the first of the two grain ships"
 
 
-@pytest.mark.parametrize("name", [SMOLLM2, "openai-community/gpt2"])
+@pytest.mark.parametrize("name", [SMOLLM2, pytest.param("openai-community/gpt2", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("dtype", "rates", "tolerance"), [(torch.float32, [1, 2, 4, 8], 1e-3), (torch.bfloat16, [2, 4], 0)]
 )
