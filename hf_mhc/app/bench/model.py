@@ -80,7 +80,7 @@ def graphed_decoding(settings: Settings) -> list[Figure]:
             for _ in range(_NEW_TOKENS):
                 graph.replay()
 
-        decode.model = model  # type: ignore[attr-defined]  # A graph does not keep the weights alive.
+        decode.step = step  # type: ignore[attr-defined]  # A graph keeps neither its input nor the weights alive.
         return decode
 
     return _race(f"decoding {_NEW_TOKENS} tokens in a CUDA graph", settings, prepare)
