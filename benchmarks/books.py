@@ -9,7 +9,7 @@ from torch import Tensor
 
 FOLDER = Path("out/study/books")
 TUNING, TEST = "our-mutual-friend.txt", "middlemarch.txt"
-_LENGTH, _VOCABULARY = 128, 1024
+LENGTH, VOCABULARY = 128, 1024
 
 
 def write(books: Path) -> None:
@@ -32,11 +32,11 @@ def write(books: Path) -> None:
             corpus.Corpus(source, False, False) for source in DataSection(train=str(FOLDER / name)).sources("train")
         ]
 
-    encoder, found = Encoder(tokenizer.train(corpora("train"), _VOCABULARY)), {}
+    encoder, found = Encoder(tokenizer.train(corpora("train"), VOCABULARY)), {}
     for name in ("train", "tuning.txt", "test.txt"):
-        packed = Sequences(corpus.tokenized(corpora(name), encoder), Shape(_LENGTH, True, False))
+        packed = Sequences(corpus.tokenized(corpora(name), encoder), Shape(LENGTH, True, False))
         ids = (packed[index]["input_ids"] for index in range(len(packed)))
-        found[Path(name).stem] = np.array([row for row in ids if len(row) == _LENGTH], np.int16)
+        found[Path(name).stem] = np.array([row for row in ids if len(row) == LENGTH], np.int16)
     np.savez_compressed(FOLDER / "rows.npz", **found)
 
 

@@ -16,7 +16,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import books
-from benchmarks.side_by_side import Result, Run, train_all
+from benchmarks.side_by_side import ROWS_A_STEP, Result, Run, train_all
 from hf_mhc.app.comparison import tuning
 from hf_mhc.app.comparison.results import paired
 
@@ -53,11 +53,10 @@ class Study:
             rates = [guess.rate / 2, guess.rate, guess.rate * 2]
             while all(guess._replace(rate=rate) in self.rows for rate in rates):
                 losses = {rate: self.tuning_loss(guess._replace(rate=rate)) for rate in rates}
-                best = tuning.best(losses)
                 if not tuning.is_at_edge(losses):
-                    chosen.append(guess._replace(rate=best))
+                    chosen.append(guess._replace(rate=tuning.best(losses)))
                     break
-                rates.append(best / 2 if best == min(rates) else best * 2)
+                rates.append(tuning.next_rate(losses))
             wanted += [guess._replace(rate=rate) for rate in rates]
         self.need(wanted)
         return chosen
@@ -169,7 +168,7 @@ def plot(table: pandas.DataFrame, path: Path) -> None:
     parts = table.dropna(subset="tokens_needed").part.unique()
     figure = Figure(figsize=(1 + 4.2 * len(parts), 3.4), layout="constrained")
     for axes, part in zip(figure.subplots(1, len(parts), squeeze=False)[0], parts, strict=True):
-        rows = table[table.part == part].assign(tokens=lambda rows: rows.steps * 1024 / 1e6)
+        rows = table[table.part == part].assign(tokens=lambda rows: rows.steps * ROWS_A_STEP * books.LENGTH / 1e6)
         plain, mhc = rows[rows.model.str.startswith("plain")], rows[rows.model == "mHC"]
         axes.plot(plain.tokens, plain.loss, "o-", color="gray", label="plain")
         axes.errorbar(mhc.tokens, mhc.loss, mhc.loss_high - mhc.loss_difference, fmt="o", capsize=3, label="mHC")
@@ -185,8 +184,9 @@ def report(study: Study, folder: Path) -> None:
     for name, part in PARTS.items():
         with contextlib.suppress(Missing):
             rows += [{"part": name} | row for row in part(study)]
-    pandas.DataFrame(rows).to_csv(folder / "pretraining.csv", index=False, float_format="%.4f")
-    plot(pandas.DataFrame(rows), folder / "pretraining.png")
+    table = pandas.DataFrame(rows)
+    table.to_csv(folder / "pretraining.csv", index=False, float_format="%.4f")
+    plot(table, folder / "pretraining.png")
 
 
 if __name__ == "__main__":

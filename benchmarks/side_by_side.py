@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_mhc
+from benchmarks.books import VOCABULARY
 
-ROWS_A_STEP, VOCABULARY, WEIGHT_DECAY, LAST_RATE = 8, 1024, 0.1, 0.1
+ROWS_A_STEP, WEIGHT_DECAY, LAST_RATE = 8, 0.1, 0.1
 _STEPS_BEFORE_CAPTURE = 2
 
 

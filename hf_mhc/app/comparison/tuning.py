@@ -70,7 +70,7 @@ def search(guesses: dict[str, float], loss: Callable[[str, float], float]) -> di
     }
     while any(is_at_edge(losses) and len(losses) < MOST_RATES for losses in tried.values()):
         for name, losses in tried.items():
-            rate = _next(losses)
+            rate = next_rate(losses)
             losses[rate] = loss(name, rate)
     return tried
 
@@ -84,7 +84,7 @@ def is_at_edge(losses: Losses) -> bool:
     return best(losses) in (min(losses), max(losses))
 
 
-def _next(losses: Losses) -> float:
+def next_rate(losses: Losses) -> float:
     """Beyond the edge, or else halfway to the better neighbour of the best rate."""
     rates, rate = sorted(losses), best(losses)
     if is_at_edge(losses):
