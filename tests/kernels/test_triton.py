@@ -14,7 +14,9 @@ from tests.support import kernels, models, processes, triton_compiler
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Together these take every path of every kernel. The interpreter needs minutes for the rest.
-CHIEF_CHECKS = "any_stream_count and (1-7 or 3-131) or every_manifold and (Simplex or Identity) or native or one_token"
+CHIEF_CHECKS = (
+    "any_stream_count and (1-7 or 3-131) or every_manifold and (Simplex or Identity) or native or one_token or tuners"
+)
 
 
 def interpret(*arguments):

@@ -39,6 +39,15 @@ def instead_of_launching(act, is_nvidia=True):
         yield
 
 
+def with_last_choices():
+    """Untuned, only the first would run."""
+
+    def launch_last(kernel, grid, streams, choices, *arguments, launch=launcher.launch, **constants):
+        launch(kernel, grid, streams, choices[-1:], *arguments, **constants)
+
+    return mock.patch.object(launcher, "launch", launch_last)
+
+
 @contextlib.contextmanager
 def compiling(name, every_choice=False):
     """Yields the list of what has been built."""

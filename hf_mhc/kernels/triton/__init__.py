@@ -49,7 +49,7 @@ def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> No
         columns = (64 if streams.dtype == torch.bfloat16 else 32) // shape.SLOTS
         shares = _shares(cdiv(tokens, block), min(most_shares, cdiv(width, 4 * columns)))
         partial = out.gates.new_empty((tokens, shares, shape.SIZE + 1))
-        choices = [settings(warps, stages, TOKENS=block, COLUMNS=columns) for stages in (2, 1)]
+        choices = [settings(warps, STAGES=2, TOKENS=block, COLUMNS=columns)]
         arguments = (source, weights, partial, tokens, width, shape, precision())
         launcher.launch(forward.project, (cdiv(tokens, block), shares), streams, choices, *arguments)
     gate_tokens = max(1, 2048 // most_shares // max(shape.ROWS, shape.SLOTS**2))
@@ -80,11 +80,14 @@ def read_backward(
 ) -> None:
     tokens, width, shape = _sizes(source, formula, weights.bias_res)
     streams, new, rows = source.streams, weights.bias.new_empty, cdiv(tokens, _ROW_TOKENS)
-    block, columns = _DOT_SIDE, min(128, 4096 // shape.ROWS) // shape.SLOTS
-    programs = cdiv(width, columns)
-    shares = _shares(programs, cdiv(tokens, block))
+    is_in_pieces = weights.phi is not None and streams.dtype == torch.bfloat16
+    choices = _down_columns(shape, is_in_pieces)
+    programs = cdiv(width, min(tile["COLUMNS"] for tile in choices))
+    shares = _shares(cdiv(width, choices[0]["COLUMNS"]), cdiv(tokens, _DOT_SIDE))
     work = backward.Work(
-        None if weights.phi is None else new((tokens, shape.SIZE + 1)),
+        None if weights.phi is None else (streams.new_empty if is_in_pieces else new)((tokens, shape.SIZE)),
+        streams.new_empty((tokens, shape.SIZE)) if is_in_pieces else None,
+        None if weights.phi is None else new(tokens),
         new((rows * _ROW_TOKENS, 2 * formula.iters * shape.SLOTS)) if shape.SINKHORN else None,
         new((shape.SIZE + 3, rows)),
         None if by_weights.phi is None else new((shares, shape.SIZE, shape.N * width)),
@@ -93,9 +96,14 @@ def read_backward(
     arguments = (source, weights, _constants(formula), formula.iters, downstream, work, tokens, width, shape)
     launcher.launch(backward.through_gates, (rows,), streams, _along_rows(shape), *arguments)
     if by_source.streams is not None or by_weights.phi is not None:
-        choices = [settings(16, TOKENS=block, COLUMNS=columns)]
+
+        def across(tile: Settings) -> tuple[int, int]:
+            nonlocal programs  # The tuner's last call is the real launch.
+            programs = cdiv(width, tile["COLUMNS"])
+            return programs, shares
+
         arguments = (source, weights, downstream, work, by_source, tokens, width, shape, precision())
-        launcher.launch(backward.through_streams, (programs, shares), streams, choices, *arguments)
+        launcher.launch(backward.through_streams, across, streams, choices, *arguments)
     of_phi = 0 if by_weights.phi is None else cdiv(shape.SIZE * shape.N * width, 8 * _SUM_COLUMNS)
     grid = (shape.SIZE + 3 + cdiv(tokens * shape.N, _SUM_COLUMNS) + of_phi,)
     arguments = (work, rows, shares, programs, by_source.gates, by_weights, tokens, width, shape)
@@ -164,6 +172,15 @@ def _grid(tokens: int, width: int, others: int = 0) -> Grid:
 def _along_rows(shape: Shape) -> list[Settings]:
     columns = min(256, 1024 // shape.SLOTS)
     return [settings(warps, TOKENS=_ROW_TOKENS, COLUMNS=columns * warps // 4) for warps in (4, 8)]
+
+
+def _down_columns(shape: Shape, is_in_pieces: bool) -> list[Settings]:
+    """With two stages, the next tokens load meanwhile. Beside a write, only half the columns then fit."""
+    columns = min(128, 4096 // shape.ROWS) // shape.SLOTS
+    choices = [settings(16, STAGES=1, TOKENS=_DOT_SIDE, COLUMNS=columns)]
+    if is_in_pieces:
+        choices.append(settings(8, STAGES=2, TOKENS=_DOT_SIDE, COLUMNS=columns // 2 if shape.FIRST_GATES else columns))
+    return choices
 
 
 def _shares(programs: int, most: int) -> int:

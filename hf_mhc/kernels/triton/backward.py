@@ -15,6 +15,8 @@ from hf_mhc.kernels.triton.tiles import (
     Blocks,
     Constants,
     Place,
+    as_operand,
+    in_two_pieces,
     load_each,
     load_source,
     load_streams,
@@ -30,7 +32,9 @@ from hf_mhc.kernels.types import Downstream, Source, Weights
 class Work(NamedTuple):
     """What the kernels of one backward pass hand to each other."""
 
-    factors: Block  # [tokens, SIZE + 1]: the gradient of `phi @ vec(X)`, then the multiple of X through the RMS
+    factors: Block  # [tokens, SIZE]: the gradient of `phi @ vec(X)`. For bf16 streams, its high piece in bf16
+    low_factors: Block  # and then its low piece
+    multiples: Block  # [tokens]: of X, through the RMS
     notes: Block  # Sinkhorn's sums
     small_shares: Block  # [SIZE + 3, programs]: of the gradients of the biases, then of the three alphas
     phi_shares: Block  # [shares, SIZE, N * width]
@@ -121,7 +125,7 @@ def through_gates(
     if weights.phi is not None:
         inverse_rms = load_each(given.projection + S.SIZE, S.SIZE + 1, gates)
         multiple = -through_rms[:, None] * inverse_rms * inverse_rms / (S.N * width)
-        tl.store(work.factors + t[:, None] * (S.SIZE + 1) + S.SIZE, multiple, (t < tokens)[:, None])
+        tl.store(work.multiples + t[:, None], multiple, (t < tokens)[:, None])
 
 
 @triton.jit
@@ -137,27 +141,41 @@ def through_streams(
     PRECISION: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A program keeps its columns of `phi`, and of its gradient, while its share of the tokens goes by."""
     first, k, j = tl.program_id(0) * COLUMNS, tl.arange(0, S.ROWS), tl.arange(0, S.SLOTS)
     by_phi = tl.zeros((S.ROWS, S.SLOTS * COLUMNS), tl.float32)
     if weights.phi is not None:
         phi = stacked.load_phi(weights, first, width, S, COLUMNS)
-    for block in range(tl.program_id(1), tl.cdiv(tokens, TOKENS), tl.num_programs(1)):
+    if work.low_factors is not None:
+        phi, low_phi = in_two_pieces(phi)
+        phi, low_phi = as_operand(phi), as_operand(low_phi)
+    for block in tl.range(tl.program_id(1), tl.cdiv(tokens, TOKENS), tl.num_programs(1), num_stages=STAGES):
         at = Place(token_block(block, TOKENS), tokens, first + tl.arange(0, COLUMNS), width)
         if weights.phi is not None:
-            x, factors = (
-                stacked.load_source(source, at, S),
-                load_tile(work.factors, S.SIZE + 1, Place(at.t, tokens, k, S.SIZE)),
-            )
+            x, logits = stacked.load_source(source, at, S), Place(at.t, tokens, k, S.SIZE)
+            factors = load_tile(work.factors, S.SIZE, logits)
+        if work.low_factors is not None:
+            factors, low = as_operand(factors), as_operand(load_tile(work.low_factors, S.SIZE, logits))
         if work.phi_shares is not None:
             flat = tl.reshape(x, (TOKENS, S.SLOTS * COLUMNS))
-            by_phi = tl.dot(tl.trans(factors), flat, by_phi, input_precision=PRECISION)
+            if work.low_factors is not None:
+                # Loaded again, the pieces arrive transposed, and threads need not exchange them.
+                places, exists = at.t[None, :] * S.SIZE + k[:, None], (at.t < tokens)[None, :] & (k < S.SIZE)[:, None]
+                by_phi = tl.dot(as_operand(tl.load(work.low_factors + places, exists, 0.0)), as_operand(flat), by_phi)
+                by_phi = tl.dot(as_operand(tl.load(work.factors + places, exists, 0.0)), as_operand(flat), by_phi)
+            else:
+                by_phi = tl.dot(tl.trans(factors), flat, by_phi, input_precision=PRECISION)
         if out.streams is not None:
             by_x = stacked.load_gates(given.gates, S.GATES, 1, at, S) * stacked.load_row(given.grad_hidden, width, at)
             if weights.phi is not None:
-                by_x += load_each(work.factors + S.SIZE, S.SIZE + 1, at)[:, :, None] * x
-                by_x += tl.reshape(tl.dot(factors, phi, input_precision=PRECISION), (TOKENS, S.SLOTS, COLUMNS))
+                by_x += load_each(work.multiples, 1, at)[:, :, None] * x
+                if work.low_factors is not None:
+                    through_phi = tl.dot(factors, phi, tl.dot(factors, low_phi, tl.dot(low, phi)))
+                else:
+                    through_phi = tl.dot(factors, phi, input_precision=PRECISION)
+                by_x += tl.reshape(through_phi, (TOKENS, S.SLOTS, COLUMNS))
             if S.LOGITS == 0:
                 by_x += stacked.load(given.grad_mixed, at, S)
             for i in tl.static_range(S.N if S.LOGITS > 0 else 0):
@@ -298,7 +316,11 @@ def _onward(
     if weights.phi is not None:
         tl.store(small + (S.SIZE + SECTION) * stride, tl.sum(by_alpha))
         alpha, inverse_rms = alpha_of(weights, SECTION), load_each(given.projection + S.SIZE, S.SIZE + 1, at)
-        store_tile(work.factors + SECTION * S.N, S.SIZE + 1, at, by_logits * alpha * inverse_rms)
+        factors = by_logits * alpha * inverse_rms
+        if work.low_factors is not None:
+            factors, low = in_two_pieces(factors)
+            store_tile(work.low_factors + SECTION * S.N, S.SIZE, at, low)
+        store_tile(work.factors + SECTION * S.N, S.SIZE, at, factors)
         by_alpha *= alpha
     return tl.sum(by_alpha, 1)
 

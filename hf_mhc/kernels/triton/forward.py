@@ -46,13 +46,14 @@ def project(
     PRECISION: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Over this program's share of the columns, sum `phi @ vec(X)` and the squares."""
     t = token_block(tl.program_id(0), TOKENS)
     products, squares = tl.zeros((TOKENS, S.ROWS), tl.float32), tl.zeros((TOKENS,), tl.float32)
     span = tl.cdiv(tl.cdiv(width, COLUMNS), tl.num_programs(1))
     # Hoisted out of the loop, the gates would spill.
-    for block in tl.range(span, disable_licm=True):
+    for block in tl.range(span, num_stages=STAGES, disable_licm=True):
         first = (tl.program_id(1) * span + block) * COLUMNS
         x = _load_flat(source, t, tokens, first, width, S, COLUMNS)
         phi = stacked.load_phi(weights, first, width, S, COLUMNS)

@@ -66,8 +66,8 @@ def precision() -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
-def settings(warps: int, stages: int = 1, **blocks: int) -> Settings:
+def settings(warps: int, **blocks: int) -> Settings:
     # With 128 registers a thread, two programs of eight warps share a multiprocessor. AMD's wavefronts are 64 wide.
     own = {"num_warps": warps, "maxnreg": 128} if is_nvidia() else {"num_warps": warps // 2}
     # From Triton 3.10 on, a product and a sum are one instruction only on request.
-    return own | {"num_stages": stages, "enable_fp_fusion": True} | blocks
+    return own | {"num_stages": 1, "enable_fp_fusion": True} | blocks

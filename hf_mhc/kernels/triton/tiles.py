@@ -102,6 +102,13 @@ def as_operand(values: Block) -> Block:
 
 
 @triton.jit
+def in_two_pieces(values: Block) -> tuple[Block, Block]:
+    """Both are exact in bf16, and their sum holds 16 bits of the values."""
+    high = values.to(tl.bfloat16).to(tl.float32)
+    return high, (values - high).to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
 def sums_of_eight(values: Block) -> Block:
     """A thread holds eight neighbouring columns. Summing only those in a loop leaves threads to meet once, after it."""
     return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)
