@@ -43,7 +43,7 @@ def measure() -> Iterator[dict[str, Any]]:
     for threads in (1, 2):
         torch.set_num_threads(threads)
         ceilings = floors.ceilings()
-        yield from rows("fp32", sublayer(dataclasses.replace(FP32, with_reference=True), peers(FP32.device)))
+        yield from rows("fp32", sublayer(dataclasses.replace(FP32, with_reference=True), peers()))
         for setup, settings, name in WHOLE:
             plain, ours, *others = rows(setup, BENCHMARKS[name](settings))
             least = floors.milliseconds(settings, name, ceilings)

@@ -22,7 +22,7 @@ from hf_mhc.app.bench.model import graphed_decoding
 from hf_mhc.app.bench.sublayer import sublayer
 
 HERE = Path(__file__).parent
-STEPS = ("tests", "train", "prefill", "decode", "graphed", "memory", "sublayer", "peers")
+STEPS = ("tests", "train", "prefill", "decode", "graphed", "memory", "sublayer", "liger", "peers")
 
 
 def run(step: str, args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -33,10 +33,11 @@ def run(step: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     sizes = {"tokens": args.tokens, "batch_size": 4, "memory_tokens": args.tokens, "rounds": 9}
     whole = Settings(str(args.model), args.device, torch.bfloat16, **sizes)
     wide = dataclasses.replace(whole, model=str(args.wide_model))
-    if step == "peers":
-        from benchmarks.peers import peers
+    if step in ("liger", "peers"):
+        from benchmarks import peers
 
-        figures = sublayer(dataclasses.replace(wide, with_reference=True), peers(args.device))
+        others = {"Liger-Kernel": peers.liger} if step == "liger" else peers.peers()
+        figures = sublayer(dataclasses.replace(wide, with_reference=step == "peers"), others)
     elif step == "graphed":
         figures = [
             figure._replace(measure=f"{figure.measure}, {Path(settings.model).stem}")

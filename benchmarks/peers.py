@@ -3,11 +3,8 @@
 import functools
 from collections.abc import Callable
 
-import hyper_connections
 import torch
 from torch import Tensor, nn
-from transformers import DeepseekV4Config
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
 from hf_mhc.app.bench.measure import Work
 from hf_mhc.app.bench.sublayer import Contender, forward_and_backward
@@ -16,14 +13,17 @@ from hf_mhc.app.bench.sublayer import Contender, forward_and_backward
 Built = tuple[nn.Module, Callable[[Tensor], Tensor], Tensor]
 
 
-def peers(device: torch.device) -> dict[str, Contender]:
+def peers() -> dict[str, Contender]:
     found: dict[str, Contender] = {}
     for name, build in (("hyper-connections", _hyper_connections), ("DeepSeek-V4", _deepseek)):
         found[name] = functools.partial(_work, build, False)
         found[f"{name}, compiled"] = functools.partial(_work, build, True)
-    if device.type == "cuda":
-        found["Liger-Kernel"] = functools.partial(_work, _liger, False)
     return found
+
+
+def liger(streams: Tensor) -> Work:
+    """It needs a GPU."""
+    return _work(_liger, False, streams)
 
 
 def _work(build: Callable[[Tensor], Built], compiled: bool, streams: Tensor) -> Work:
@@ -34,12 +34,16 @@ def _work(build: Callable[[Tensor], Built], compiled: bool, streams: Tensor) -> 
 
 
 def _hyper_connections(streams: Tensor) -> Built:
+    import hyper_connections
+
     n, width = streams.shape[-2:]
     module = hyper_connections.mHC(n, dim=width, branch=nn.Identity()).to(streams.dtype)
     return module, module, streams.transpose(1, 2).flatten(0, 1).contiguous()
 
 
 def _deepseek(streams: Tensor) -> Built:
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Config, DeepseekV4HyperConnection
+
     n, width = streams.shape[-2:]
     module = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=width, hc_mult=n))
 
