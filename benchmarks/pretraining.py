@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import math
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ SEEDS = (1, 2, 3)  # Rates are chosen with seed 0.
 PLAIN, DEFAULTS = Run(), "{}"
 WIDE = {"width": 128, "steps": 2400}
 LONGER = (1, 1.5)
+WARM_UPS = (400, 800)
 Rows = Iterator[dict[str, Any]]
 
 
@@ -37,8 +39,8 @@ class Study:
         stored = pandas.read_csv(path, keep_default_na=False, na_values="").to_dict("records") if path.exists() else []
         self.rows = {Run(*(row[name] for name in Run._fields)): row for row in stored}
 
-    def add(self, runs: list[Run], results: list[Result], device: str) -> None:
-        for run, result in zip(runs, results, strict=True):
+    def add(self, results: dict[Run, Result], device: str) -> None:
+        for run, result in results.items():
             self.rows[run] = run._asdict() | result._asdict() | {"device": device}
         pandas.DataFrame([self.rows[run] for run in sorted(self.rows)]).to_csv(self.path, index=False)
 
@@ -64,15 +66,22 @@ class Study:
     def tuning_loss(self, run: Run) -> float:
         return float(np.nan_to_num(self.rows[run]["tuning_loss"], nan=math.inf))
 
-    def losses(self, *runs: Run) -> list[pandas.Series]:
-        """On the test text, by seed."""
-        self.need(run._replace(seed=seed) for run in runs for seed in SEEDS)
-        return [pandas.Series([self.rows[run._replace(seed=seed)]["test_loss"] for seed in SEEDS]) for run in runs]
+    def with_best_warm_up(self, *runs: Run) -> list[Run]:
+        trials = [[run._replace(warm_up=steps) for steps in WARM_UPS] for run in runs]
+        self.need(itertools.chain(*trials))
+        return [min(own, key=self.tuning_loss) for own in trials]
 
-    def against(self, baseline: Run, runs: dict[str, Run]) -> Rows:
-        theirs, *own = self.losses(baseline, *runs.values())
+    def against(self, baseline: Run, runs: dict[str, Run], seeds: tuple[int, ...] = SEEDS) -> Rows:
+        """On the test text, seed by seed."""
+        repeated = [[run._replace(seed=seed) for seed in seeds] for run in (baseline, *runs.values())]
+        self.need(itertools.chain(*repeated))
+        theirs, *own = (pandas.Series([self.rows[run]["test_loss"] for run in each]) for each in repeated)
         for (name, run), losses in zip(runs.items(), own, strict=True):
-            row = {"model": name, "parameters": self.rows[run._replace(seed=SEEDS[0])]["parameters"]}
+            row = {
+                "model": name,
+                "parameters": self.rows[run._replace(seed=seeds[0])]["parameters"],
+                "seeds": len(seeds),
+            }
             row |= {"steps": run.steps, "warm_up": run.warm_up, "rate": run.rate, "loss": losses.mean()}
             yield row | paired("loss", losses - theirs)
 
@@ -100,16 +109,15 @@ def deeper(study: Study) -> Rows:
 
 
 def width_128(study: Study) -> Rows:
-    """Only the plain model is tuned again."""
+    """Only the plain model is tuned again. Its tuning seed counts too, which can only favour it."""
     narrow, plain = study.tuned(PLAIN, PLAIN._replace(**WIDE))
     mhc = narrow._replace(options=DEFAULTS, **WIDE)
-    return with_tokens_needed(study, plain, {"mHC": mhc, "late mHC": mhc._replace(options='{"first_layer": 6}')})
+    return study.against(plain, {"plain": plain, "mHC": mhc}, (0, *SEEDS[:-1]))
 
 
 def adamw(study: Study) -> Rows:
-    llamas = [run._replace(family="llama", optimizer="adamw") for run in (PLAIN, Run(options=DEFAULTS))]
-    found = study.tuned(*(run._replace(warm_up=steps) for run in llamas for steps in (50, 200, 400)))
-    plain, mhc = (min(own, key=study.tuning_loss) for own in (found[:3], found[3:]))
+    llama = Run("llama", "adamw", warm_up=WARM_UPS[0], rate=4e-3)
+    plain, mhc = study.with_best_warm_up(*study.tuned(llama, llama._replace(options=DEFAULTS)))
     return study.against(plain, {"plain": plain, "mHC": mhc})
 
 
@@ -120,7 +128,7 @@ def halfway(study: Study) -> Rows:
 
 
 def stability(study: Study) -> Rows:
-    [plain] = study.tuned(PLAIN._replace(layers=24))
+    [plain] = study.tuned(PLAIN._replace(layers=24, steps=300))
     kinds = {
         "plain": "plain",
         "sinkhorn": DEFAULTS,
@@ -131,7 +139,7 @@ def stability(study: Study) -> Rows:
         for factor in (1, 2, 4)
         for kind, options in kinds.items()
     }
-    return study.against(plain, runs)
+    return study.against(plain, runs, (0,))
 
 
 PARTS: dict[str, Callable[[Study], Rows]] = {
@@ -139,10 +147,10 @@ PARTS: dict[str, Callable[[Study], Rows]] = {
 }
 
 
-def _train(runs: list[Run], device: str) -> tuple[list[Run], list[Result], str]:
+def _train(runs: list[Run], device: str) -> tuple[dict[Run, Result], str]:
     torch.set_num_threads(1)
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    return runs, train_all(runs, books.rows(), device), name
+    return dict(train_all(runs, books.rows(), device, compiled=device == "cpu")), name
 
 
 def complete(study: Study, parts: list[str], device: str, processes: int) -> None:

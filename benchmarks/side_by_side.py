@@ -5,6 +5,7 @@ Under Trainer, such a model leaves a GPU idle. Here a run's step is one CUDA gra
 
 import collections
 import functools
+import itertools
 import json
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -18,7 +19,7 @@ import hf_mhc
 from benchmarks.books import VOCABULARY
 
 ROWS_A_STEP, WEIGHT_DECAY, LAST_RATE = 8, 0.1, 0.1
-_STEPS_BEFORE_CAPTURE = 2
+_STEPS_BEFORE_CAPTURE, _AT_ONCE = 2, 8
 
 
 class Run(NamedTuple):
@@ -40,21 +41,24 @@ class Result(NamedTuple):
     test_loss: float
 
 
-def train_all(runs: list[Run], rows: dict[str, Tensor], device: str) -> list[Result]:
-    """`rows` has the token ids of `train`, `tuning` and `test`."""
+def train_all(
+    runs: list[Run], rows: dict[str, Tensor], device: str, compiled: bool = False
+) -> Iterator[tuple[Run, Result]]:
+    """Each run as it ends. `rows` has the token ids of `train`, `tuning` and `test`."""
     rows = {name: each.to(device).long() for name, each in rows.items()}
-    backend, results = torch.get_device_module(device), {}
+    backend = torch.get_device_module(device)
     backend.synchronize()
-    waiting = collections.deque((run, _train(run, rows), backend.Stream()) for run in runs)
-    while waiting:
-        run, steps, stream = turn = waiting.popleft()
-        with backend.stream(stream):
-            try:
+    later = ((run, _train(run, rows, compiled), backend.Stream()) for run in runs)
+    running = collections.deque(itertools.islice(later, _AT_ONCE))
+    while running:
+        run, steps, stream = turn = running.popleft()
+        try:
+            with backend.stream(stream):
                 next(steps)
-                waiting.append(turn)
-            except StopIteration as end:
-                results[run] = end.value
-    return [results[run] for run in runs]
+            running.append(turn)
+        except StopIteration as end:
+            yield run, end.value
+            running.extend(itertools.islice(later, 1))
 
 
 def build(run: Run) -> Any:
@@ -74,9 +78,10 @@ def batches(run: Run, train: Tensor) -> Tensor:
     return train[order[: run.steps * ROWS_A_STEP].view(run.steps, ROWS_A_STEP).to(train.device)]
 
 
-def _train(run: Run, rows: dict[str, Tensor]) -> Generator[None, None, Result]:
+def _train(run: Run, rows: dict[str, Tensor], compiled: bool) -> Generator[None, None, Result]:
     device = rows["train"].device
     model, ids = build(run).to(device), batches(run, rows["train"])
+    (_compile_sublayers if compiled else _fuse_norms)(model)
     step = torch.arange(run.steps, device=device)
     cosine = (1 + torch.cos(math.pi * (step - run.warm_up) / (run.steps - run.warm_up))) / 2
     schedule = torch.where(step < run.warm_up, step / run.warm_up, LAST_RATE + (1 - LAST_RATE) * cosine)
@@ -84,7 +89,7 @@ def _train(run: Run, rows: dict[str, Tensor]) -> Generator[None, None, Result]:
         yield from _steps(model, run, ids[: run.plain_steps], schedule)
         model = hf_mhc.retrofit(model, **json.loads(run.options))
     yield from _steps(model, run, ids[run.plain_steps :], schedule[run.plain_steps :])
-    with torch.no_grad():
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         totals = (sum(len(each) * _loss(model, each) for each in rows[name].split(256)) for name in ("tuning", "test"))
         tuning, test = (float(total) for total in totals)
     return Result(model.num_parameters(), tuning / len(rows["tuning"]), test / len(rows["test"]))
@@ -98,7 +103,14 @@ def _loss(model: Any, ids: Tensor) -> Tensor:
     return model(input_ids=ids, labels=ids, attention_mask=causal, use_cache=False).loss
 
 
-def _steps(model: Any, run: Run, ids: Tensor, schedule: Tensor) -> Iterator[None]:
+def _compile_sublayers(model: Any) -> None:
+    torch.compiler.reset()  # Earlier runs would use up the limit on recompilations.
+    for layer in model.model.layers:
+        for part in (layer.self_attn, layer.mlp, layer.input_layernorm, layer.post_attention_layernorm):
+            part.compile(dynamic=False)
+
+
+def _fuse_norms(model: Any) -> None:
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):  # One kernel in place of six.
             settings = {
@@ -107,6 +119,9 @@ def _steps(model: Any, run: Run, ids: Tensor, schedule: Tensor) -> Iterator[None
                 "eps": module.variance_epsilon,
             }
             module.forward = functools.partial(nn.functional.rms_norm, **settings)
+
+
+def _steps(model: Any, run: Run, ids: Tensor, schedule: Tensor) -> Iterator[None]:
     count, optimize = torch.zeros(1, dtype=torch.long, device=ids.device), _optimizer(model, run)
 
     def step() -> None:

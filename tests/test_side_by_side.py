@@ -36,7 +36,7 @@ def test_runs_side_by_side_end_where_trainer_does(tmp_path):
     rows = torch.randint(16, (48, 12))
     small = Run(width=16, layers=2, options="{}", steps=6, warm_up=2, rate=0.03)
     runs = [small, small._replace(family="llama", optimizer="adamw", seed=1)]
-    found = side_by_side.train_all(runs, dict.fromkeys(("train", "tuning", "test"), rows), "cpu")
+    found = dict(side_by_side.train_all(runs, dict.fromkeys(("train", "tuning", "test"), rows), "cpu"))
     expected = [loss_after_trainer(run, rows, tmp_path) for run in runs]
     assert max(expected) < 6  # They began at 6.9.
-    assert [result.test_loss for result in found] == pytest.approx(expected, abs=1e-3)
+    assert [found[run].test_loss for run in runs] == pytest.approx(expected, abs=1e-3)
