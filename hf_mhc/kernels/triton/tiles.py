@@ -89,9 +89,9 @@ def load_streams(tensor: Block, at: Place, S: tl.constexpr) -> Blocks:
 def rounded(values: Block, like: Block) -> Block:
     """To the dtype that `like` points to, with ties to even."""
     if _IS_INTERPRETED and like.dtype.element_ty == tl.bfloat16:
-        # The interpreter's cast truncates, where a GPU's rounds.
+        # The interpreter's cast truncates, where a GPU's rounds. It also garbles subnormals, so zero must stay zero.
         bits = values.to(tl.uint32, bitcast=True)
-        values = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+        values = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
     return values.to(like.dtype.element_ty)
 
 
