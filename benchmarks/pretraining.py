@@ -23,7 +23,6 @@ from hf_mhc.app.comparison.results import paired
 
 SEEDS = (1, 2, 3)  # Rates are chosen with seed 0.
 PLAIN, DEFAULTS = Run(), "{}"
-WIDE = {"width": 128, "steps": 2400}
 LONGER = (1, 1.5)
 WARM_UPS = (400, 800)
 Rows = Iterator[dict[str, Any]]
@@ -66,8 +65,9 @@ class Study:
     def tuning_loss(self, run: Run) -> float:
         return float(np.nan_to_num(self.rows[run]["tuning_loss"], nan=math.inf))
 
-    def with_best_warm_up(self, *runs: Run) -> list[Run]:
-        trials = [[run._replace(warm_up=steps) for steps in WARM_UPS] for run in runs]
+    def best(self, field: str, values: tuple[float, ...], *runs: Run) -> list[Run]:
+        """Each with the best of these values."""
+        trials = [[run._replace(**{field: value}) for value in values] for run in runs]
         self.need(itertools.chain(*trials))
         return [min(own, key=self.tuning_loss) for own in trials]
 
@@ -110,14 +110,13 @@ def deeper(study: Study) -> Rows:
 
 def width_128(study: Study) -> Rows:
     """Only the plain model is tuned again. Its tuning seed counts too, which can only favour it."""
-    narrow, plain = study.tuned(PLAIN, PLAIN._replace(**WIDE))
-    mhc = narrow._replace(options=DEFAULTS, **WIDE)
-    return study.against(plain, {"plain": plain, "mHC": mhc}, (0, *SEEDS[:-1]))
+    [plain] = study.best("rate", (4e-3, 8e-3, 1.6e-2), PLAIN._replace(width=128, steps=2400))
+    return study.against(plain, {"plain": plain, "mHC": plain._replace(options=DEFAULTS)}, (0, *SEEDS[:-1]))
 
 
 def adamw(study: Study) -> Rows:
     llama = Run("llama", "adamw", warm_up=WARM_UPS[0], rate=4e-3)
-    plain, mhc = study.with_best_warm_up(*study.tuned(llama, llama._replace(options=DEFAULTS)))
+    plain, mhc = study.best("warm_up", WARM_UPS, *study.tuned(llama, llama._replace(options=DEFAULTS)))
     return study.against(plain, {"plain": plain, "mHC": mhc})
 
 
@@ -128,7 +127,7 @@ def halfway(study: Study) -> Rows:
 
 
 def stability(study: Study) -> Rows:
-    [plain] = study.tuned(PLAIN._replace(layers=24, steps=300))
+    [plain] = study.tuned(PLAIN._replace(width=32, layers=24, steps=300, rate=1.6e-2))
     kinds = {
         "plain": "plain",
         "sinkhorn": DEFAULTS,
