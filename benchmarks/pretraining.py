@@ -65,23 +65,19 @@ class Study:
     def tuning_loss(self, run: Run) -> float:
         return float(np.nan_to_num(self.rows[run]["tuning_loss"], nan=math.inf))
 
-    def best(self, field: str, values: tuple[float, ...], *runs: Run) -> list[Run]:
-        """Each with the best of these values."""
-        trials = [[run._replace(**{field: value}) for value in values] for run in runs]
+    def with_best_warm_up(self, *runs: Run) -> list[Run]:
+        trials = [[run._replace(warm_up=steps) for steps in WARM_UPS] for run in runs]
         self.need(itertools.chain(*trials))
         return [min(own, key=self.tuning_loss) for own in trials]
 
-    def against(self, baseline: Run, runs: dict[str, Run], seeds: tuple[int, ...] = SEEDS) -> Rows:
+    def against(self, baseline: Run, runs: dict[str, Run]) -> Rows:
         """On the test text, seed by seed."""
-        repeated = [[run._replace(seed=seed) for seed in seeds] for run in (baseline, *runs.values())]
+        repeated = [[run._replace(seed=seed) for seed in SEEDS] for run in (baseline, *runs.values())]
         self.need(itertools.chain(*repeated))
         theirs, *own = (pandas.Series([self.rows[run]["test_loss"] for run in each]) for each in repeated)
         for (name, run), losses in zip(runs.items(), own, strict=True):
-            row = {
-                "model": name,
-                "parameters": self.rows[run._replace(seed=seeds[0])]["parameters"],
-                "seeds": len(seeds),
-            }
+            parameters = self.rows[run._replace(seed=SEEDS[0])]["parameters"]
+            row = {"model": name, "parameters": parameters, "seeds": len(SEEDS)}
             row |= {"steps": run.steps, "warm_up": run.warm_up, "rate": run.rate, "loss": losses.mean()}
             yield row | paired("loss", losses - theirs)
 
@@ -109,14 +105,14 @@ def deeper(study: Study) -> Rows:
 
 
 def width_128(study: Study) -> Rows:
-    """Only the plain model is tuned again. Its tuning seed counts too, which can only favour it."""
-    [plain] = study.best("rate", (4e-3, 8e-3, 1.6e-2), PLAIN._replace(width=128, steps=2400))
-    return study.against(plain, {"plain": plain, "mHC": plain._replace(options=DEFAULTS)}, (0, *SEEDS[:-1]))
+    """Only the plain model is tuned again."""
+    [plain] = study.tuned(PLAIN._replace(width=128, steps=2400))
+    return study.against(plain, {"plain": plain, "mHC": plain._replace(options=DEFAULTS)})
 
 
 def adamw(study: Study) -> Rows:
     llama = Run("llama", "adamw", warm_up=WARM_UPS[0], rate=4e-3)
-    plain, mhc = study.best("warm_up", WARM_UPS, *study.tuned(llama, llama._replace(options=DEFAULTS)))
+    plain, mhc = study.with_best_warm_up(*study.tuned(llama, llama._replace(options=DEFAULTS)))
     return study.against(plain, {"plain": plain, "mHC": mhc})
 
 
@@ -138,7 +134,7 @@ def stability(study: Study) -> Rows:
         for factor in (1, 2, 4)
         for kind, options in kinds.items()
     }
-    return study.against(plain, runs, (0,))
+    return study.against(plain, runs)
 
 
 PARTS: dict[str, Callable[[Study], Rows]] = {
