@@ -1,7 +1,7 @@
-"""Measure SmolLM2-135M on the CPU, and write `cpu.csv` and `cpu.png` to the folder that is named."""
+"""Measure SmolLM2-135M on the CPU, and write `cpu.csv`, `cpu.png` and `cpu-memory.csv` to a folder."""
 
+import argparse
 import dataclasses
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,10 +36,11 @@ WHOLE = [
 ]
 
 
-def measure() -> Iterator[dict[str, Any]]:
-    def rows(setup: str, figures: list[Figure]) -> list[dict[str, Any]]:
-        return [{"setup": setup, "threads": torch.get_num_threads(), **figure._asdict()} for figure in figures]
+def rows(setup: str, figures: list[Figure]) -> list[dict[str, Any]]:
+    return [{"setup": setup, "threads": torch.get_num_threads(), **figure._asdict()} for figure in figures]
 
+
+def times() -> Iterator[dict[str, Any]]:
     for threads in (1, 2):
         torch.set_num_threads(threads)
         ceilings = floors.ceilings()
@@ -48,9 +49,21 @@ def measure() -> Iterator[dict[str, Any]]:
             plain, ours, *others = rows(setup, BENCHMARKS[name](settings))
             least = floors.milliseconds(settings, name, ceilings)
             yield from (plain, ours | {kind: 1 + time / plain["value"] for kind, time in least.items()}, *others)
+
+
+def memory() -> Iterator[dict[str, Any]]:
     yield from rows("fp32", BENCHMARKS["scaling"](FP32))
     yield from rows("fp32", BENCHMARKS["memory"](FP32))
     yield from rows("LoRA", BENCHMARKS["memory"](SETUPS["LoRA"]))
+
+
+def write(found: Iterator[dict[str, Any]], path: Path) -> pandas.DataFrame:
+    """Each row as it comes."""
+    so_far = []
+    for row in found:
+        so_far.append(row)
+        pandas.DataFrame(so_far).to_csv(path, index=False, float_format="%.3f")
+    return pandas.DataFrame(so_far)
 
 
 def plot(table: pandas.DataFrame, path: Path) -> None:
@@ -58,8 +71,8 @@ def plot(table: pandas.DataFrame, path: Path) -> None:
     whole, alone = figure.subplots(1, 2)
     table = table[(table.threads == 1) & (table.unit == "ms")]
     is_alone = table.measure == "one sublayer"
-    rows = table[~is_alone & (table.contender == "mHC") & (table.setup != "study")]
-    _bars(whole, rows.measure + ", " + rows.setup, rows, "Whole model: time against the plain model")
+    ours = table[~is_alone & (table.contender == "mHC") & (table.setup != "study")]
+    _bars(whole, ours.measure + ", " + ours.setup, ours, "Whole model: time against the plain model")
     whole.axvline(1, color="black", linewidth=1)
     _bars(alone, table[is_alone].contender, table[is_alone], "One sublayer: time against hf-mhc")
     figure.supxlabel("One CPU thread. Medians and quartiles; shorter is faster.", fontsize="small")
@@ -75,9 +88,12 @@ def _bars(axes: Axes, labels: pandas.Series, rows: pandas.DataFrame, title: str)
 
 
 if __name__ == "__main__":
-    folder, rows = Path(sys.argv[1]), []
-    folder.mkdir(parents=True, exist_ok=True)
-    for row in measure():
-        rows.append(row)
-        pandas.DataFrame(rows).to_csv(folder / "cpu.csv", index=False, float_format="%.3f")
-    plot(pandas.DataFrame(rows), folder / "cpu.png")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", choices=("time", "memory"))
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    if args.only != "memory":
+        plot(write(times(), args.folder / "cpu.csv"), args.folder / "cpu.png")
+    if args.only != "time":
+        write(memory(), args.folder / "cpu-memory.csv")
