@@ -23,6 +23,10 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_plain_inference() -> bool:
+    return not (torch.is_grad_enabled() or is_watched() or is_transformed())
+
+
 def while_loop(condition: Callable[..., Any], body: Callable[..., Any], carried: tuple[torch.Tensor, ...]) -> Any:
     """The public function starts the compiler for each call, to find what the body captures. Ours captures nothing."""
     return torch.ops.higher_order.while_loop(condition, body, carried, ())

@@ -7,12 +7,13 @@ import shutil
 import sysconfig
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_mhc import options
-from hf_mhc._upstream.torch import is_transformed
+from hf_mhc._upstream.torch import is_plain_inference, is_transformed
 from hf_mhc.kernels import exported, fused, library, reference
 from hf_mhc.kernels.types import Formula, Origin, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import Manifold
@@ -25,6 +26,13 @@ _MOST_TRITON_STREAMS, _MOST_TRITON_LOGITS = 8, 128
 
 def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Route]:
     """The sublayer's input, and the route by which its output returns to the streams."""
+    origin: Any
+    if isinstance(state, Unwritten):
+        (_, gates, origin), update = state
+        if origin.has_short_way and _goes_on() and (found := origin.read(gates, update, weights, formula)):
+            return found
+    elif is_plain_inference() and state.is_cpu and (found := _short_read(state, weights, formula)):
+        return found
     if torch.compiler.is_exporting():
         return exported.read(state if isinstance(state, Tensor) else write(state), weights, formula, manifold)
     if isinstance(state, Tensor):
@@ -45,9 +53,12 @@ def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold
 def write(state: Unwritten) -> Tensor:
     """The streams after the sublayer."""
     route, update = state
-    if route.origin.backend == "reference":
-        return reference.write(route.carrier, route.gates, update, route.origin.formula)
-    return exported.write(route, update) if route.origin.backend == "exported" else fused.write(state)
+    origin: Any = route.origin
+    if origin.has_short_way and _goes_on() and (found := origin.write(route.gates, update)) is not None:
+        return found
+    if origin.backend == "reference":
+        return reference.write(route.carrier, route.gates, update, origin.formula)
+    return exported.write(route, update) if origin.backend == "exported" else fused.write(state)
 
 
 @torch.no_grad()
@@ -72,6 +83,21 @@ def choose(streams: Tensor, mixing_logits: int) -> str:
     if objection := _cpu_objection(streams) if wanted == "cpu" else _triton_objection(streams, mixing_logits):
         raise ValueError(f"{BACKEND_VARIABLE}={wanted} cannot run: {objection}. Unset it, or set it to auto.")
     return wanted
+
+
+def _short_read(streams: Tensor, weights: Weights, formula: Formula) -> tuple[Tensor, Route] | None:
+    is_allowed = os.environ.get(BACKEND_VARIABLE, "") in ("", "auto", "cpu")
+    return _inference().read(streams, weights, formula) if is_allowed else None
+
+
+def _goes_on() -> bool:
+    """Of all that rules out the short way, only these can begin within a layer."""
+    return not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
+
+
+@functools.cache
+def _inference() -> Any:
+    return importlib.import_module("hf_mhc.kernels.cpu.inference")
 
 
 def _cpu_objection(streams: Tensor) -> str | None:

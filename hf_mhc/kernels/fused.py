@@ -5,14 +5,11 @@ the route's carrier unchanged. The read's backward pass then forms the streams' 
 second read applies the first write on the fly, so the streams are written once a layer, and kept once.
 """
 
-import functools
-import importlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hf_mhc._upstream.torch import is_watched
 from hf_mhc.kernels import library, recompute, reference
 from hf_mhc.kernels.types import Downstream, Formula, Needs, Origin, Reading, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import Manifold
@@ -31,8 +28,6 @@ def read(
         source, carrier = Source(state), None
     else:
         source, carrier = _extended(state), state.route.carrier
-    if backend == "cpu" and _is_inference() and (found := _decoding().read(source, weights, formula)):
-        return found[0], Route(source.streams, found[1], Origin(source, formula, backend))
     weights = Weights._make([w if w is None or w.dtype is torch.float32 else w.float() for w in weights])
     if torch.is_grad_enabled():
         carrier, hidden, gates = _Read.apply(_Settings(backend, formula, manifold), carrier, *source[:3], *weights)
@@ -44,8 +39,6 @@ def read(
 
 def write(state: Unwritten) -> Tensor:
     source, origin = _extended(state), state.route.origin
-    if origin.backend == "cpu" and _is_inference() and (found := _decoding().write(source, origin.formula)) is not None:
-        return found
     if not torch.is_grad_enabled():
         return library.write(origin.backend, source, origin.formula)
     carrier = state.route.carrier
@@ -54,15 +47,6 @@ def write(state: Unwritten) -> Tensor:
     written = _Write.apply(origin.backend, origin.formula, carrier, *source)
     recompute.note_recipe(written, Origin(source, origin.formula, origin.backend))
     return written
-
-
-def _is_inference() -> bool:
-    return not (torch.is_grad_enabled() or is_watched())
-
-
-@functools.cache
-def _decoding() -> Any:
-    return importlib.import_module("hf_mhc.kernels.cpu.decoding")
 
 
 def _extended(state: Unwritten) -> Source:

@@ -73,6 +73,7 @@ class Origin:
     """What a read saw. It is no tuple, so that hooks which wrap a module's tensors, as FSDP's do, leave these alone."""
 
     __slots__ = ("backend", "formula", "source")
+    has_short_way = False  # Whether it can `read` and `write` by itself, as in `cpu.inference`.
 
     def __init__(self, source: Source, formula: Formula, backend: str) -> None:
         self.source, self.formula, self.backend = source, formula, backend

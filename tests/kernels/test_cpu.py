@@ -1,14 +1,15 @@
 import json
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_mhc.kernels.cpu import decoding
-from tests.support import kernels, models, processes
+from tests.support import kernels, processes
 from tests.support.kernel_checks import KernelChecks
 from tests.support.models import assert_near, assert_same
 
@@ -22,13 +23,6 @@ WRITE = """
 
 class TestKernels(KernelChecks):
     backend = "cpu"
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 150))
@@ -111,14 +105,15 @@ def test_a_changed_helper_and_a_damaged_cache_are_compiled_again(tmp_path):
     processes.python(WRITE.replace("== [2]", "== [3]"), **settings)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("variant", ["sinkhorn", "identity"])
-def test_the_short_way_for_a_few_tokens_gives_the_same_bits(variant, dtype, monkeypatch):
-    model, ids, taken = models.moved(**models.VARIANTS[variant]).to(dtype), models.IDS[:, :3], []
-    addresses = decoding._addresses
-    monkeypatch.setattr(decoding, "_addresses", lambda *given: taken.append(addresses(*given)) or taken[-1])
-    short = models.logits(model, ids)
-    # Three calls a layer, but for the first, whose streams are an expanded view.
-    assert sum(each is not None for each in taken) == 6
-    monkeypatch.setattr(decoding, "_addresses", lambda *_: None)
-    models.assert_same(short, models.logits(model, ids))
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+def test_new_streams_and_their_gradient_ask_for_huge_pages():
+    # A tensor this large usually gets a mapping of its own.
+    leaves = kernels.inputs(tokens=(1, 1100), width=2048)
+    found = kernels.results("cpu", leaves)
+
+    def has_asked(tensor):
+        middle = tensor.data_ptr() + tensor.nbytes // 2
+        mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+        return next("hg" in flags for start, end, flags in mappings if int(start, 16) <= middle < int(end, 16))
+
+    assert has_asked(found["output"]) and has_asked(found["streams"])

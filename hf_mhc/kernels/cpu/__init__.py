@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hf_mhc.kernels.cpu import backward, forward, gated
+from hf_mhc.kernels.cpu import backward, forward, gated, pages
 from hf_mhc.kernels.cpu.jobs import Sizes, count_parts, run, run_on_operands
 from hf_mhc.kernels.cpu.vectors import LANES, SPAN
 from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
@@ -19,6 +19,7 @@ def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> No
 
 
 def write(source: Source, formula: Formula, out: Tensor) -> None:
+    pages.prefer_huge(out)
     run(forward.write, out, _sizes(source), formula, *source)
 
 
@@ -47,6 +48,7 @@ def read_backward(
 ) -> None:
     sizes = _sizes(source, weights.bias_res)
     rows, pitch = -(-(2 * sizes.n + sizes.logits) // 4) * 4, -(-sizes.width // SPAN) * SPAN
+    pages.prefer_huge(by_source.streams)
     by_part = weights.bias.new_empty((sizes.parts, rows, sizes.n * pitch + LANES))
     run(
         backward.read_backward,
@@ -86,7 +88,7 @@ def _sizes(source: Source, bias_res: Tensor | None = None) -> Sizes:
     n, width = streams.shape[-2:]
     tokens = streams.numel() // (n * width)
     return Sizes(
-        count_parts(tokens, n * width),
+        count_parts(tokens, n * width, torch.get_num_threads()),
         tokens,
         n,
         width,

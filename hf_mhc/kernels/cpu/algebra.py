@@ -5,6 +5,8 @@ All matrices are scratch space. While they compute, they ask the cache for the n
 
 from typing import NamedTuple
 
+import numpy as np
+
 from hf_mhc.kernels.cpu.compiler import helper, inlined
 from hf_mhc.kernels.cpu.memory import Matrix, prefetch
 from hf_mhc.kernels.cpu.vectors import (
@@ -36,16 +38,17 @@ NOTHING = Upcoming(0, 0)
 
 
 @inlined
-def _ask(upcoming: Upcoming, asked: int) -> int:
-    if upcoming.start + asked < upcoming.stop:
-        prefetch(upcoming.start + asked)
-    return asked + _LINE
+def _pace(upcoming: Upcoming, turns: int, at_hand: Matrix) -> tuple[int, int]:
+    """What to ask for first, and the bytes for each turn. All at once, they would fill the queue and stall the sums."""
+    if upcoming.stop <= upcoming.start:  # Asking for an address that is not mapped is slow.
+        return int(np.int64(at_hand.ctypes.data)), 0
+    return upcoming.start, min(_LINE, (upcoming.stop - upcoming.start + turns - 1) // turns)
 
 
 @helper
 def dots(out: Matrix, a: Matrix, a_rows: int, b: Matrix, b_rows: int, length: int, upcoming: Upcoming) -> None:
     """`out[k, i] = b[k] @ a[i]`."""
-    asked = 0
+    asked, pace = _pace(upcoming, (a_rows + 3) // 4 * ((b_rows + GROUP - 1) // GROUP) * length // LANES, out)
     for k in range(b_rows):
         for i in range(a_rows):
             out[k, i] = 0
@@ -54,7 +57,8 @@ def dots(out: Matrix, a: Matrix, a_rows: int, b: Matrix, b_rows: int, length: in
             for k in range(0, b_rows, GROUP):
                 s0 = s1 = s2 = s3 = splat(0)
                 for c in range(start, min(start + _STRETCH, length), LANES):
-                    asked = _ask(upcoming, asked)
+                    prefetch(asked)
+                    asked += pace
                     block = load_down(b, k, c)
                     s0 = fma(load_repeated(a, i, c), block, s0)
                     s1 = fma(load_repeated(a, i + 1, c), block, s1)
@@ -68,13 +72,13 @@ def add_product(
     out: Matrix, rows: int, factors: Matrix, b: Matrix, b_rows: int, length: int, upcoming: Upcoming
 ) -> None:
     """`out[i] += sum(factors[k, i] * b[k])`."""
-    asked = 0
+    asked, pace = _pace(upcoming, (rows + 3) // 4 * b_rows * length // SPAN, out)
     for c in range(0, length, SPAN):
         for i in range(0, rows, 4):
             s0, s1, s2, s3 = load(out, i, c), load(out, i + 1, c), load(out, i + 2, c), load(out, i + 3, c)
-            for _ in range(SPAN // 4):
-                asked = _ask(upcoming, asked)
             for k in range(b_rows):
+                prefetch(asked)
+                asked += pace
                 row = load(b, k, c)
                 s0 = fma(element(factors, k, i), row, s0)
                 s1 = fma(element(factors, k, i + 1), row, s1)

@@ -17,6 +17,7 @@ from hf_mhc.kernels.cpu.tiles import (
     next_tile,
     phi_row,
     pitch,
+    round_as_stored,
 )
 from hf_mhc.kernels.cpu.vectors import SPAN, TILE, element, fma, load, root, splat, splat_tokens, store, total
 
@@ -37,6 +38,7 @@ def write(job: Job) -> None:
                 if update.address:
                     apply_write(job, x, spare, gates, unit_sums, fetch(update, token, c))
                 if second_update.address:
+                    round_as_stored(job, x)
                     apply_write(job, x, spare, second_gates, unit_sums, fetch(second_update, token, c))
                 for j in range(size.n):
                     put(out, token * size.n + j, c, load(x, j, 0))

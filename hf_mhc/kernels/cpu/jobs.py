@@ -60,7 +60,7 @@ Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
 
 _LEAST_VALUES_A_THREAD = 1 << 15
-_USUAL_STREAMS = 4  # Kernels are compiled for this number by itself, and once for all others.
+_USUAL_STREAMS = (2, 4)  # Kernels are compiled for each of these by itself, and once for all others.
 
 _in_parallel = getattr(shared_library(), "GOMP_parallel", None)
 if _in_parallel is not None:
@@ -68,10 +68,10 @@ if _in_parallel is not None:
     _in_parallel.restype = None
 
 
-def count_parts(tokens: int, values_a_token: int) -> int:
+def count_parts(tokens: int, values_a_token: int, threads: int) -> int:
     """How many threads to use. It is 1 where PyTorch has no OpenMP runtime to share."""
     worthwhile = min(tokens // TILE, tokens * values_a_token // _LEAST_VALUES_A_THREAD)
-    return min(torch.get_num_threads(), worthwhile) if worthwhile > 1 and _in_parallel else 1
+    return min(threads, worthwhile) if worthwhile > 1 and _in_parallel else 1
 
 
 def run(
@@ -81,11 +81,11 @@ def run(
     function, pack = prepared(kernel, len(tensors), sizes.n, sizes.is_bf16)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     # Threads count in the job, so each call packs its own.
-    job = pack(0, 0, 0 if out is None else out.data_ptr(), *sizes, *formula, *addresses)
-    if sizes.parts == 1:
-        function(job)
-    else:
-        _in_parallel(function, job, sizes.parts, 0)  # type: ignore[misc]
+    on_threads(function, sizes.parts)(pack(0, 0, 0 if out is None else out.data_ptr(), *sizes, *formula, *addresses))
+
+
+def on_threads(function: Callable[[bytes], None], count: int) -> Callable[[bytes], None]:
+    return function if count == 1 else lambda job: _in_parallel(function, job, count, 0)  # type: ignore[misc]
 
 
 def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps: float, operands: Operands) -> None:
@@ -99,7 +99,7 @@ def prepared(
     used = len(_COUNTERS) + len(Sizes._fields) + len(Formula._fields) + tensors
     layout = struct.Struct(f"{_CODES[:used]}{_JOB.itemsize - 8 * used}x")
     job = numba.from_dtype(_JOB)
-    return compile_kernel(kernel, Fixed(job, n, is_bf16) if n == _USUAL_STREAMS else job), layout.pack
+    return compile_kernel(kernel, Fixed(job, n, is_bf16) if n in _USUAL_STREAMS else job), layout.pack
 
 
 def _counter(index: int) -> Any:

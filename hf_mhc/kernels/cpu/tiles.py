@@ -65,6 +65,7 @@ def load_source(job: Job, token: int, x: Matrix, row: int) -> None:
         fetch_streams(job, streams, token, c, own)
         if update.address:
             apply_write(job, own, spare, gates, unit_sums, fetch(update, token, c))
+            round_as_stored(job, own)
         for j in range(job.size.n):
             store(x, row, j * step + c, load(own, j, 0))
 
@@ -96,5 +97,11 @@ def apply_write(job: Job, x: Matrix, spare: Matrix, gates: Matrix, unit_sums: bo
                 values = fma(element(gates, 2 + j, i), load(spare, j, 0), values)
             store(x, i, 0, values)
     for i in range(n):
-        values = fma(element(gates, 1, i), update, load(x, i, 0))
-        store(x, i, 0, round_to_bf16(values) if job.size.is_bf16 else values)
+        store(x, i, 0, fma(element(gates, 1, i), update, load(x, i, 0)))
+
+
+@inlined
+def round_as_stored(job: Job, x: Matrix) -> None:
+    """A write that is applied on the fly gives the bits of one that went through memory."""
+    for j in range(job.size.n if job.size.is_bf16 else 0):
+        store(x, j, 0, round_to_bf16(load(x, j, 0)))
