@@ -2,7 +2,8 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from matplotlib.figure import Figure as Plot
 
 from benchmarks import floors
 from benchmarks.peers import peers
+from benchmarks.relay import relay
+from benchmarks.tables import write_rows
 from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
+from hf_mhc.app.bench.model import prefill_work, training_work
 from hf_mhc.app.bench.sublayer import sublayer
 
-FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), rounds=7)
-NARROW = Settings(str(Path(__file__).with_name("qwen3-narrow.json")), FP32.device, rounds=75)
+FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), new_tokens=1, rounds=5, turns=5)
 SETUPS = {
     "fp32": dataclasses.replace(FP32, variants={"mHC": {}, "mHC with gains": {"channel_gains": True}}),
     "LoRA": dataclasses.replace(FP32, lora=True),
@@ -25,14 +28,22 @@ SETUPS = {
 # Without its instructions, a step in bf16 takes minutes, and says nothing.
 if any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16")):
     SETUPS["bf16"] = dataclasses.replace(FP32, dtype=torch.bfloat16)
-# A step of the pretraining study.
-STUDY = dataclasses.replace(
-    NARROW, tokens=128, batch_size=8, rounds=25, variants={"mHC": {}, "late mHC": {"first_layer": 6}}
+NARROW = dataclasses.replace(
+    FP32,
+    model=str(Path(__file__).with_name("qwen3-narrow.json")),
+    turns=15,
+    variants={"mHC": {}, "two unmixed streams": {"manifold": "identity", "expansion_rate": 2}},
 )
+# The shorter a turn, the more of the machine's drift cancels.
+IN_SHORT_TURNS: dict[str, Callable[[Settings], list[Figure]]] = {
+    "decode": lambda settings: BENCHMARKS["decode"](dataclasses.replace(settings, turns=61)),
+    "prefill": functools.partial(relay, "prefill", prefill_work),
+    "train": functools.partial(relay, "training step", training_work),
+}
 WHOLE = [
-    ("width 128", NARROW, "train"),
-    ("study", STUDY, "train"),
-    *((setup, settings, name) for setup, settings in SETUPS.items() for name in ("train", "prefill", "decode")),
+    ("width 128", NARROW, "train", BENCHMARKS["train"]),
+    ("width 128, 8 rows", dataclasses.replace(NARROW, tokens=128, batch_size=8), "train", BENCHMARKS["train"]),
+    *((setup, settings, name, run) for setup, settings in SETUPS.items() for name, run in IN_SHORT_TURNS.items()),
 ]
 
 
@@ -45,25 +56,17 @@ def times() -> Iterator[dict[str, Any]]:
         torch.set_num_threads(threads)
         ceilings = floors.ceilings()
         yield from rows("fp32", sublayer(dataclasses.replace(FP32, with_reference=True), peers()))
-        for setup, settings, name in WHOLE:
-            plain, ours, *others = rows(setup, BENCHMARKS[name](settings))
+        for setup, settings, name, run in WHOLE:
+            plain, ours, *others = rows(setup, run(settings))
             least = floors.milliseconds(settings, name, ceilings)
             yield from (plain, ours | {kind: 1 + time / plain["value"] for kind, time in least.items()}, *others)
 
 
 def memory() -> Iterator[dict[str, Any]]:
+    torch.set_num_threads(2)
     yield from rows("fp32", BENCHMARKS["scaling"](FP32))
     yield from rows("fp32", BENCHMARKS["memory"](FP32))
     yield from rows("LoRA", BENCHMARKS["memory"](SETUPS["LoRA"]))
-
-
-def write(found: Iterator[dict[str, Any]], path: Path) -> pandas.DataFrame:
-    """Each row as it comes."""
-    so_far = []
-    for row in found:
-        so_far.append(row)
-        pandas.DataFrame(so_far).to_csv(path, index=False, float_format="%.3f")
-    return pandas.DataFrame(so_far)
 
 
 def plot(table: pandas.DataFrame, path: Path) -> None:
@@ -71,7 +74,7 @@ def plot(table: pandas.DataFrame, path: Path) -> None:
     whole, alone = figure.subplots(1, 2)
     table = table[(table.threads == 1) & (table.unit == "ms")]
     is_alone = table.measure == "one sublayer"
-    ours = table[~is_alone & (table.contender == "mHC") & (table.setup != "study")]
+    ours = table[~is_alone & (table.contender == "mHC") & (table.setup != "width 128, 8 rows")]
     _bars(whole, ours.measure + ", " + ours.setup, ours, "Whole model: time against the plain model")
     whole.axvline(1, color="black", linewidth=1)
     _bars(alone, table[is_alone].contender, table[is_alone], "One sublayer: time against hf-mhc")
@@ -94,6 +97,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     if args.only != "memory":
-        plot(write(times(), args.folder / "cpu.csv"), args.folder / "cpu.png")
+        plot(write_rows(times(), args.folder / "cpu.csv", "%.3f"), args.folder / "cpu.png")
     if args.only != "time":
-        write(memory(), args.folder / "cpu-memory.csv")
+        write_rows(memory(), args.folder / "cpu-memory.csv", "%.3f")

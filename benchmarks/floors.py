@@ -25,7 +25,7 @@ def ceilings() -> tuple[float, float]:
 def milliseconds(settings: Settings, benchmark: str, ceiling: tuple[float, float]) -> dict[str, float]:
     """By the bytes that must move, and by the products with `phi`. The larger one binds."""
     config = AutoConfig.from_pretrained(settings.model)
-    passes, tokens = (16, 1) if benchmark == "decode" else (1, settings.tokens)
+    passes, tokens = (settings.new_tokens, 1) if benchmark == "decode" else (1, settings.tokens)
     vectors, products = (_FORWARD + _BACKWARD, 3) if benchmark == "train" else (_FORWARD, 1)
     sublayers, phi = 2 * config.num_hidden_layers * passes, _LOGITS * _STREAMS * config.hidden_size
     tokens *= settings.batch_size

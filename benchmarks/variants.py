@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pandas
 import torch
 
 import hf_mhc
-from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
+from benchmarks.relay import relay
+from benchmarks.tables import write_rows
+from hf_mhc.app.bench import Figure, Settings
 from hf_mhc.app.bench.measure import race
+from hf_mhc.app.bench.model import training_work
 from hf_mhc.app.bench.settings import move
 from hf_mhc.app.recipe import load_recipe
 from hf_mhc.app.training import job
@@ -31,12 +33,15 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "history": {"connection": "history"},
     "history, softmax": {"connection": "history", "manifold": "softmax"},
 }
+_AT_ONCE = 3  # Each contender's process holds a few GiB.
 
 
-def times() -> list[dict[str, Any]]:
+def times() -> Iterator[dict[str, Any]]:
     torch.set_num_threads(2)
-    figures = BENCHMARKS["train"](Settings(MODEL, CPU, rounds=11, variants=VARIANTS))
-    return [figure._asdict() for figure in (*figures, *_pruning(), *_diagnostics())]
+    for first in range(0, len(VARIANTS), _AT_ONCE):
+        settings = Settings(MODEL, CPU, rounds=5, turns=3, variants=dict([*VARIANTS.items()][first : first + _AT_ONCE]))
+        yield from (figure._asdict() for figure in relay("training step", training_work, settings))
+    yield from (figure._asdict() for figure in (*_pruning(), *_diagnostics()))
 
 
 def _pruning() -> list[Figure]:
@@ -95,7 +100,5 @@ if __name__ == "__main__":
     parser.add_argument("measure", choices=["time", "learning"])
     parser.add_argument("out", type=Path, help="a CSV file")
     parser.add_argument("overrides", nargs="*", help="for the GSM8K recipe, as key=value")
-    args, table = parser.parse_args(), []
-    for row in times() if args.measure == "time" else learning(args.overrides):
-        table.append(row)
-        pandas.DataFrame(table).to_csv(args.out, index=False, float_format="%.5g")
+    args = parser.parse_args()
+    write_rows(times() if args.measure == "time" else learning(args.overrides), args.out, "%.5g")

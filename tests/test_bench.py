@@ -1,14 +1,17 @@
 """The benchmarks run and count correctly. No test here judges a time."""
 
 import json
+import multiprocessing
 import sys
 
 import pandas
 import pytest
 import torch
 
+from benchmarks import relay
 from hf_mhc import cli
-from hf_mhc.app.bench import measure
+from hf_mhc.app.bench import Settings, measure
+from hf_mhc.app.bench.model import training_work
 from tests.support import models, processes
 
 CPU = torch.device("cpu")
@@ -35,10 +38,38 @@ def test_ratios_are_taken_within_each_round(monkeypatch):
     assert measure.race("any", {"a": "a", "b": "b"}, 5, CPU)[1][2:] == (200, "ms", 3, 2, 4)
 
 
+def test_a_round_is_the_median_of_its_turns(monkeypatch):
+    times = {"a": iter([1] * 11), "b": iter([9, 9, 2, 50, 1, 4, 0, 70, 6, 6, 90])}
+    monkeypatch.setattr(measure, "_milliseconds", lambda name, _: next(times[name]))
+    assert measure.race("any", {"a": "a", "b": "b"}, 3, CPU, turns=3)[1][4:] == (4, 3, 5)
+
+
 def test_contenders_take_turns_in_a_turning_order():
     order = []
     measure.race("any", {name: lambda name=name: order.append(name) for name in "ab"}, 2, CPU)
     assert "".join(order) == "abbaabba"
+
+
+def test_a_relay_drops_a_slow_leg_and_keeps_the_rest_of_its_step():
+    assert relay.typical([[90, 2, 5], [1, 80, 4], [3, 1, 70]]) == 3 + 2 + 5
+
+
+@pytest.mark.slow
+def test_a_relay_hands_over_forward_and_backward(tmp_path, monkeypatch):
+    models.config(num_hidden_layers=4).to_json_file(tmp_path / "tiny.json")
+    monkeypatch.setattr(relay, "typical", lambda steps: sum(map(len, steps)))
+    settings = Settings(str(tmp_path / "tiny.json"), CPU, tokens=8, rounds=2, turns=3)
+    figures = relay.relay("any", training_work, settings)
+    # Each direction stops at layers 0 and 3, and at both ends of the head.
+    assert {figure.contender: figure.value for figure in figures} == {"plain": 3 * 9, "mHC": 3 * 9}
+
+
+@pytest.mark.slow
+def test_a_relay_ends_when_a_contender_fails(tmp_path):
+    models.config().to_json_file(tmp_path / "tiny.json")
+    with pytest.raises(EOFError):
+        relay.relay("any", training_work, Settings(str(tmp_path / "tiny.json"), CPU, options={"manifold": "none"}))
+    assert not multiprocessing.active_children()
 
 
 def test_peak_bytes_counts_what_is_held_at_once():

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 Work = Callable[[], Any]
 
-_WARM_UP_ROUNDS = 2
+WARM_UP_TURNS = 2
 
 
 class Figure(NamedTuple):
@@ -27,20 +27,35 @@ class Figure(NamedTuple):
     ratio_high: float
 
 
-def race(measure: str, contenders: Mapping[str, Work], rounds: int, device: torch.device) -> list[Figure]:
-    """Run the contenders in turn. Ratios are taken within a round, so a drift in the machine's speed cancels."""
-    names = list(contenders)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for index in tqdm(range(-_WARM_UP_ROUNDS, rounds), desc=measure, leave=False, disable=None):
-        # The order turns, since each contender inherits the caches and the free memory of the one before.
-        for name in names[index % len(names) :] + names[: index % len(names)]:
+def race(
+    measure: str, contenders: Mapping[str, Work], rounds: int, device: torch.device, turns: int = 1
+) -> list[Figure]:
+    """Run the contenders in turn. Ratios are taken within a turn, so a drift in the machine's speed cancels.
+
+    A round's ratio is the median of its turns', so more turns bring the quartiles of the rounds together.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for index in tqdm(range(-WARM_UP_TURNS, rounds * turns), desc=measure, leave=False, disable=None):
+        for name in order_in_turn(list(contenders), index):
             elapsed = _milliseconds(contenders[name], device)
             if index >= 0:
                 times[name].append(elapsed)
-    figures = []
-    for name in names:
-        ratios = [own / first for own, first in zip(times[name], times[names[0]], strict=True)]
-        low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return time_figures(measure, times, turns)
+
+
+def order_in_turn(names: list[str], index: int) -> list[str]:
+    """The order rotates, since each contender inherits the caches and the free memory of the one before."""
+    first = index % len(names)
+    return names[first:] + names[:first]
+
+
+def time_figures(measure: str, times: Mapping[str, list[float]], turns: int = 1) -> list[Figure]:
+    """From each contender's milliseconds in each turn."""
+    figures, firsts = [], next(iter(times.values()))
+    for name in times:
+        ratios = [own / first for own, first in zip(times[name], firsts, strict=True)]
+        by_round = [statistics.median(ratios[first : first + turns]) for first in range(0, len(ratios), turns)]
+        low, median, high = statistics.quantiles(by_round, n=4, method="inclusive")
         figures.append(Figure(measure, name, statistics.median(times[name]), "ms", median, low, high))
     return figures
 

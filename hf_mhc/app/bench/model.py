@@ -19,22 +19,26 @@ from hf_mhc.connections import ConnectionModule
 from hf_mhc.integrations.peft import get_peft_model
 from hf_mhc.native import fuse
 
-_PROMPT_TOKENS, _NEW_TOKENS = 32, 16
+_PROMPT_TOKENS = 32
 
 
 def training_step(settings: Settings) -> list[Figure]:
     """Forward, backward and AdamW."""
-    return _race("training step", settings, lambda model: _trainer(model, _ids(settings, model, settings.tokens)))
+    return _race("training step", settings, functools.partial(training_work, settings))
 
 
 def prefill(settings: Settings) -> list[Figure]:
     """Fill the cache from a prompt, and score the next token."""
+    return _race("prefill", settings, functools.partial(prefill_work, settings))
 
-    def prepare(model: PreTrainedModel) -> Work:
-        ids = _ids(settings, model, settings.tokens)
-        return torch.no_grad()(functools.partial(model.eval(), input_ids=ids, use_cache=True, logits_to_keep=1))
 
-    return _race("prefill", settings, prepare)
+def training_work(settings: Settings, model: PreTrainedModel) -> Work:
+    return _trainer(model, _ids(settings, model, settings.tokens))
+
+
+def prefill_work(settings: Settings, model: PreTrainedModel) -> Work:
+    ids = _ids(settings, model, settings.tokens)
+    return torch.no_grad()(functools.partial(model.eval(), input_ids=ids, use_cache=True, logits_to_keep=1))
 
 
 def decoding(settings: Settings) -> list[Figure]:
@@ -42,7 +46,7 @@ def decoding(settings: Settings) -> list[Figure]:
 
     @torch.no_grad()
     def prepare(model: PreTrainedModel) -> Work:
-        ids = _ids(settings, model, _PROMPT_TOKENS + _NEW_TOKENS)
+        ids = _ids(settings, model, _PROMPT_TOKENS + settings.new_tokens)
         cache = DynamicCache(config=model.config)
         name = upstream.cache_argument(model.get_decoder())
         model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], use_cache=True, **{name: cache})
@@ -55,11 +59,13 @@ def decoding(settings: Settings) -> list[Figure]:
             for token in ids[:, _PROMPT_TOKENS:].split(1, dim=1):
                 model(input_ids=token, **arguments)
             if can_crop:
-                cache.crop(-_NEW_TOKENS)
+                cache.crop(-settings.new_tokens)
 
         return decode
 
-    return _race(f"decoding {_NEW_TOKENS} tokens", settings, prepare)
+    return _race(
+        "decoding" if settings.new_tokens == 1 else f"decoding {settings.new_tokens} tokens", settings, prepare
+    )
 
 
 def graphed_decoding(settings: Settings) -> list[Figure]:
@@ -68,7 +74,7 @@ def graphed_decoding(settings: Settings) -> list[Figure]:
     @torch.no_grad()
     def prepare(model: PreTrainedModel) -> Work:
         token, graph = _ids(settings, model, 1), torch.cuda.CUDAGraph()
-        cache = StaticCache(config=model.config, max_cache_len=_PROMPT_TOKENS + _NEW_TOKENS)
+        cache = StaticCache(config=model.config, max_cache_len=_PROMPT_TOKENS + settings.new_tokens)
         arguments = {"input_ids": token, "use_cache": True, upstream.cache_argument(model.get_decoder()): cache}
         step = functools.partial(model.eval(), **arguments)
         step()
@@ -77,13 +83,13 @@ def graphed_decoding(settings: Settings) -> list[Figure]:
 
         def decode() -> None:
             cache.reset()
-            for _ in range(_NEW_TOKENS):
+            for _ in range(settings.new_tokens):
                 graph.replay()
 
         decode.step = step  # type: ignore[attr-defined]  # A graph keeps neither its input nor the weights alive.
         return decode
 
-    return _race(f"decoding {_NEW_TOKENS} tokens in a CUDA graph", settings, prepare)
+    return _race(f"decoding {settings.new_tokens} tokens in a CUDA graph", settings, prepare)
 
 
 def memory(settings: Settings) -> list[Figure]:
@@ -97,7 +103,7 @@ def memory(settings: Settings) -> list[Figure]:
 
         return sum(p.nbytes for p in model.parameters()) + peak_bytes(two_steps, settings.device)
 
-    models = _models(settings)
+    models = build_models(settings)
     figures = memory_figures("training memory", {name: peak(model) for name, model in models.items()})
     for model in models.values():
         upstream.enable_checkpointing(model)
@@ -105,14 +111,14 @@ def memory(settings: Settings) -> list[Figure]:
 
 
 def _race(measure: str, settings: Settings, prepare: Callable[[PreTrainedModel], Work]) -> list[Figure]:
-    contenders = {name: prepare(model) for name, model in _models(settings).items()}
+    contenders = {name: prepare(model) for name, model in build_models(settings).items()}
     if settings.with_reference:
         ours = "fused" if settings.is_native else "mHC"
         contenders[f"{ours}, reference"] = on_reference(contenders[ours])
-    return race(measure, contenders, settings.rounds, settings.device)
+    return race(measure, contenders, settings.rounds, settings.device, settings.turns)
 
 
-def _models(settings: Settings) -> dict[str, PreTrainedModel]:
+def build_models(settings: Settings) -> dict[str, PreTrainedModel]:
     torch.manual_seed(0)
     if Path(settings.model).is_file():
         config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)

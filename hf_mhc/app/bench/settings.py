@@ -25,7 +25,9 @@ class Settings:
     tokens: int = 512
     batch_size: int = 1
     memory_tokens: int = 2048
+    new_tokens: int = 16
     rounds: int = 15
+    turns: int = 1  # of each contender in a round
     lora: bool = False
     with_reference: bool = False
     options: dict[str, Any] = field(default_factory=dict)

@@ -24,14 +24,14 @@ def sublayer(settings: Settings, peers: Mapping[str, Contender] | None = None) -
         contenders["reference"] = on_reference(_ours(settings))
         contenders["reference, compiled"] = on_reference(_ours(settings, compiled=True))
     contenders |= {name: peer(_streams(settings)) for name, peer in (peers or {}).items()}
-    return race("one sublayer", contenders, 4 * settings.rounds, settings.device)
+    return race("one sublayer", contenders, 4 * settings.rounds, settings.device, settings.turns)
 
 
 def scaling(settings: Settings) -> list[Figure]:
     """Against ten times the tokens."""
     sizes = (settings.tokens, 10 * settings.tokens)
     contenders = {f"{size} tokens": _ours(dataclasses.replace(settings, tokens=size)) for size in sizes}
-    times = race("sublayer time", contenders, settings.rounds, settings.device)
+    times = race("sublayer time", contenders, settings.rounds, settings.device, settings.turns)
     peaks = {name: peak_bytes(work, settings.device) for name, work in contenders.items()}
     return times + memory_figures("sublayer memory", peaks)
 
