@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import json
 import math
 import multiprocessing
 import os
@@ -17,13 +18,28 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks import books
-from benchmarks.side_by_side import ROWS_A_STEP, Result, Run, train_all
+from benchmarks.side_by_side import ROWS_A_STEP, Result, Run, step_times, train_all
 from hf_mhc.app.comparison import tuning
 from hf_mhc.app.comparison.results import paired
 
 SEEDS = (1, 2, 3)  # Rates are chosen with seed 0.
 PLAIN, DEFAULTS = Run(), "{}"
+WIDER = PLAIN._replace(width=128, steps=2400)
 LONGER = (1, 1.5)
+_UNMIXED = {"manifold": "identity", "stream_start": "blocks"}
+# The candidates for a run of equal time.
+SETTINGS = [
+    json.dumps(options)
+    for options in (
+        {},
+        {"first_layer": 6},
+        _UNMIXED,
+        _UNMIXED | {"first_layer": 6},
+        _UNMIXED | {"dynamic": False},
+        _UNMIXED | {"expansion_rate": 2},
+        _UNMIXED | {"expansion_rate": 2, "dynamic": False},
+    )
+]
 WARM_UPS = (400, 800)
 Rows = Iterator[dict[str, Any]]
 
@@ -42,6 +58,15 @@ class Study:
         for run, result in results.items():
             self.rows[run] = run._asdict() | result._asdict() | {"device": device}
         pandas.DataFrame([self.rows[run] for run in sorted(self.rows)]).to_csv(self.path, index=False)
+
+    def costs(self) -> dict[str, float]:
+        """Each setting's step at width 128, against the plain model's. They are stored, since run lengths follow."""
+        path = self.path.with_name("pretraining-steps.csv")
+        if not path.exists():
+            torch.set_num_threads(1)
+            runs = [WIDER, *(WIDER._replace(options=options) for options in SETTINGS)]
+            pandas.DataFrame(step_times(runs, books.rows()["train"])).to_csv(path, index=False, float_format="%.3f")
+        return pandas.read_csv(path, index_col="contender").ratio.to_dict()
 
     def need(self, runs: Iterable[Run]) -> None:
         if missing := [run for run in runs if run not in self.rows]:
@@ -106,8 +131,20 @@ def deeper(study: Study) -> Rows:
 
 def width_128(study: Study) -> Rows:
     """Only the plain model is tuned again."""
-    [plain] = study.tuned(PLAIN._replace(width=128, steps=2400))
+    [plain] = study.tuned(WIDER)
     return study.against(plain, {"plain": plain, "mHC": plain._replace(options=DEFAULTS)})
+
+
+def equal_time(study: Study) -> Rows:
+    """The setting is chosen at width 64, by its tuning loss less what the plain model would gain in its added time."""
+    narrow, plain = study.tuned(PLAIN, WIDER)
+    trials = {options: narrow._replace(options=options) for options in SETTINGS}
+    study.need(trials.values())
+    _, longer, _ = width_64(study)
+    slope, costs = -longer["loss_difference"] / math.log(LONGER[-1]), study.costs()
+    best = min(trials, key=lambda options: study.tuning_loss(trials[options]) + slope * math.log(costs[options]))
+    shorter = plain._replace(options=best, steps=int(plain.steps / costs[best]))
+    return study.against(plain, {"plain": plain, best: shorter})
 
 
 def adamw(study: Study) -> Rows:
@@ -138,7 +175,7 @@ def stability(study: Study) -> Rows:
 
 
 PARTS: dict[str, Callable[[Study], Rows]] = {
-    part.__name__: part for part in (width_64, deeper, width_128, adamw, halfway, stability)
+    part.__name__: part for part in (width_64, deeper, width_128, equal_time, adamw, halfway, stability)
 }
 
 

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_mhc
 from benchmarks.books import VOCABULARY
+from hf_mhc.app.bench.measure import Figure, race
 
 ROWS_A_STEP, WEIGHT_DECAY, LAST_RATE = 8, 0.1, 0.1
 _STEPS_BEFORE_CAPTURE, _AT_ONCE = 2, 8
@@ -76,6 +77,15 @@ def batches(run: Run, train: Tensor) -> Tensor:
     """No row comes twice."""
     order = torch.randperm(len(train), generator=torch.Generator().manual_seed(run.seed))
     return train[order[: run.steps * ROWS_A_STEP].view(run.steps, ROWS_A_STEP).to(train.device)]
+
+
+def step_times(runs: list[Run], train: Tensor, rounds: int = 5, turns: int = 9) -> list[Figure]:
+    """Of whole steps with the optimizer, on the CPU, eager and with the model's own norms, as Trainer has them."""
+    steps = {
+        run.options: _steps(build(run), run, batches(run, train).long(), torch.full((run.steps,), LAST_RATE))
+        for run in runs
+    }
+    return race("step", {name: each.__next__ for name, each in steps.items()}, rounds, train.device, turns)
 
 
 def _train(run: Run, rows: dict[str, Tensor], compiled: bool) -> Generator[None, None, Result]:
