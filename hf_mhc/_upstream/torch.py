@@ -8,6 +8,7 @@ import torch
 import wrapt
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 FSDP_PACKAGE = "torch.distributed.fsdp._fully_shard"
@@ -66,6 +67,19 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def only_runs_forward(module: nn.Module) -> bool:
+    """Whether calling it, without gradients, is the same as calling its class's `forward`."""
+    own = module.__dict__
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or "forward" in own
+        or "_compiled_call_impl" in own
+        or _global_forward_hooks
+        or _global_forward_pre_hooks
+    )
 
 
 def shared_library() -> ctypes.CDLL:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from hf_mhc._upstream.torch import is_transformed
+from hf_mhc._upstream.torch import is_transformed, own_parameters
 from hf_mhc.connections.base import ConnectionModule, Role, constant
 
 
@@ -17,12 +17,15 @@ class ChannelGain(ConnectionModule):
         return {"log_gain": constant(0, self.site.width)}
 
     def forward(self, values: Tensor) -> Tensor:
-        return (_Scale.apply if torch.is_grad_enabled() and not is_transformed() else _scaled)(values, self.log_gain)
+        stored = own_parameters(self)
+        log_gain = stored["log_gain"] if "log_gain" in stored else self.log_gain  # noqa: SIM401
+        return (_Scale.apply if torch.is_grad_enabled() and not is_transformed() else _scaled)(values, log_gain)
 
 
 def _scaled(values: Tensor, log_gain: Tensor) -> Tensor:
     # The gain is taken as its excess over 1, since bf16 would round a gain of 1.003 to 1.
-    return torch.addcmul(values, values, log_gain.expm1().to(values.dtype))
+    excess = log_gain.expm1()
+    return torch.addcmul(values, values, excess if excess.dtype is values.dtype else excess.to(values.dtype))
 
 
 class _Scale(torch.autograd.Function):

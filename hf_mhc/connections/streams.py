@@ -150,6 +150,12 @@ class StreamConnection(Connection):
     def extra_repr(self) -> str:
         return f"streams={self.site.options.expansion_rate}, manifold={self.manifold}"
 
+    def stored_weights(self) -> list[Any]:
+        """For the CPU's short way. It is empty unless `read` uses the parameters as they are."""
+        options = self.site.options
+        are_used = options.mixing_temperature == 1 and options.full_prec_under_bitnet
+        return [*map(own_parameters(self).get, filter(None, self.weight_names))] if are_used else []
+
     def _weights(self) -> kernels.Weights:
         stored, found = own_parameters(self), []
         for name in self.weight_names:

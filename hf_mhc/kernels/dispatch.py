@@ -31,7 +31,7 @@ def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold
         (_, gates, origin), update = state
         if origin.has_short_way and _goes_on() and (found := origin.read(gates, update, weights, formula)):
             return found
-    elif is_plain_inference() and state.is_cpu and (found := _short_read(state, weights, formula)):
+    elif (short := short_way(state)) and (found := short.read(state, weights, formula)):
         return found
     if torch.compiler.is_exporting():
         return exported.read(state if isinstance(state, Tensor) else write(state), weights, formula, manifold)
@@ -85,9 +85,11 @@ def choose(streams: Tensor, mixing_logits: int) -> str:
     return wanted
 
 
-def _short_read(streams: Tensor, weights: Weights, formula: Formula) -> tuple[Tensor, Route] | None:
-    is_allowed = os.environ.get(BACKEND_VARIABLE, "") in ("", "auto", "cpu")
-    return _inference().read(streams, weights, formula) if is_allowed else None
+def short_way(streams: Tensor) -> Any:
+    """The module `cpu.inference` where it may be tried, and else None."""
+    if is_plain_inference() and streams.is_cpu and os.environ.get(BACKEND_VARIABLE, "") in ("", "auto", "cpu"):
+        return _inference()
+    return None
 
 
 def _goes_on() -> bool:

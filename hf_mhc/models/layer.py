@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from hf_mhc._upstream.torch import children
 from hf_mhc._upstream.transformers import is_checkpointed
 from hf_mhc.connections import Connection
+from hf_mhc.connections.streams import StreamConnection
 from hf_mhc.kernels import recompute
-from hf_mhc.models.layout import Branch, Call, Plan
+from hf_mhc.models import whole_layer
+from hf_mhc.models.layout import Call, Plan
 
 ENTRY, EXIT = "entry_hc", "exit_hc"
 
@@ -47,17 +49,8 @@ class MHCLayer(nn.Module):
         if state.ndim == 3:
             state = modules[ENTRY](state)[0] if ENTRY in modules else kind.enter(state, wiring.options)
 
-        for branches in plan.sublayers:
-            hidden, pending = modules[branches[0].name + "_hc"](state)
-            update = self._update(branches[0], hidden, call)
-            if len(branches) == 1:
-                state = kind.write(pending, update)
-            elif plan.sums_first:
-                state = kind.write(pending, update + self._update(branches[1], hidden, call))
-            else:
-                state = kind.write_in_turn(pending, update, self._update(branches[1], hidden, call))
-        state = kind.settle(state)
-
+        done = whole_layer.attempt(self, state, call) if kind is StreamConnection else ()
+        state = self._through_modules(state, call, done) if isinstance(done, tuple) else done
         if wiring.is_last:
             state = modules[EXIT](state)[0] if EXIT in modules else kind.exit(state)
         return state if plan.finish is None else plan.finish(self, state, call)
@@ -76,8 +69,19 @@ class MHCLayer(nn.Module):
         shown.update({id(state): (state, hidden), id(onward): (onward, hidden)})
         return (onward, *output[1:]) if isinstance(output, tuple) else onward
 
-    def _update(self, branch: Branch, hidden: Tensor, call: Call) -> Tensor:
-        if not self.mhc_wiring.options.channel_gains:
-            return branch.compute(self, hidden, call)
-        read, write = (children(self)[f"{branch.name}_{side}_hc"] for side in ("read", "write"))
-        return write(branch.compute(self, read(hidden), call))
+    def _through_modules(self, state: Any, call: Call, known_updates: tuple[Tensor, ...]) -> Tensor:
+        """A sublayer that has run must not run again: it may have filled a cache."""
+        wiring, modules = self.mhc_wiring, children(self)
+        kind, plan, has_gains = wiring.kind, wiring.plan, wiring.options.channel_gains
+        for index, branches in enumerate(plan.sublayers):
+            hidden, pending = modules[branches[0].name + "_hc"](state)
+            first, *others = known_updates[index : index + 1] or [
+                (branch.with_gains if has_gains else branch.compute)(self, hidden, call) for branch in branches
+            ]
+            if not others:
+                state = kind.write(pending, first)
+            elif plan.sums_first:
+                state = kind.write(pending, first + others[0])
+            else:
+                state = kind.write_in_turn(pending, first, others[0])
+        return kind.settle(state)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from hf_mhc._upstream.torch import children
 from hf_mhc._upstream.transformers import renamed_arguments
 
 # The arguments of a layer's call, by name. A branch may leave its other results here.
@@ -21,6 +22,11 @@ class Branch(NamedTuple):
 
     name: str
     compute: Compute
+
+    def with_gains(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
+        modules = children(layer)
+        update = self.compute(layer, modules[self.name + "_read_hc"](hidden), call)
+        return modules[self.name + "_write_hc"](update)
 
 
 class Plan(NamedTuple):
@@ -88,13 +94,17 @@ class Steps(NamedTuple):
         passed: dict[Any, Any] = call
         if renamed:
             passed = {renamed.get(name, name): value for name, value in call.items() if renamed.get(name, name)}
-        inputs = hidden if before is None else getattr(layer, before)(hidden)
+        modules = children(layer)  # Attribute lookup on a module is slow enough to show in decoding.
+        inputs = (
+            hidden if before is None else (modules[before] if before in modules else getattr(layer, before))(hidden)
+        )
+        sublayer = modules[core] if core in modules else getattr(layer, core)
         if renamed is None:
-            update = getattr(layer, core)(inputs)
+            update = sublayer(inputs)
         elif by_name:
-            update = getattr(layer, core)(hidden_states=inputs, **passed)
+            update = sublayer(hidden_states=inputs, **passed)
         else:
-            update = getattr(layer, core)(inputs, **passed)
+            update = sublayer(inputs, **passed)
         if isinstance(update, tuple):
             call.setdefault(RESULTS, update)
             update = update[0]

@@ -220,7 +220,7 @@ def _sum_parts(job: Job, rows: int, length: int) -> None:
                 values = splat(0)
                 for part in range(job.size.parts):
                     values = values + load(parts, part * height + k, j * pitch(job) + c)
-                put(phi_row(job, out, k), j, c, values)
+                put(phi_row(job, out, k, 1), j, c, values)
         bias = matrix(out.bias + 4 * k if k < 2 * n else out.bias_res + 4 * (k - 2 * n), 1, 1)
         bias[0, 0] = 0
         for part in range(job.size.parts):

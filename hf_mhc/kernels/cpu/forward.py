@@ -76,14 +76,21 @@ def read(job: Job) -> None:
 
 @helper
 def _project_few(job: Job, projection: Matrix, x: Matrix, count: int) -> None:
-    for k in range(2 * job.size.n + job.size.logits):
-        phi = phi_row(job, job.weights, k)
+    """`phi` comes from main memory, which delivers four rows at once faster than one after another."""
+    rows, step = 2 * job.size.n + job.size.logits, pitch(job)
+    for k in range(0, rows, 4):
+        p0, p1 = phi_row(job, job.weights, k, 0), phi_row(job, job.weights, min(k + 1, rows - 1), 0)
+        p2 = phi_row(job, job.weights, min(k + 2, rows - 1), 0)
+        p3 = phi_row(job, job.weights, min(k + 3, rows - 1), 0)
         for t in range(count):
-            sums = splat(0)
+            s0 = s1 = s2 = s3 = splat(0)
             for j in range(job.size.n):
                 for c in range(0, job.size.width, SPAN):
-                    sums = fma(fetch(phi, j, c), load(x, t, j * pitch(job) + c), sums)
-            projection[k, t] = total(sums)
+                    values = load(x, t, j * step + c)
+                    s0, s1 = fma(fetch(p0, j, c), values, s0), fma(fetch(p1, j, c), values, s1)
+                    s2, s3 = fma(fetch(p2, j, c), values, s2), fma(fetch(p3, j, c), values, s3)
+            projection[k, t], projection[k + 1, t] = total(s0), total(s1)
+            projection[k + 2, t], projection[k + 3, t] = total(s2), total(s3)
 
 
 @helper

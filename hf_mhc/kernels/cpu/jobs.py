@@ -6,7 +6,7 @@ Numba's thread pool would compete with PyTorch's, which spins between operations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -38,10 +38,9 @@ def _record(kind: Any) -> np.dtype:
     return np.dtype([(name, "f8" if hint is float else "i8") for name, hint in kind.__annotations__.items()])
 
 
+_CONSTANTS = {"size": Sizes, "formula": Formula}
 # A tensor is its address, or 0 if it is absent. A kernel gets as many of these sections as it uses.
 _SECTIONS = {
-    "size": Sizes,
-    "formula": Formula,
     "source": Source,
     "weights": Weights,
     "reading": Reading,
@@ -50,14 +49,23 @@ _SECTIONS = {
     "by_weights": Weights,
     "operands": Operands,
 }
-_COUNTERS = ("claimed", "finished", "out")
-_JOB = np.dtype([*((name, "i8") for name in _COUNTERS), *((name, _record(kind)) for name, kind in _SECTIONS.items())])
-_CODES = "qqq" + "".join(
-    "d" if hint is float else "q" for kind in _SECTIONS.values() for hint in kind.__annotations__.values()
+_COUNTERS = ("claimed", "finished")
+_JOB = np.dtype(
+    [
+        *((name, "i8") for name in _COUNTERS),
+        *((name, _record(kind)) for name, kind in _CONSTANTS.items()),
+        ("out", "i8"),
+        *((name, _record(kind)) for name, kind in _SECTIONS.items()),
+    ]
 )
-_BEFORE_OPERANDS = tuple(None for kind in list(_SECTIONS.values())[2:-1] for _ in kind.__annotations__)
+_HEAD = struct.Struct(
+    f"{8 * len(_COUNTERS)}x"
+    + "".join("d" if hint is float else "q" for kind in _CONSTANTS.values() for hint in kind.__annotations__.values())
+)
+_BEFORE_OPERANDS = tuple(None for kind in list(_SECTIONS.values())[:-1] for _ in kind.__annotations__)
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
+Launch = tuple[Callable[[bytes], None], Callable[..., bytes]]
 
 _LEAST_VALUES_A_THREAD = 1 << 15
 _USUAL_STREAMS = (2, 4)  # Kernels are compiled for each of these by itself, and once for all others.
@@ -78,28 +86,35 @@ def run(
     kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None
 ) -> None:
     """The tensors are the fields of the sections from `source` on."""
-    function, pack = prepared(kernel, len(tensors), sizes.n, sizes.is_bf16)
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    # Threads count in the job, so each call packs its own.
-    on_threads(function, sizes.parts)(pack(0, 0, 0 if out is None else out.data_ptr(), *sizes, *formula, *addresses))
-
-
-def on_threads(function: Callable[[bytes], None], count: int) -> Callable[[bytes], None]:
-    return function if count == 1 else lambda job: _in_parallel(function, job, count, 0)  # type: ignore[misc]
+    function, pack = _prepared(kernel, sizes, formula, len(tensors))
+    function(pack(*[0 if tensor is None else tensor.data_ptr() for tensor in (out, *tensors)]))
 
 
 def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps: float, operands: Operands) -> None:
     run(kernel, out, sizes, Formula(eps, 0, False), *_BEFORE_OPERANDS, *operands)
 
 
+def prepare(kernel: Kernel, sizes: Sizes, formula: Formula, present: Sequence[bool]) -> Launch:
+    """A function of a job, and what packs one from the addresses of `out` and of the tensors that are present.
+
+    Threads count in the job, so each call packs its own.
+    """
+    function = _compiled(kernel, sizes.n, sizes.is_bf16)
+    codes = "".join("q" if each else "8x" for each in (True, *present))
+    layout = struct.Struct(f"{_HEAD.size}s{codes}{_JOB.itemsize - _HEAD.size - struct.calcsize(codes)}x")
+    pack = functools.partial(layout.pack, _HEAD.pack(*sizes, *formula))
+    return function if sizes.parts == 1 else lambda job: _in_parallel(function, job, sizes.parts, 0), pack  # type: ignore[misc]
+
+
+@functools.lru_cache(maxsize=256)
+def _prepared(kernel: Kernel, sizes: Sizes, formula: Formula, tensors: int) -> Launch:
+    return prepare(kernel, sizes, formula, [True] * tensors)
+
+
 @functools.cache
-def prepared(
-    kernel: Kernel, tensors: int, n: int, is_bf16: bool
-) -> tuple[Callable[[bytes], None], Callable[..., bytes]]:
-    used = len(_COUNTERS) + len(Sizes._fields) + len(Formula._fields) + tensors
-    layout = struct.Struct(f"{_CODES[:used]}{_JOB.itemsize - 8 * used}x")
+def _compiled(kernel: Kernel, n: int, is_bf16: bool) -> Callable[[bytes], None]:
     job = numba.from_dtype(_JOB)
-    return compile_kernel(kernel, Fixed(job, n, is_bf16) if n in _USUAL_STREAMS else job), layout.pack
+    return compile_kernel(kernel, Fixed(job, n, is_bf16) if n in _USUAL_STREAMS else job)
 
 
 def _counter(index: int) -> Any:
