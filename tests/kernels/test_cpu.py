@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.support import kernels, processes
@@ -26,9 +26,10 @@ class TestKernels(KernelChecks):
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 150))
+@example(40, 1, 40)  # A bias whose gradient nearly cancels. In fp32, the reference itself is off by 4e-5 there.
 def test_random_shapes(tokens, n, width):
     torch.manual_seed(0)
-    kernels.assert_matches_reference("cpu", kernels.inputs((1, tokens), n, width))
+    kernels.assert_matches_reference("cpu", kernels.inputs((1, tokens), n, width), in_fp64=True)
 
 
 def test_threads_repeat_to_the_bit_and_match_one_thread(threads):

@@ -34,9 +34,6 @@ class Upcoming(NamedTuple):
     stop: int
 
 
-NOTHING = Upcoming(0, 0)
-
-
 @inlined
 def _pace(upcoming: Upcoming, turns: int, at_hand: Matrix) -> tuple[int, int]:
     """What to ask for first, and the bytes for each turn. All at once, they would fill the queue and stall the sums."""
@@ -68,14 +65,16 @@ def dots(out: Matrix, a: Matrix, a_rows: int, b: Matrix, b_rows: int, length: in
 
 
 @helper
-def add_product(
-    out: Matrix, rows: int, factors: Matrix, b: Matrix, b_rows: int, length: int, upcoming: Upcoming
+def product(
+    out: Matrix, adds: bool, rows: int, factors: Matrix, b: Matrix, b_rows: int, length: int, upcoming: Upcoming
 ) -> None:
-    """`out[i] += sum(factors[k, i] * b[k])`."""
+    """`sum(factors[k, i] * b[k])` is added to `out[i]`, or else replaces it."""
     asked, pace = _pace(upcoming, (rows + 3) // 4 * b_rows * length // SPAN, out)
     for c in range(0, length, SPAN):
         for i in range(0, rows, 4):
-            s0, s1, s2, s3 = load(out, i, c), load(out, i + 1, c), load(out, i + 2, c), load(out, i + 3, c)
+            s0 = s1 = s2 = s3 = splat(0)
+            if adds:
+                s0, s1, s2, s3 = load(out, i, c), load(out, i + 1, c), load(out, i + 2, c), load(out, i + 3, c)
             for k in range(b_rows):
                 prefetch(asked)
                 asked += pace

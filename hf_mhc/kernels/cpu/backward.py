@@ -1,14 +1,12 @@
 """The backward kernels. Each thread runs one until no part of the job is left."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from hf_mhc.kernels.cpu.algebra import NOTHING, add_product, dots
-from hf_mhc.kernels.cpu.compiler import allocating_helper, helper
+from hf_mhc.kernels.cpu.algebra import product
+from hf_mhc.kernels.cpu.compiler import helper, inlined
 from hf_mhc.kernels.cpu.gates import alpha_of, gather, get, set_logits, sigmoid, sinkhorn, sinkhorn_backward
 from hf_mhc.kernels.cpu.jobs import Job, claim, finishes_last
-from hf_mhc.kernels.cpu.memory import Matrix, fetch, matrix, padded, put, registers, scratch
+from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, put, registers, scratch
 from hf_mhc.kernels.cpu.tiles import (
     as_hidden,
     as_streams,
@@ -24,39 +22,30 @@ from hf_mhc.kernels.cpu.tiles import (
 from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, element, fma, load, splat, splat_tokens, store, total
 
 
-class _Token(NamedTuple):
-    """Scratch space for one token."""
-
-    grad: Matrix  # of the mixed streams
-    offsets: Matrix  # the streams, less their origin
-    by_mix: Matrix
-
-
-@allocating_helper
-def _token_scratch(job: Job) -> _Token:
-    n, row = job.size.n, pitch(job) + LANES
-    return _Token(scratch(n, row), scratch(n, row), scratch(n, padded(n, 4)))
-
-
 def write_backward(job: Job) -> None:
     """The source's streams are the gradient of the written ones."""
-    nowhere = matrix(0, 0, 0)
+    streams, grad, by_post = as_streams(job, job.source.streams), registers(), registers()
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            _through_write(job, token, nowhere, np.intp(0))
+            _zero(job, by_post)
+            for c in range(0, job.size.width, SPAN):
+                fetch_streams(job, streams, token, c, grad)
+                _through_write(job, token, c, grad, by_post)
+            _put_by_post(job, token, by_post)
 
 
 def mixing_gradient(job: Job) -> None:
-    n, x, work = job.size.n, flat_rows(job, np.intp(1)), _token_scratch(job)
+    n, x, sums = job.size.n, flat_rows(job, np.intp(1)), registers()
+    grad, out = as_streams(job, job.downstream.grad_mixed), matrix(job.out, job.size.tokens * n, n)
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
             load_source(job, token, x, np.intp(0))
-            _set_by_mix(job, token, x, np.intp(0), work)
-            for j in range(n):
-                for i in range(n):
-                    matrix(job.out, job.size.tokens * n, n)[token * n + j, i] = work.by_mix[j, i]
+            for i in range(n):
+                _dot_streams(job, grad, token * n + i, x, 0, job.formula.unit_sums, sums)
+                for j in range(n):
+                    out[token * n + j, i] = total(load(sums, j, 0))
 
 
 def read_backward(job: Job) -> None:
@@ -64,15 +53,15 @@ def read_backward(job: Job) -> None:
     n, given, is_dynamic = job.size.n, job.downstream, job.weights.phi != 0
     rows, gate_count = 2 * n + job.size.logits, n * (n + 2) if job.size.logits else 2 * n
     length, runs_sinkhorn = n * pitch(job), job.formula.iters > 0 and job.size.logits > 0
-    x, by_x, work = flat_rows(job, np.intp(TILE)), flat_rows(job, np.intp(TILE)), _token_scratch(job)
-    phi = flat_rows(job, rows if is_dynamic and job.by_source.streams else 0)
+    needs_phi = is_dynamic and job.by_source.streams != 0
+    x, by_x, phi = flat_rows(job, np.intp(TILE)), flat_rows(job, TILE * needs_phi), flat_rows(job, rows * needs_phi)
     projection, logits, grad = scratch(rows + 1, TILE), scratch(rows, TILE), scratch(max(rows + 1, gate_count), TILE)
     by_rows, sums, factors = (
         scratch(n * n, TILE),
         scratch(2 * job.formula.iters * n, TILE),
         scratch(TILE, padded(rows, 4)),
     )
-    if len(phi):
+    if needs_phi:
         load_phi(job, phi)
     for _ in range(job.size.parts):
         part, start, stop = claim(job)
@@ -85,12 +74,7 @@ def read_backward(job: Job) -> None:
             gather(grad, np.intp(0), given.grad_gates, gate_count, first, count)
             for t in range(count):
                 load_source(job, first + t, x, t)
-                _through_gates(job, first + t, x, by_x, t, grad)
-                if runs_sinkhorn:
-                    _set_by_mix(job, first + t, x, t, work)
-                    for j in range(n):
-                        for i in range(n):
-                            grad[(2 + j) * n + i, t] += element(work.by_mix, j, i)
+                _to_gates(job, first + t, x, t, runs_sinkhorn, grad)
             if is_dynamic:
                 gather(projection, np.intp(0), given.projection, rows + 1, first, count)
             set_logits(job, projection, logits)
@@ -104,13 +88,12 @@ def read_backward(job: Job) -> None:
                 for k in range(rows):
                     for t in range(count):
                         factors[t, k] = grad[k, t]
-                add_product(by_weights, rows, factors, x, count, length, next_tile(job, job.source.streams, first))
-            if len(phi):
-                add_product(by_x, count, grad, phi, rows, length, next_tile(job, given.grad_mixed, first))
+                upcoming = next_tile(job, job.source.streams, first)
+                product(by_weights, True, rows, factors, x, count, length, upcoming)
+            if needs_phi:
+                product(by_x, False, count, grad, phi, rows, length, next_tile(job, given.grad_mixed, first))
             for t in range(count if job.by_source.streams else 0):
-                _put_by_streams(job, first + t, x, by_x, t, grad[rows, t])
-                if job.source.update:
-                    _through_write(job, first + t, by_x, t)
+                _to_source(job, first + t, x, by_x, t, grad[rows, t])
         if finishes_last(job):
             _sum_parts(job, rows, length)
 
@@ -122,39 +105,34 @@ def _clear(values: Matrix, first: int) -> None:
             values[row, c] = 0
 
 
-@helper
-def _set_by_mix(job: Job, token: int, x: Matrix, t: int, work: _Token) -> None:
-    n, step, grad, unit_sums = job.size.n, pitch(job), as_streams(job, job.downstream.grad_mixed), job.formula.unit_sums
+@inlined
+def _zero(job: Job, sums: Matrix) -> None:
+    for j in range(job.size.n):
+        store(sums, j, 0, splat(0))
+
+
+@inlined
+def _dot_streams(job: Job, rows: Rows, row: int, x: Matrix, t: int, less_first: bool, sums: Matrix) -> None:
+    """The products of a row with each stream of `x[t]`, still to be summed along their vectors."""
+    step = pitch(job)
+    _zero(job, sums)
     for c in range(0, step, SPAN):
-        origin = load(x, t, c) if unit_sums else splat(0)
-        for j in range(n):
-            store(work.offsets, j, c, load(x, t, j * step + c) - origin)
-            store(work.grad, j, c, fetch(grad, token * n + j, c))
-    dots(work.by_mix, work.grad, n, work.offsets, n, step, NOTHING)
+        values, origin = fetch(rows, row, c), load(x, t, c) if less_first else splat(0)
+        for j in range(job.size.n):
+            store(sums, j, 0, fma(values, load(x, t, j * step + c) - origin, load(sums, j, 0)))
 
 
 @helper
-def _through_gates(job: Job, token: int, x: Matrix, by_x: Matrix, t: int, grad: Matrix) -> None:
-    """Set `by_x[t]` to what reaches the streams past the gates, and add the gradient of `pre` to `grad`."""
-    n, step, given, own, by_pre = job.size.n, pitch(job), job.downstream, registers(), registers()
-    grad_mixed, grad_hidden = as_streams(job, given.grad_mixed), as_hidden(job, given.grad_hidden)
-    gates = gates_of(job, given.gates, n * (n + 2) if job.size.logits else 2 * n, token)
+def _to_gates(job: Job, token: int, x: Matrix, t: int, with_mix: bool, grad: Matrix) -> None:
+    """Add the gradients of `pre` and of the mixing matrix to `grad`."""
+    n, sums, grad_mixed = job.size.n, registers(), as_streams(job, job.downstream.grad_mixed)
+    _dot_streams(job, as_hidden(job, job.downstream.grad_hidden), token, x, t, False, sums)
     for j in range(n):
-        store(by_pre, j, 0, splat(0))
-    for c in range(0, step, SPAN):
-        fetch_streams(job, grad_mixed, token, c, own)
-        incoming = fetch(grad_hidden, token, c)
+        grad[j, t] += total(load(sums, j, 0))
+    for i in range(n if with_mix else 0):
+        _dot_streams(job, grad_mixed, token * n + i, x, t, job.formula.unit_sums, sums)
         for j in range(n):
-            store(by_pre, j, 0, fma(incoming, load(x, t, j * step + c), load(by_pre, j, 0)))
-            values = incoming * element(gates, 0, j)
-            if len(gates) > 2:
-                for i in range(n):
-                    values = fma(element(gates, 2 + j, i), load(own, i, 0), values)
-            else:
-                values = values + load(own, j, 0)
-            store(by_x, t, j * step + c, values)
-    for j in range(n):
-        grad[j, t] += total(load(by_pre, j, 0))
+            grad[(2 + j) * n + i, t] += total(load(sums, j, 0))
 
 
 @helper
@@ -178,35 +156,50 @@ def _through_logits(job: Job, projection: Matrix, logits: Matrix, grad: Matrix, 
 
 
 @helper
-def _put_by_streams(job: Job, token: int, x: Matrix, by_x: Matrix, t: int, through_rms: np.float32) -> None:
-    out, n, step = as_streams(job, job.by_source.streams), job.size.n, pitch(job)
-    for j in range(n):
-        for c in range(0, out.width, SPAN):
-            values = fma(through_rms, load(x, t, j * step + c), load(by_x, t, j * step + c))
-            store(by_x, t, j * step + c, values)
-            put(out, token * n + j, c, values)
-
-
-@helper
-def _through_write(job: Job, token: int, by_x: Matrix, t: int) -> None:
-    """The gradients of a write's update and `post`. That of its result is in `by_x`, or else the source's streams."""
-    n, step, count, sums = job.size.n, pitch(job), job.size.gate_count, registers()
-    gates, by_gates = gates_of(job, job.source.gates, count, token), matrix(job.by_source.gates, job.size.tokens, count)
-    streams, updates = as_streams(job, job.source.streams), as_hidden(job, job.source.update)
-    out = as_hidden(job, job.by_source.update)
-    for i in range(n):
-        store(sums, i, 0, splat(0))
+def _to_source(job: Job, token: int, x: Matrix, through_phi: Matrix, t: int, through_rms: np.float32) -> None:
+    """The gradients of the streams, and of the write that made them, in one sweep."""
+    n, step, given, out = job.size.n, pitch(job), job.downstream, as_streams(job, job.by_source.streams)
+    grad_mixed, grad_hidden = as_streams(job, given.grad_mixed), as_hidden(job, given.grad_hidden)
+    gates = gates_of(job, given.gates, n * (n + 2) if job.size.logits else 2 * n, token)
+    grad, by_x, by_post = registers(), registers(), registers()
+    _zero(job, by_post)
     for c in range(0, step, SPAN):
-        update, by_update = fetch(updates, token, c), splat(0)
-        for i in range(n):
-            grad = load(by_x, t, i * step + c) if len(by_x) else fetch(streams, token * n + i, c)
-            by_update = fma(element(gates, 1, i), grad, by_update)
-            store(sums, i, 0, fma(grad, update, load(sums, i, 0)))
-        put(out, token, c, by_update)
-    for k in range(count):
+        fetch_streams(job, grad_mixed, token, c, grad)
+        incoming = fetch(grad_hidden, token, c)
+        for j in range(n):
+            values = load(through_phi, t, j * step + c) if len(through_phi) else splat(0)
+            values = fma(element(gates, 0, j), incoming, fma(through_rms, load(x, t, j * step + c), values))
+            if len(gates) > 2:
+                for i in range(n):
+                    values = fma(element(gates, 2 + j, i), load(grad, i, 0), values)
+            else:
+                values = values + load(grad, j, 0)
+            put(out, token * n + j, c, values)
+            store(by_x, j, 0, values)
+        if job.source.update:
+            _through_write(job, token, c, by_x, by_post)
+    if job.source.update:
+        _put_by_post(job, token, by_post)
+
+
+@inlined
+def _through_write(job: Job, token: int, c: int, grad: Matrix, by_post: Matrix) -> None:
+    """From the gradient of a write's result, a vector of each stream: put the update's, and add to that of `post`."""
+    gates = gates_of(job, job.source.gates, job.size.gate_count, token)
+    update, by_update = fetch(as_hidden(job, job.source.update), token, c), splat(0)
+    for i in range(job.size.n):
+        by_update = fma(element(gates, 1, i), load(grad, i, 0), by_update)
+        store(by_post, i, 0, fma(load(grad, i, 0), update, load(by_post, i, 0)))
+    put(as_hidden(job, job.by_source.update), token, c, by_update)
+
+
+@inlined
+def _put_by_post(job: Job, token: int, by_post: Matrix) -> None:
+    by_gates = matrix(job.by_source.gates, job.size.tokens, job.size.gate_count)
+    for k in range(job.size.gate_count):
         by_gates[token, k] = 0
-    for i in range(n):
-        by_gates[token, n + i] = total(load(sums, i, 0))
+    for i in range(job.size.n):
+        by_gates[token, job.size.n + i] = total(load(by_post, i, 0))
 
 
 @helper
