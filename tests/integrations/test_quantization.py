@@ -73,7 +73,7 @@ def test_bitnet(full_precision, tmp_path, monkeypatch):
 
     used, read = [], kernels.read
     monkeypatch.setattr(kernels, "read", lambda *args: used.append(args[1].phi) or read(*args))
-    logits(model)
+    assert_same(model(IDS).logits.detach(), logits(model))
     assert (len(used[1].unique()) == 3) == (not full_precision)
 
 
