@@ -143,8 +143,8 @@ def equal_time(study: Study) -> Rows:
     _, longer, _ = width_64(study)
     slope, costs = -longer["loss_difference"] / math.log(LONGER[-1]), study.costs()
     best = min(trials, key=lambda options: study.tuning_loss(trials[options]) + slope * math.log(costs[options]))
-    shorter = plain._replace(options=best, steps=int(plain.steps / costs[best]))
-    return study.against(plain, {"plain": plain, best: shorter})
+    shorter = {each: plain._replace(options=each, steps=int(plain.steps / costs[each])) for each in (best, DEFAULTS)}
+    return study.against(plain, {"plain": plain, **shorter})
 
 
 def adamw(study: Study) -> Rows:
