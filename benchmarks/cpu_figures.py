@@ -1,4 +1,4 @@
-"""Measure SmolLM2-135M on the CPU, and write `cpu.csv`, `cpu.png` and `cpu-memory.csv` to a folder."""
+"""Measure SmolLM2-135M on the CPU, and write `cpu.csv`, `cpu.png`, `cpu-bf16.csv` and `cpu-memory.csv` to a folder."""
 
 import argparse
 import dataclasses
@@ -20,14 +20,12 @@ from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
 from hf_mhc.app.bench.model import prefill_work, training_work
 from hf_mhc.app.bench.sublayer import sublayer
 
-FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), new_tokens=1, rounds=5, turns=5)
+FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), new_tokens=1, rounds=5, turns=7)
 SETUPS = {
     "fp32": dataclasses.replace(FP32, variants={"mHC": {}, "mHC with gains": {"channel_gains": True}}),
     "LoRA": dataclasses.replace(FP32, lora=True),
+    "bf16": dataclasses.replace(FP32, dtype=torch.bfloat16),
 }
-# Without its instructions, a step in bf16 takes minutes, and says nothing.
-if any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16")):
-    SETUPS["bf16"] = dataclasses.replace(FP32, dtype=torch.bfloat16)
 NARROW = dataclasses.replace(
     FP32,
     model=str(Path(__file__).with_name("qwen3-narrow.json")),
@@ -51,12 +49,13 @@ def rows(setup: str, figures: list[Figure]) -> list[dict[str, Any]]:
     return [{"setup": setup, "threads": torch.get_num_threads(), **figure._asdict()} for figure in figures]
 
 
-def times() -> Iterator[dict[str, Any]]:
+def times(setups: set[str], with_peers: bool) -> Iterator[dict[str, Any]]:
     for threads in (1, 2):
         torch.set_num_threads(threads)
         ceilings = floors.ceilings()
-        yield from rows("fp32", sublayer(dataclasses.replace(FP32, with_reference=True), peers()))
-        for setup, settings, name, run in WHOLE:
+        if with_peers:
+            yield from rows("fp32", sublayer(dataclasses.replace(FP32, with_reference=True), peers()))
+        for setup, settings, name, run in (each for each in WHOLE if each[0] in setups):
             plain, ours, *others = rows(setup, run(settings))
             least = floors.milliseconds(settings, name, ceilings)
             yield from (plain, ours | {kind: 1 + time / plain["value"] for kind, time in least.items()}, *others)
@@ -93,10 +92,16 @@ def _bars(axes: Axes, labels: pandas.Series, rows: pandas.DataFrame, title: str)
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", choices=("time", "memory"))
+    parser.add_argument("--only", choices=("time", "bf16", "memory"))
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    if args.only != "memory":
-        plot(write_rows(times(), args.folder / "cpu.csv", "%.3f"), args.folder / "cpu.png")
-    if args.only != "time":
+    # Without its instructions, a step in bf16 takes minutes, and says nothing.
+    has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16"))
+    parts = [args.only] if args.only else ["time", "memory", *(["bf16"] if has_bf16 else [])]
+    if "time" in parts:
+        in_fp32 = times({setup for setup, *_ in WHOLE} - {"bf16"}, with_peers=True)
+        plot(write_rows(in_fp32, args.folder / "cpu.csv", "%.3f"), args.folder / "cpu.png")
+    if "memory" in parts:
         write_rows(memory(), args.folder / "cpu-memory.csv", "%.3f")
+    if "bf16" in parts:
+        write_rows(times({"bf16"}, with_peers=False), args.folder / "cpu-bf16.csv", "%.3f")
