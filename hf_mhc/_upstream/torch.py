@@ -1,6 +1,7 @@
 """PyTorch's private names."""
 
 import ctypes
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 FSDP_PACKAGE = "torch.distributed.fsdp._fully_shard"
 
+# The address of a tensor's C++ object. The functions of PyTorch's C interface take a pointer to this number.
+handle = operator.attrgetter("_cdata")
+
 
 def is_watched() -> bool:
     """Whether a compiler, a tracer or a dispatch mode needs to see each op."""
-    return bool(torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
+    return bool(torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack())
 
 
 def is_transformed() -> bool:
@@ -26,6 +30,10 @@ def is_transformed() -> bool:
 
 def is_plain_inference() -> bool:
     return not (torch.is_grad_enabled() or is_watched() or is_transformed())
+
+
+# On any device. It is quicker than the public function, which parses an argument.
+is_autocast_on = torch._C._is_any_autocast_enabled
 
 
 def while_loop(condition: Callable[..., Any], body: Callable[..., Any], carried: tuple[torch.Tensor, ...]) -> Any:
@@ -83,7 +91,7 @@ def only_runs_forward(module: nn.Module) -> bool:
 
 
 def shared_library() -> ctypes.CDLL:
-    """PyTorch's compiled core, through which its OpenMP runtime can be reached."""
+    """PyTorch's compiled core, through which its C interface and its OpenMP runtime can be reached."""
     return ctypes.CDLL(torch._C.__file__)
 
 

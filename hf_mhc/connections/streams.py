@@ -50,6 +50,12 @@ class StreamConnection(Connection):
         iters = self.manifold.sinkhorn_iters if type(self.manifold) is Sinkhorn else 0
         # A sigmoid cannot reach 1, so a single stream is read whole.
         self.formula = kernels.Formula(site.eps, iters, self.manifold.unit_sums, site.options.expansion_rate == 1)
+        # All that comes between the parameters and the kernels.
+        wanted = {
+            _with_ternary_phi: not site.options.full_prec_under_bitnet,
+            _tempered: site.options.mixing_temperature != 1,
+        }
+        self.adjustments = tuple(filter(wanted.get, wanted))
 
     @classmethod
     def unused(cls, options: StreamOptions) -> set[str]:
@@ -120,11 +126,9 @@ class StreamConnection(Connection):
         return hidden.unsqueeze(-2).expand(*hidden.shape[:-1], options.expansion_rate, hidden.shape[-1])
 
     def read(self, state: Tensor | kernels.Unwritten) -> tuple[Tensor, kernels.Route]:
-        options, weights = self.site.options, self._weights()
-        if not options.full_prec_under_bitnet:
-            weights = weights._replace(phi=_ternary(weights.phi), phi_res=_ternary(weights.phi_res))
-        if options.mixing_temperature != 1:
-            weights = self._tempered(weights)
+        weights = self._weights()
+        for adjust in self.adjustments:
+            weights = adjust(weights, self.site.options)
         return kernels.read(state, weights, self.formula, self.manifold)
 
     @staticmethod
@@ -152,9 +156,7 @@ class StreamConnection(Connection):
 
     def stored_weights(self) -> list[Any]:
         """For the CPU's short way. It is empty unless `read` uses the parameters as they are."""
-        options = self.site.options
-        are_used = options.mixing_temperature == 1 and options.full_prec_under_bitnet
-        return [*map(own_parameters(self).get, filter(None, self.weight_names))] if are_used else []
+        return [] if self.adjustments else [*map(own_parameters(self).get, filter(None, self.weight_names))]
 
     def _weights(self) -> kernels.Weights:
         stored, found = own_parameters(self), []
@@ -165,14 +167,11 @@ class StreamConnection(Connection):
             found.append(weight)
         return kernels.Weights(*found)  # type: ignore[arg-type]
 
-    def _tempered(self, weights: kernels.Weights) -> kernels.Weights:
-        temperature = self.site.options.mixing_temperature
-        alpha, bias = (None if each is None else each / temperature for each in (weights.alpha_res, weights.bias_res))
-        return weights._replace(alpha_res=alpha, bias_res=bias)
-
     def _start_gates(self) -> Tensor:
         start = self.initial_values()
-        weights = self._tempered(kernels.Weights(None, None, start["bias"], None, None, start.get("bias_res")))
+        weights = _tempered(
+            kernels.Weights(None, None, start["bias"], None, None, start.get("bias_res")), self.site.options
+        )
         streams = torch.ones(self.site.options.expansion_rate, 1, device="cpu")
         return reference.read(streams, weights, self.formula, self.manifold)[1]
 
@@ -202,6 +201,16 @@ class LearnedExit(_Projection):
 
     def forward(self, streams: Tensor) -> tuple[Tensor, None]:
         return (streams.mean(-2) + self.project(streams.flatten(-2))).to(streams.dtype), None
+
+
+def _tempered(weights: kernels.Weights, options: StreamOptions) -> kernels.Weights:
+    temperature = options.mixing_temperature
+    alpha, bias = (None if each is None else each / temperature for each in (weights.alpha_res, weights.bias_res))
+    return weights._replace(alpha_res=alpha, bias_res=bias)
+
+
+def _with_ternary_phi(weights: kernels.Weights, options: StreamOptions) -> kernels.Weights:
+    return weights._replace(phi=_ternary(weights.phi), phi_res=_ternary(weights.phi_res))
 
 
 def _ternary(weight: Tensor | None) -> Tensor | None:

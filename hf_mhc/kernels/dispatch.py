@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_mhc import options
+from hf_mhc._upstream.python import variable_probe
 from hf_mhc._upstream.torch import is_plain_inference, is_transformed
 from hf_mhc.kernels import exported, fused, library, reference
 from hf_mhc.kernels.types import Formula, Origin, Route, Source, Unwritten, Weights
@@ -20,6 +21,7 @@ from hf_mhc.manifolds.base import Manifold
 
 BACKEND_VARIABLE = "HF_MHC_BACKEND"
 
+_is_forced = variable_probe(BACKEND_VARIABLE)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MOST_TRITON_STREAMS, _MOST_TRITON_LOGITS = 8, 128
 
@@ -87,19 +89,18 @@ def choose(streams: Tensor, mixing_logits: int) -> str:
 
 def short_way(streams: Tensor) -> Any:
     """The module `cpu.inference` where it may be tried, and else None."""
-    if is_plain_inference() and streams.is_cpu and os.environ.get(BACKEND_VARIABLE, "") in ("", "auto", "cpu"):
-        return _inference()
+    if (
+        is_plain_inference()
+        and streams.is_cpu
+        and (not _is_forced() or os.environ[BACKEND_VARIABLE] in ("auto", "cpu"))
+    ):
+        return library.backend_module("cpu.inference")
     return None
 
 
 def _goes_on() -> bool:
     """Of all that rules out the short way, only these can begin within a layer."""
     return not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
-
-
-@functools.cache
-def _inference() -> Any:
-    return importlib.import_module("hf_mhc.kernels.cpu.inference")
 
 
 def _cpu_objection(streams: Tensor) -> str | None:

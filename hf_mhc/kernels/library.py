@@ -70,14 +70,14 @@ def _take(kind: Any, values: Iterator[Any]) -> Any:
 
 
 @functools.cache
-def _backend(name: str) -> Any:
+def backend_module(name: str) -> Any:
     return importlib.import_module(f"hf_mhc.kernels.{name}")
 
 
 def launch(backend: str, kernel: str, first: Tensor, *arguments: Any) -> None:
     """`first` tells whether there is any token."""
     if backend and first.numel():
-        getattr(_backend(backend), kernel)(*arguments)
+        getattr(backend_module(backend), kernel)(*arguments)
 
 
 class Checker:
@@ -89,7 +89,7 @@ class Checker:
         shape, self.dtype, self.device, self.is_real = streams.shape, streams.dtype, streams.device, bool(backend)
         self.tokens, self.n, self.width = tuple(shape[:-2]), shape[-2], shape[-1]
         if backend and (
-            self.dtype not in _backend(backend).DTYPES or self.device.type not in _backend(backend).DEVICES
+            self.dtype not in backend_module(backend).DTYPES or self.device.type not in backend_module(backend).DEVICES
         ):
             raise ValueError(f"The {backend} kernels cannot take streams in {self.dtype} on {self.device}.")
 

@@ -56,7 +56,7 @@ class MHCLayer(nn.Module):
         return state if plan.finish is None else plan.finish(self, state, call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
         with recompute.around_layer(self.training and is_checkpointed(self)):
             output = super().__call__(*args, **kwargs)

@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hf_mhc import kernels
-from hf_mhc._upstream.torch import children, only_runs_forward
+from hf_mhc._upstream.torch import children, is_autocast_on, only_runs_forward
 from hf_mhc.connections.gains import ChannelGain
 from hf_mhc.connections.streams import StreamConnection
 from hf_mhc.models.layout import Branch, Call
@@ -16,7 +15,7 @@ from hf_mhc.models.layout import Branch, Call
 def attempt(layer: Any, streams: Tensor, call: Call) -> Tensor | tuple[Tensor, ...]:
     """The streams after the layer. Or else the updates of those sublayers that have run, usually none."""
     # With autocast, the updates would come in another dtype.
-    if not (short := kernels.short_way(streams)) or torch.is_autocast_enabled("cpu"):
+    if not (short := kernels.short_way(streams)) or is_autocast_on():
         return ()
     wiring, modules = layer.mhc_wiring, children(layer)
     match wiring.plan.sublayers:

@@ -5,6 +5,7 @@ import torch
 
 from hf_mhc.kernels import Unwritten, library, read, write
 from hf_mhc.kernels.cpu import inference
+from hf_mhc.models import whole_layer
 from tests.support import kernels, models
 from tests.support.models import assert_same
 
@@ -18,8 +19,11 @@ def usual_launches(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("options", [{}, {"manifold": "identity"}, {"dynamic": False}, {"expansion_rate": 3}], ids=str)
-def test_a_model_takes_it_everywhere_and_gets_the_same_bits(options, dtype, usual_launches, monkeypatch):
+@pytest.mark.parametrize("by_module", [False, True])
+def test_a_model_takes_it_everywhere_and_gets_the_same_bits(by_module, options, dtype, usual_launches, monkeypatch):
     model, ids = models.moved(**options).to(dtype), models.IDS[:, :3]
+    if by_module:
+        monkeypatch.setattr(whole_layer, "attempt", lambda *_: ())
     short = models.logits(model, ids)
     assert not usual_launches
     monkeypatch.setattr(inference, "_plan", lambda *_: None)

@@ -54,7 +54,8 @@ def read_backward(job: Job) -> None:
     rows, gate_count = 2 * n + job.size.logits, n * (n + 2) if job.size.logits else 2 * n
     length, runs_sinkhorn = n * pitch(job), job.formula.iters > 0 and job.size.logits > 0
     needs_phi = is_dynamic and job.by_source.streams != 0
-    x, by_x, phi = flat_rows(job, np.intp(TILE)), flat_rows(job, TILE * needs_phi), flat_rows(job, rows * needs_phi)
+    x, phi = flat_rows(job, np.intp(TILE)), flat_rows(job, rows * needs_phi)
+    through_phi = flat_rows(job, TILE * needs_phi)
     projection, logits, grad = scratch(rows + 1, TILE), scratch(rows, TILE), scratch(max(rows + 1, gate_count), TILE)
     by_rows, sums, factors = (
         scratch(n * n, TILE),
@@ -91,9 +92,9 @@ def read_backward(job: Job) -> None:
                 upcoming = next_tile(job, job.source.streams, first)
                 product(by_weights, True, rows, factors, x, count, length, upcoming)
             if needs_phi:
-                product(by_x, False, count, grad, phi, rows, length, next_tile(job, given.grad_mixed, first))
+                product(through_phi, False, count, grad, phi, rows, length, next_tile(job, given.grad_mixed, first))
             for t in range(count if job.by_source.streams else 0):
-                _to_source(job, first + t, x, by_x, t, grad[rows, t])
+                _to_source(job, first + t, x, through_phi, t, grad[rows, t])
         if finishes_last(job):
             _sum_parts(job, rows, length)
 

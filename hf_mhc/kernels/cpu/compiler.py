@@ -1,6 +1,5 @@
 """Compile kernels with Numba, and keep the result on disk."""
 
-import ctypes
 import functools
 import hashlib
 import pickle
@@ -23,10 +22,11 @@ pasted = numba.njit(inline="always")
 
 
 @functools.cache
-def compile_kernel(kernel: Callable[[Any], None], argument: numba.types.Type) -> Callable[[bytes], None]:
+def compiled(kernel: Callable[..., Any], signature: Any) -> Any:
+    """A C function. The cache keeps its `address` valid."""
     # Numba watches only the kernel's own file, and names its cache after the function.
     kernel.__qualname__ = f"{kernel.__name__}_{_digest()}"
-    build = functools.partial(numba.cfunc, numba.types.void(argument), error_model="numpy")
+    build = functools.partial(numba.cfunc, signature, error_model="numpy")
     try:
         try:
             function = build(cache=True)(kernel)
@@ -35,9 +35,7 @@ def compile_kernel(kernel: Callable[[Any], None], argument: numba.types.Type) ->
             function = build(cache=True)(kernel)
     except (RuntimeError, OSError):  # No folder for the cache is writable, or the disk is full.
         function = build()(kernel)
-    call: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(function.address)
-    call.owner = function
-    return call
+    return function
 
 
 @functools.cache

@@ -6,7 +6,7 @@ Numba's thread pool would compete with PyTorch's, which spins between operations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
@@ -17,7 +17,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from hf_mhc._upstream.torch import shared_library
-from hf_mhc.kernels.cpu.compiler import compile_kernel, helper
+from hf_mhc.kernels.cpu.compiler import compiled, helper
 from hf_mhc.kernels.cpu.records import Fixed
 from hf_mhc.kernels.cpu.vectors import TILE, Builder, Typed, Value, emitted
 from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
@@ -62,6 +62,7 @@ _HEAD = struct.Struct(
     f"{8 * len(_COUNTERS)}x"
     + "".join("d" if hint is float else "q" for kind in _CONSTANTS.values() for hint in kind.__annotations__.values())
 )
+FIRST_TENSOR = _HEAD.size  # The offset of `out`.
 _BEFORE_OPERANDS = tuple(None for kind in list(_SECTIONS.values())[:-1] for _ in kind.__annotations__)
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
@@ -86,7 +87,7 @@ def run(
     kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None
 ) -> None:
     """The tensors are the fields of the sections from `source` on."""
-    function, pack = _prepared(kernel, sizes, formula, len(tensors))
+    function, pack = prepare(kernel, sizes, formula, (True,) * (1 + len(tensors)))
     function(pack(*[0 if tensor is None else tensor.data_ptr() for tensor in (out, *tensors)]))
 
 
@@ -94,27 +95,27 @@ def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps:
     run(kernel, out, sizes, Formula(eps, 0, False), *_BEFORE_OPERANDS, *operands)
 
 
-def prepare(kernel: Kernel, sizes: Sizes, formula: Formula, present: Sequence[bool]) -> Launch:
-    """A function of a job, and what packs one from the addresses of `out` and of the tensors that are present.
+def prepare(kernel: Kernel, sizes: Sizes, formula: Formula, present: tuple[bool, ...]) -> Launch:
+    """A function of a job, and what packs one from a number for each tensor that is present, from `out` on.
 
     Threads count in the job, so each call packs its own.
     """
     function = _compiled(kernel, sizes.n, sizes.is_bf16)
-    codes = "".join("q" if each else "8x" for each in (True, *present))
-    layout = struct.Struct(f"{_HEAD.size}s{codes}{_JOB.itemsize - _HEAD.size - struct.calcsize(codes)}x")
-    pack = functools.partial(layout.pack, _HEAD.pack(*sizes, *formula))
+    pack = functools.partial(_layout(present).pack, _HEAD.pack(*sizes, *formula))
     return function if sizes.parts == 1 else lambda job: _in_parallel(function, job, sizes.parts, 0), pack  # type: ignore[misc]
 
 
-@functools.lru_cache(maxsize=256)
-def _prepared(kernel: Kernel, sizes: Sizes, formula: Formula, tensors: int) -> Launch:
-    return prepare(kernel, sizes, formula, [True] * tensors)
+@functools.cache
+def _layout(present: tuple[bool, ...]) -> struct.Struct:
+    codes = "".join("q" if each else "8x" for each in present)
+    return struct.Struct(f"{_HEAD.size}s{codes}{_JOB.itemsize - _HEAD.size - struct.calcsize(codes)}x")
 
 
 @functools.cache
 def _compiled(kernel: Kernel, n: int, is_bf16: bool) -> Callable[[bytes], None]:
     job = numba.from_dtype(_JOB)
-    return compile_kernel(kernel, Fixed(job, n, is_bf16) if n in _USUAL_STREAMS else job)
+    signature = types.void(Fixed(job, n, is_bf16) if n in _USUAL_STREAMS else job)
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled(kernel, signature).address)
 
 
 def _counter(index: int) -> Any:
