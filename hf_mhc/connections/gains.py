@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from hf_mhc._upstream.torch import is_transformed, own_parameters
+from hf_mhc import kernels
+from hf_mhc._upstream.torch import is_transformed
 from hf_mhc.connections.base import ConnectionModule, Role, constant
 
 
@@ -17,12 +18,12 @@ class ChannelGain(ConnectionModule):
         return {"log_gain": constant(0, self.site.width)}
 
     def forward(self, values: Tensor) -> Tensor:
-        stored = own_parameters(self)
-        log_gain = stored["log_gain"] if "log_gain" in stored else self.log_gain  # noqa: SIM401
-        return (_Scale.apply if torch.is_grad_enabled() and not is_transformed() else _scaled)(values, log_gain)
+        return (_Scale.apply if torch.is_grad_enabled() and not is_transformed() else _scaled)(values, self.log_gain)
 
 
 def _scaled(values: Tensor, log_gain: Tensor) -> Tensor:
+    if (short := kernels.short_way(values)) and (found := short.scaled(values, log_gain)) is not None:
+        return found
     # The gain is taken as its excess over 1, since bf16 would round a gain of 1.003 to 1.
     excess = log_gain.expm1()
     return torch.addcmul(values, values, excess if excess.dtype is values.dtype else excess.to(values.dtype))

@@ -23,10 +23,13 @@ class Branch(NamedTuple):
     name: str
     compute: Compute
 
+    @property
+    def gain_names(self) -> tuple[str, str]:
+        return self.name + "_read_hc", self.name + "_write_hc"
+
     def with_gains(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
-        modules = children(layer)
-        update = self.compute(layer, modules[self.name + "_read_hc"](hidden), call)
-        return modules[self.name + "_write_hc"](update)
+        modules, (read, write) = children(layer), self.gain_names
+        return modules[write](self.compute(layer, modules[read](hidden), call))
 
 
 class Plan(NamedTuple):

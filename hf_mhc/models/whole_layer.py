@@ -1,15 +1,14 @@
 """In inference on a CPU, one call runs a layer's two connections, where nothing would notice their modules' calls."""
 
-import functools
 from typing import Any
 
 from torch import Tensor
 
 from hf_mhc import kernels
-from hf_mhc._upstream.torch import children, is_autocast_on, only_runs_forward
+from hf_mhc._upstream.torch import children, is_autocast_on, only_runs_forward, own_parameters
 from hf_mhc.connections.gains import ChannelGain
 from hf_mhc.connections.streams import StreamConnection
-from hf_mhc.models.layout import Branch, Call
+from hf_mhc.models.layout import Call
 
 
 def attempt(layer: Any, streams: Tensor, call: Call) -> Tensor | tuple[Tensor, ...]:
@@ -26,20 +25,17 @@ def attempt(layer: Any, streams: Tensor, call: Call) -> Tensor | tuple[Tensor, .
             return ()
     if first is None or second is None or first.formula != second.formula:
         return ()
-    sublayers = attention.compute, ffn.compute
+    sublayers, gains, log_gains = (attention.compute, ffn.compute), [], []
     if wiring.options.channel_gains:
-        sublayers = functools.partial(_with_gains, attention), functools.partial(_with_gains, ffn)
+        gains = [_in_effect(modules[name], ChannelGain) for name in (*attention.gain_names, *ffn.gain_names)]
+        if None in gains:
+            return ()
+        log_gains = [own_parameters(gain).get("log_gain") for gain in gains]
     weights = first.stored_weights(), second.stored_weights()
-    return short.through_layer(streams, first.formula, weights, sublayers, layer, call)
-
-
-def _with_gains(branch: Branch, layer: Any, hidden: Tensor, call: Call) -> Tensor:
-    modules = children(layer)
-    read = _in_effect(modules[branch.name + "_read_hc"], ChannelGain)
-    write = _in_effect(modules[branch.name + "_write_hc"], ChannelGain)
-    if read is None or write is None:
-        return branch.with_gains(layer, hidden, call)
-    return write.forward(branch.compute(layer, read.forward(hidden), call))
+    done = short.through_layer(streams, first.formula, weights, log_gains, sublayers, layer, call)
+    if gains and isinstance(done, tuple):
+        return tuple(gain(update) for gain, update in zip(gains[1::2], done, strict=False))
+    return done
 
 
 def _in_effect(module: Any, kind: type) -> Any:

@@ -74,7 +74,7 @@ def _wanted(plans: Sequence[Plan], options: Any, config: MHCConfig) -> Iterator[
     for index, plan in enumerate(plans):
         first, wanted = site, Wanted()
         for branch in (branch for branches in plan.sublayers for branch in branches if options.channel_gains):
-            wanted |= {f"{branch.name}_{side}_hc": (ChannelGain, site) for side in ("read", "write")}
+            wanted |= dict.fromkeys(branch.gain_names, (ChannelGain, site))
         for branches in plan.sublayers:
             wanted[f"{branches[0].name}_hc"] = (kind, site)
             site = site._replace(position=site.position + 1)

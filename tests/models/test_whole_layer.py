@@ -113,8 +113,9 @@ def test_what_is_done_to_a_module_takes_effect(watcher, name, compare):
 
 @pytest.mark.parametrize("change", [torch.Tensor.double, lambda update: update.mT.contiguous().mT])
 @pytest.mark.parametrize(("name", "updates"), [("self_attn.o_proj", 1), ("mlp", 2)])
-def test_after_an_unusual_update_the_modules_go_on(name, updates, change, compare):
-    model = models.moved()
+@pytest.mark.parametrize("channel_gains", [False, True])
+def test_after_an_unusual_update_the_modules_go_on(channel_gains, name, updates, change, compare):
+    model = models.moved(channel_gains=channel_gains)
     model.model.layers[1].get_submodule(name).register_forward_hook(lambda _, args, update: change(update))
     assert compare(model) == ["whole", updates, "whole"]
 
@@ -124,6 +125,16 @@ def test_after_an_unusual_weight_the_modules_go_on(name, updates, compare):
     model = models.moved()
     phi = getattr(model.model.layers[1], name).phi
     phi.data = phi.data[:1].expand_as(phi)
+    assert compare(model) == ["whole", updates, "whole"]
+
+
+@pytest.mark.parametrize(
+    ("name", "updates"), [("attn_read_hc", 0), ("attn_write_hc", 1), ("ffn_read_hc", 1), ("ffn_write_hc", 2)]
+)
+def test_after_an_unusual_gain_the_modules_go_on(name, updates, compare):
+    model = models.moved(channel_gains=True)
+    log_gain = getattr(model.model.layers[1], name).log_gain
+    log_gain.data = log_gain.data.bfloat16()
     assert compare(model) == ["whole", updates, "whole"]
 
 

@@ -41,7 +41,7 @@ def mixing_gradient(job: Job) -> None:
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            load_source(job, token, x, np.intp(0))
+            load_source(job, token, x, np.intp(0), matrix(0, 0, 0))
             for i in range(n):
                 _dot_streams(job, grad, token * n + i, x, 0, job.formula.unit_sums, sums)
                 for j in range(n):
@@ -74,7 +74,7 @@ def read_backward(job: Job) -> None:
             count = min(TILE, stop - first)
             gather(grad, np.intp(0), given.grad_gates, gate_count, first, count)
             for t in range(count):
-                load_source(job, first + t, x, t)
+                load_source(job, first + t, x, t, matrix(0, 0, 0))
                 _to_gates(job, first + t, x, t, runs_sinkhorn, grad)
             if is_dynamic:
                 gather(projection, np.intp(0), given.projection, rows + 1, first, count)

@@ -7,15 +7,16 @@ Each step gives up unless every tensor is exactly as expected. The usual way the
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, empty_like
 
-from hf_mhc.kernels.cpu import forward, handles, pages
+from hf_mhc.kernels.cpu import DTYPES, forward, handles, pages
 from hf_mhc.kernels.cpu.handles import Attempt, Expected
-from hf_mhc.kernels.cpu.jobs import Kernel, Sizes, count_parts
+from hf_mhc.kernels.cpu.jobs import Gains, Kernel, Sizes, count_parts, in_order
 from hf_mhc.kernels.cpu.vectors import TILE
 from hf_mhc.kernels.types import Formula, Origin, Route, Source, Weights
 
@@ -25,6 +26,7 @@ class _Plan(NamedTuple):
     hidden: Tensor  # These two are never filled. `empty_like` is the quickest way to a new tensor.
     gates: Tensor
     # A read takes the source's tensors, the weights, `hidden` and `gates`. A write takes `out` and the source's.
+    # Any gains come last.
     first_read: Attempt
     second_read: Attempt
     write_one: Attempt
@@ -55,7 +57,7 @@ class _Step(Origin):
 
 def read(streams: Tensor, weights: Weights, formula: Formula) -> tuple[Tensor, Route] | None:
     """A layer's first read."""
-    plan = _plan(streams.shape, streams.dtype, formula, weights.phi is not None, torch.get_num_threads())
+    plan = _plan(streams.shape, streams.dtype, formula, weights.phi is not None, False, torch.get_num_threads())
     # The first layer's streams are one embedding, expanded.
     return plan and _read(plan, plan.first_read, (streams.contiguous(),), weights, formula)
 
@@ -64,27 +66,37 @@ def through_layer(
     streams: Tensor,
     formula: Formula,
     weights: tuple[Sequence[Any], Sequence[Any]],
+    gains: Sequence[Any],
     sublayers: tuple[Callable[..., Tensor], Callable[..., Tensor]],
     layer: Any,
     call: Any,
 ) -> Tensor | tuple[Tensor, ...]:
     """Both reads and the write. Where it must give up, it returns the updates that it has by then.
 
-    The weights are the fields of a `Weights` that exist. A sublayer is called with `(layer, hidden, call)`.
+    The weights are the fields of a `Weights` that exist. `gains` is empty, or has the logarithms of the four channel
+    gains, in the order of their use. A sublayer is called with `(layer, hidden, call)`.
     """
-    plan = _plan(streams.shape, streams.dtype, formula, len(weights[0]) > 2, torch.get_num_threads())
+    plan = _plan(streams.shape, streams.dtype, formula, len(weights[0]) > 2, bool(gains), torch.get_num_threads())
     if plan is None:
         return ()
     streams, hidden = streams.contiguous(), empty_like(plan.hidden)
     gates, second_gates = empty_like(plan.gates), empty_like(plan.gates)
-    if not plan.first_read(streams, *weights[0], hidden, gates):
+    if not plan.first_read(streams, *weights[0], hidden, gates, *gains[:1]):
         return ()
     first, hidden = sublayers[0](layer, hidden, call), empty_like(plan.hidden)
-    if not plan.second_read(streams, gates, first, *weights[1], hidden, second_gates):
+    if not plan.second_read(streams, gates, first, *weights[1], hidden, second_gates, *gains[1:3]):
         return (first,)
     second = sublayers[1](layer, hidden, call)
-    written = _write(plan, plan.write_two, streams, gates, first, second_gates, second)
+    written = _write(plan, plan.write_two, streams, gates, first, second_gates, second, *gains[1::2])
     return (first, second) if written is None else written
+
+
+def scaled(values: Tensor, log_gain: Tensor) -> Tensor | None:
+    """The values times a gain for each channel, to the bits that `through_layer` gives."""
+    if (attempt := _scaling(values.shape, values.dtype, torch.get_num_threads())) is None:
+        return None
+    out = empty_like(values := values.contiguous())
+    return out if attempt(out, values, log_gain) else None
 
 
 def _read(
@@ -104,33 +116,54 @@ def _write(plan: _Plan, attempt: Attempt, streams: Tensor, *writes: Tensor | Non
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(shape: torch.Size, dtype: torch.dtype, formula: Formula, is_dynamic: bool, threads: int) -> _Plan | None:
-    *tokens, n, width = shape
-    count, logits = shape[:-2].numel(), n * n * (formula.iters > 0)
-    if not count or dtype not in (torch.float32, torch.bfloat16) or not handles.ARE_AVAILABLE:
+def _plan(
+    shape: torch.Size, dtype: torch.dtype, formula: Formula, is_dynamic: bool, has_gains: bool, threads: int
+) -> _Plan | None:
+    if (sizes := _sizes(shape, dtype, threads)) is None:
         return None
-    is_small, is_bf16 = count <= TILE, dtype is torch.bfloat16
-    streams, hidden, gates = (
-        Expected(shape, dtype),
-        Expected((*tokens, width), dtype),
-        Expected((*tokens, 2 * n + logits)),
-    )
+    *tokens, n, width = shape
+    logits, is_small = n * n * (formula.iters > 0), sizes.tokens <= TILE
+    streams, hidden = Expected(shape, dtype), Expected((*tokens, width), dtype)
+    gates, gain = Expected((*tokens, 2 * n + logits)), Expected((width,)) if has_gains else None
     weights = [
         Expected(each) if rows and exists else None
         for rows, alphas in ((2 * n, 2), (logits, 1))
         for each, exists in (((rows, n * width), is_dynamic), ((alphas,), is_dynamic), ((rows,), True))
     ]
 
-    def attempt(kernel: Kernel, logits: int, writes: int, out: Expected | None, *others: Expected | None) -> Attempt:
-        gate_counts = (gates.shape[-1] * (writes > index) for index in range(2))
-        sizes = Sizes(count_parts(count, n * width, threads), count, n, width, is_bf16, logits, *gate_counts)
+    def attempt(kernel: Kernel, writes: int, out: Expected | None, gains: Gains, **others: Any) -> Attempt:
+        first, second = (gates.shape[-1] * (writes > index) for index in range(2))
+        own = sizes._replace(logits=logits, gate_count=first, second_gate_count=second)
         source = streams, *(gates, hidden) * writes, *(None, None) * (2 - writes)
-        return handles.checked(kernel, sizes, formula, (out, *source, *others))
+        return handles.checked(kernel, own, formula, (out, *in_order(source=source, gains=gains, **others)))
 
     def pattern(like: Expected) -> Tensor:
         # The cache must not hold on to much memory.
         return torch.empty(like.shape if is_small else 1, dtype=like.dtype, device="cpu").expand(like.shape)
 
-    reads = (attempt(forward.read, logits, writes, None, *weights, hidden, gates) for writes in (0, 1))
-    writes = (attempt(forward.write, 0, writes, streams) for writes in (1, 2))
-    return _Plan(is_small, pattern(hidden), pattern(gates), *reads, *writes)
+    to_read = {"weights": weights, "reading": (hidden, gates, None)}
+    return _Plan(
+        is_small,
+        pattern(hidden),
+        pattern(gates),
+        attempt(forward.read, 0, None, Gains(hidden=gain), **to_read),
+        attempt(forward.read, 1, None, Gains(update=gain, hidden=gain), **to_read),
+        attempt(forward.write, 1, streams, Gains(update=gain)),
+        attempt(forward.write, 2, streams, Gains(update=gain, second_update=gain)),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _scaling(shape: torch.Size, dtype: torch.dtype, threads: int) -> Attempt | None:
+    if (sizes := _sizes((*shape[:-1], 1, shape[-1]), dtype, threads)) is None:
+        return None
+    values = Expected(shape, dtype)
+    sections = in_order(source=(None, None, values, None, None), gains=Gains(update=Expected(shape[-1:])))
+    return handles.checked(forward.scale, sizes, Formula(0.0, 0, False), (values, *sections))
+
+
+def _sizes(streams: Sequence[int], dtype: torch.dtype, threads: int) -> Sizes | None:
+    count, (n, width) = math.prod(streams[:-2]), streams[-2:]
+    if not count or dtype not in DTYPES or not handles.ARE_AVAILABLE:
+        return None
+    return Sizes(count_parts(count, n * width, threads), count, n, width, dtype is torch.bfloat16)

@@ -6,7 +6,7 @@ Numba's thread pool would compete with PyTorch's, which spins between operations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numba
@@ -34,13 +34,21 @@ class Sizes(NamedTuple):
     second_gate_count: int = 0
 
 
+class Gains(NamedTuple):
+    """The logarithms of channel gains, `[C]` in fp32: for a source's two updates, and for what a read returns."""
+
+    update: Any = None
+    second_update: Any = None
+    hidden: Any = None
+
+
 def _record(kind: Any) -> np.dtype:
     return np.dtype([(name, "f8" if hint is float else "i8") for name, hint in kind.__annotations__.items()])
 
 
 _CONSTANTS = {"size": Sizes, "formula": Formula}
 # A tensor is its address, or 0 if it is absent. A kernel gets as many of these sections as it uses.
-_SECTIONS = {
+_SECTIONS: dict[str, Any] = {
     "source": Source,
     "weights": Weights,
     "reading": Reading,
@@ -48,6 +56,7 @@ _SECTIONS = {
     "by_source": Source,
     "by_weights": Weights,
     "operands": Operands,
+    "gains": Gains,
 }
 _COUNTERS = ("claimed", "finished")
 _JOB = np.dtype(
@@ -63,7 +72,6 @@ _HEAD = struct.Struct(
     + "".join("d" if hint is float else "q" for kind in _CONSTANTS.values() for hint in kind.__annotations__.values())
 )
 FIRST_TENSOR = _HEAD.size  # The offset of `out`.
-_BEFORE_OPERANDS = tuple(None for kind in list(_SECTIONS.values())[:-1] for _ in kind.__annotations__)
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
 Launch = tuple[Callable[[bytes], None], Callable[..., bytes]]
@@ -92,7 +100,12 @@ def run(
 
 
 def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps: float, operands: Operands) -> None:
-    run(kernel, out, sizes, Formula(eps, 0, False), *_BEFORE_OPERANDS, *operands)
+    run(kernel, out, sizes, Formula(eps, 0, False), *in_order(operands=operands))
+
+
+def in_order(**sections: Sequence[Any]) -> list[Any]:
+    """The fields of all sections, with None for those that are left out."""
+    return [each for name, kind in _SECTIONS.items() for each in sections.get(name) or (None,) * len(kind._fields)]
 
 
 def prepare(kernel: Kernel, sizes: Sizes, formula: Formula, present: tuple[bool, ...]) -> Launch:
