@@ -1,6 +1,8 @@
 """PyTorch's private names."""
 
 import ctypes
+import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -88,6 +90,12 @@ def only_runs_forward(module: nn.Module) -> bool:
         or _global_forward_hooks
         or _global_forward_pre_hooks
     )
+
+
+def cpu_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Makes contiguous tensors as compiled models do, without the dispatcher."""
+    strides = tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
+    return functools.partial(torch._C._dynamo.guards._empty_strided_cpu, tuple(shape), strides, dtype)
 
 
 def shared_library() -> ctypes.CDLL:

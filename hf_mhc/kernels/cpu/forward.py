@@ -61,7 +61,7 @@ def write(job: Job) -> None:
 def read(job: Job) -> None:
     n, rows = job.size.n, 2 * job.size.n + job.size.logits
     gate_count, packs_phi = n * (n + 2) if job.size.logits else 2 * n, job.weights.phi and job.size.tokens >= _FEW
-    x, phi = flat_rows(job, min(TILE, job.size.tokens)), flat_rows(job, rows if packs_phi else 0)
+    x, phi = flat_rows(job, min(TILE, job.size.tokens), 4 if packs_phi else 1), flat_rows(job, rows if packs_phi else 0)
     projection, gates = scratch(rows + 1, TILE), scratch(max(rows, gate_count), TILE)
     by_rows, sums, excess = scratch(n * n, TILE), scratch(n, TILE), excesses(job)
     if packs_phi:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
+from hf_mhc._upstream.torch import cpu_allocator
 from hf_mhc.kernels.cpu import DTYPES, forward, handles, pages
 from hf_mhc.kernels.cpu.handles import Attempt, Expected
 from hf_mhc.kernels.cpu.jobs import Gains, Kernel, Sizes, count_parts, in_order
@@ -23,8 +24,9 @@ from hf_mhc.kernels.types import Formula, Origin, Route, Source, Weights
 
 class _Plan(NamedTuple):
     is_small: bool
-    hidden: Tensor  # These two are never filled. `empty_like` is the quickest way to a new tensor.
-    gates: Tensor
+    new_streams: Callable[[], Tensor]
+    new_hidden: Callable[[], Tensor]
+    new_gates: Callable[[], Tensor]
     # A read takes the source's tensors, the weights, `hidden` and `gates`. A write takes `out` and the source's.
     # Any gains come last.
     first_read: Attempt
@@ -79,11 +81,11 @@ def through_layer(
     plan = _plan(streams.shape, streams.dtype, formula, len(weights[0]) > 2, bool(gains), torch.get_num_threads())
     if plan is None:
         return ()
-    streams, hidden = streams.contiguous(), empty_like(plan.hidden)
-    gates, second_gates = empty_like(plan.gates), empty_like(plan.gates)
+    streams, hidden = streams.contiguous(), plan.new_hidden()
+    gates, second_gates = plan.new_gates(), plan.new_gates()
     if not plan.first_read(streams, *weights[0], hidden, gates, *gains[:1]):
         return ()
-    first, hidden = sublayers[0](layer, hidden, call), empty_like(plan.hidden)
+    first, hidden = sublayers[0](layer, hidden, call), plan.new_hidden()
     if not plan.second_read(streams, gates, first, *weights[1], hidden, second_gates, *gains[1:3]):
         return (first,)
     second = sublayers[1](layer, hidden, call)
@@ -95,21 +97,21 @@ def scaled(values: Tensor, log_gain: Tensor) -> Tensor | None:
     """The values times a gain for each channel, to the bits that `through_layer` gives."""
     if (attempt := _scaling(values.shape, values.dtype, torch.get_num_threads())) is None:
         return None
-    out = empty_like(values := values.contiguous())
+    out = torch.empty_like(values := values.contiguous())
     return out if attempt(out, values, log_gain) else None
 
 
 def _read(
     plan: _Plan, attempt: Attempt, source: tuple[Tensor, ...], weights: Weights, formula: Formula
 ) -> tuple[Tensor, Route] | None:
-    hidden, gates = empty_like(plan.hidden), empty_like(plan.gates)
+    hidden, gates = plan.new_hidden(), plan.new_gates()
     if not attempt(*source, *[each for each in weights if each is not None], hidden, gates):
         return None
     return hidden, Route(source[0], gates, _Step(plan, Source(*source), formula))
 
 
 def _write(plan: _Plan, attempt: Attempt, streams: Tensor, *writes: Tensor | None) -> Tensor | None:
-    out = empty_like(streams)
+    out = plan.new_streams()
     if not plan.is_small:
         pages.prefer_huge(out)
     return out if attempt(out, streams, *writes) else None
@@ -137,15 +139,12 @@ def _plan(
         source = streams, *(gates, hidden) * writes, *(None, None) * (2 - writes)
         return handles.checked(kernel, own, formula, (out, *in_order(source=source, gains=gains, **others)))
 
-    def pattern(like: Expected) -> Tensor:
-        # The cache must not hold on to much memory.
-        return torch.empty(like.shape if is_small else 1, dtype=like.dtype, device="cpu").expand(like.shape)
-
     to_read = {"weights": weights, "reading": (hidden, gates, None)}
     return _Plan(
         is_small,
-        pattern(hidden),
-        pattern(gates),
+        cpu_allocator(*streams),
+        cpu_allocator(*hidden),
+        cpu_allocator(*gates),
         attempt(forward.read, 0, None, Gains(hidden=gain), **to_read),
         attempt(forward.read, 1, None, Gains(update=gain, hidden=gain), **to_read),
         attempt(forward.write, 1, streams, Gains(update=gain)),
