@@ -95,7 +95,7 @@ def only_runs_forward(module: nn.Module) -> bool:
 def cpu_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     """Makes contiguous tensors as compiled models do, without the dispatcher."""
     strides = tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
-    return functools.partial(torch._C._dynamo.guards._empty_strided_cpu, tuple(shape), strides, dtype)
+    return functools.partial(torch._C._dynamo.guards._empty_strided_cpu, tuple(shape), strides, dtype)  # type: ignore[attr-defined]
 
 
 def shared_library() -> ctypes.CDLL:

@@ -48,6 +48,7 @@ class Source(NamedTuple):
 class Reading(NamedTuple):
     hidden: Tensor  # [..., C]: the sublayer's input
     gates: Tensor
+    # A backend may shift each row of Sinkhorn's logits here.
     projection: Tensor | None  # [..., 2n + R + 1]: `phi @ vec(X) / rms(X)`, then `1 / rms(X)`
 
 

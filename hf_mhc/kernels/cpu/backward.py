@@ -7,16 +7,15 @@ from hf_mhc.kernels.cpu.compiler import helper, inlined
 from hf_mhc.kernels.cpu.gates import alpha_of, gather, get, set_logits, sigmoid, sinkhorn, sinkhorn_backward
 from hf_mhc.kernels.cpu.jobs import Job, claim, finishes_last
 from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, put, registers, scratch
+from hf_mhc.kernels.cpu.phi import complete_gradient, logit_of, pack_logits, pack_phi, packed_rows, phi_row
 from hf_mhc.kernels.cpu.tiles import (
     as_hidden,
     as_streams,
     fetch_streams,
     flat_rows,
     gates_of,
-    load_phi,
     load_source,
     next_tile,
-    phi_row,
     pitch,
 )
 from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, element, fma, load, splat, splat_tokens, store, total
@@ -53,17 +52,17 @@ def read_backward(job: Job) -> None:
     n, given, is_dynamic = job.size.n, job.downstream, job.weights.phi != 0
     rows, gate_count = 2 * n + job.size.logits, n * (n + 2) if job.size.logits else 2 * n
     length, runs_sinkhorn = n * pitch(job), job.formula.iters > 0 and job.size.logits > 0
-    needs_phi = is_dynamic and job.by_source.streams != 0
-    x, phi = flat_rows(job, np.intp(TILE)), flat_rows(job, rows * needs_phi)
+    needs_phi, packed = is_dynamic and job.by_source.streams != 0, packed_rows(job)
+    x, phi = flat_rows(job, np.intp(TILE)), flat_rows(job, packed * needs_phi)
     through_phi = flat_rows(job, TILE * needs_phi)
     projection, logits, grad = scratch(rows + 1, TILE), scratch(rows, TILE), scratch(max(rows + 1, gate_count), TILE)
     by_rows, sums, factors = (
         scratch(n * n, TILE),
         scratch(2 * job.formula.iters * n, TILE),
-        scratch(TILE, padded(rows, 4)),
+        scratch(TILE, padded(packed, 4)),
     )
     if needs_phi:
-        load_phi(job, phi)
+        pack_phi(job, phi)
     for _ in range(job.size.parts):
         part, start, stop = claim(job)
         if part == job.size.parts:
@@ -85,14 +84,15 @@ def read_backward(job: Job) -> None:
             elif job.size.logits:
                 gather(grad, 2 * n, given.grad_logits, job.size.logits, first, count)
             _through_logits(job, projection, logits, grad, by_weights)
+            pack_logits(job, grad)
             if job.by_weights.phi:
-                for k in range(rows):
+                for k in range(packed):
                     for t in range(count):
                         factors[t, k] = grad[k, t]
                 upcoming = next_tile(job, job.source.streams, first)
-                product(by_weights, True, rows, factors, x, count, length, upcoming)
+                product(by_weights, True, packed, factors, x, count, length, upcoming)
             if needs_phi:
-                product(through_phi, False, count, grad, phi, rows, length, next_tile(job, given.grad_mixed, first))
+                product(through_phi, False, count, grad, phi, packed, length, next_tile(job, given.grad_mixed, first))
             for t in range(count if job.by_source.streams else 0):
                 _to_source(job, first + t, x, through_phi, t, grad[rows, t])
         if finishes_last(job):
@@ -208,13 +208,16 @@ def _sum_parts(job: Job, rows: int, length: int) -> None:
     """In their order, so that a run repeats to the bit."""
     n, out, height = job.size.n, job.by_weights, padded(rows, 4)
     parts = matrix(job.out, job.size.parts * height, length + LANES)
-    for k in range(rows):
-        for j in range(n if out.phi else 0):
+    for packed in range(packed_rows(job) if out.phi else 0):
+        for j in range(n):
             for c in range(0, job.size.width, SPAN):
                 values = splat(0)
                 for part in range(job.size.parts):
-                    values = values + load(parts, part * height + k, j * pitch(job) + c)
-                put(phi_row(job, out, k, 1), j, c, values)
+                    values = values + load(parts, part * height + packed, j * pitch(job) + c)
+                put(phi_row(job, out, logit_of(job, packed), 1), j, c, values)
+    if out.phi:
+        complete_gradient(job)
+    for k in range(rows):
         bias = matrix(out.bias + 4 * k if k < 2 * n else out.bias_res + 4 * (k - 2 * n), 1, 1)
         bias[0, 0] = 0
         for part in range(job.size.parts):

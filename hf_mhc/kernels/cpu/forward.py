@@ -6,6 +6,7 @@ from hf_mhc.kernels.cpu.gains import HIDDEN, SECOND_UPDATE, UPDATE, excesses, ga
 from hf_mhc.kernels.cpu.gates import get, scatter, set_logits, sigmoid, sinkhorn
 from hf_mhc.kernels.cpu.jobs import Job, claim
 from hf_mhc.kernels.cpu.memory import Matrix, fetch, put, registers, scratch
+from hf_mhc.kernels.cpu.phi import pack_phi, packed_rows, phi_row, unpack_logits
 from hf_mhc.kernels.cpu.tiles import (
     apply_write,
     as_hidden,
@@ -13,10 +14,8 @@ from hf_mhc.kernels.cpu.tiles import (
     fetch_streams,
     flat_rows,
     gates_of,
-    load_phi,
     load_source,
     next_tile,
-    phi_row,
     pitch,
     round_as_stored,
 )
@@ -61,11 +60,12 @@ def write(job: Job) -> None:
 def read(job: Job) -> None:
     n, rows = job.size.n, 2 * job.size.n + job.size.logits
     gate_count, packs_phi = n * (n + 2) if job.size.logits else 2 * n, job.weights.phi and job.size.tokens >= _FEW
-    x, phi = flat_rows(job, min(TILE, job.size.tokens), 4 if packs_phi else 1), flat_rows(job, rows if packs_phi else 0)
+    x = flat_rows(job, min(TILE, job.size.tokens), 4 if packs_phi else 1)
+    phi = flat_rows(job, packed_rows(job) if packs_phi else 0)
     projection, gates = scratch(rows + 1, TILE), scratch(max(rows, gate_count), TILE)
     by_rows, sums, excess = scratch(n * n, TILE), scratch(n, TILE), excesses(job)
     if packs_phi:
-        load_phi(job, phi)
+        pack_phi(job, phi)
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for first in range(start, stop, TILE):
@@ -73,7 +73,9 @@ def read(job: Job) -> None:
             for t in range(count):
                 load_source(job, first + t, x, t, excess)
             if packs_phi:
-                dots(projection, x, count, phi, rows, n * pitch(job), next_tile(job, job.source.streams, first))
+                upcoming = next_tile(job, job.source.streams, first)
+                dots(projection, x, count, phi, packed_rows(job), n * pitch(job), upcoming)
+                unpack_logits(job, projection)
             elif job.weights.phi:
                 _project_few(job, projection, x, count)
             if job.weights.phi:

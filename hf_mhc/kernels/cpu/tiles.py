@@ -1,4 +1,4 @@
-"""Bring a tile of tokens, and `phi`, into scratch space.
+"""Bring a tile of tokens into scratch space.
 
 A row there is vec(X), with each stream padded with zeros to whole vectors, so that no inner loop has a tail.
 """
@@ -37,23 +37,6 @@ def next_tile(job: Job, address: int, first: int) -> Upcoming:
 def flat_rows(job: Job, count: int, block: int = 4) -> Matrix:
     # One more cache line a row spreads a column over the cache's sets.
     return scratch(count, job.size.n * pitch(job) + LANES, block)
-
-
-@inlined
-def phi_row(job: Job, weights: Job, k: int, ahead: int) -> Rows:
-    """Row k of `phi` stacked on `phi_res`, or of their gradients, as n rows."""
-    n, width = job.size.n, job.size.width
-    address = weights.phi + 4 * k * n * width if k < 2 * n else weights.phi_res + 4 * (k - 2 * n) * n * width
-    return Rows(address, width, 0, ahead)
-
-
-@helper
-def load_phi(job: Job, out: Matrix) -> None:
-    for k in range(2 * job.size.n + job.size.logits):
-        rows = phi_row(job, job.weights, k, 1)
-        for j in range(job.size.n):
-            for c in range(0, job.size.width, SPAN):
-                store(out, k, j * pitch(job) + c, fetch(rows, j, c))
 
 
 @helper

@@ -1,0 +1,81 @@
+"""`phi` stacked on `phi_res`, as the products take it.
+
+Sinkhorn's rounds begin with a softmax of each row of logits, which a shift of the row leaves as it is. So each logit is
+taken less its row's diagonal one, and the products leave the diagonal out: with four streams, 20 rows for 24.
+"""
+
+from hf_mhc.kernels.cpu.compiler import helper, inlined
+from hf_mhc.kernels.cpu.gates import get
+from hf_mhc.kernels.cpu.jobs import Job
+from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, put
+from hf_mhc.kernels.cpu.tiles import pitch
+from hf_mhc.kernels.cpu.vectors import SPAN, splat, splat_tokens, store
+
+
+@inlined
+def phi_row(job: Job, weights: Job, k: int, ahead: int) -> Rows:
+    """That of logit k, or its gradient, as n rows."""
+    n, width = job.size.n, job.size.width
+    address = weights.phi + 4 * k * n * width if k < 2 * n else weights.phi_res + 4 * (k - 2 * n) * n * width
+    return Rows(address, width, 0, ahead)
+
+
+@inlined
+def packed_rows(job: Job) -> int:
+    return 2 * job.size.n + job.size.logits - _left_out(job)
+
+
+@inlined
+def logit_of(job: Job, packed: int) -> int:
+    n = job.size.n
+    return packed + (packed - 2 * n) // n + 1 if packed >= 2 * n and _left_out(job) else packed
+
+
+@helper
+def pack_phi(job: Job, out: Matrix) -> None:
+    n = job.size.n
+    for packed in range(packed_rows(job)):
+        k, is_shifted = logit_of(job, packed), packed >= 2 * n and _left_out(job) > 0
+        rows, origin = phi_row(job, job.weights, k, 1), phi_row(job, job.weights, _diagonal(job, k // n - 2), 1)
+        for j in range(n):
+            for c in range(0, job.size.width, SPAN):
+                values = fetch(rows, j, c)
+                store(out, packed, j * pitch(job) + c, values - fetch(origin, j, c) if is_shifted else values)
+
+
+@helper
+def pack_logits(job: Job, values: Matrix) -> None:
+    for packed in range(2 * job.size.n, packed_rows(job)):
+        store(values, packed, 0, get(values, logit_of(job, packed)))
+
+
+@helper
+def unpack_logits(job: Job, values: Matrix) -> None:
+    for packed in range(packed_rows(job) - 1, 2 * job.size.n - 1, -1):
+        store(values, logit_of(job, packed), 0, get(values, packed))
+    for row in range(_left_out(job)):
+        store(values, _diagonal(job, row), 0, splat_tokens(0))
+
+
+@helper
+def complete_gradient(job: Job) -> None:
+    """Fill in the diagonal's rows. The gradients of a softmax's logits sum to zero."""
+    n = job.size.n
+    for row in range(_left_out(job)):
+        for j in range(n):
+            for c in range(0, job.size.width, SPAN):
+                values = splat(0)
+                for column in range(n):
+                    if column != row:
+                        values = values - fetch(phi_row(job, job.by_weights, (2 + row) * n + column, 0), j, c)
+                put(phi_row(job, job.by_weights, _diagonal(job, row), 1), j, c, values)
+
+
+@inlined
+def _left_out(job: Job) -> int:
+    return job.size.n if job.formula.iters and job.size.logits else 0
+
+
+@inlined
+def _diagonal(job: Job, row: int) -> int:
+    return (2 + row) * job.size.n + row
