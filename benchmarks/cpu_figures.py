@@ -29,13 +29,13 @@ SETUPS = {
 NARROW = dataclasses.replace(
     FP32,
     model=str(Path(__file__).with_name("qwen3-narrow.json")),
-    turns=15,
+    turns=31,
     variants={"mHC": {}, "two unmixed streams": {"manifold": "identity", "expansion_rate": 2}},
 )
 # The shorter a turn, the more of the machine's drift cancels.
 IN_SHORT_TURNS: dict[str, Callable[[Settings], list[Figure]]] = {
     "decode": lambda settings: BENCHMARKS["decode"](dataclasses.replace(settings, turns=61)),
-    "prefill": functools.partial(relay, "prefill", prefill_work),
+    "prefill": lambda settings: relay("prefill", prefill_work, dataclasses.replace(settings, turns=11)),
     "train": functools.partial(relay, "training step", training_work),
 }
 WHOLE = [
