@@ -25,6 +25,11 @@ def is_watched() -> bool:
     return bool(torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack())
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.11, the public function also says yes under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. They need ordinary PyTorch operations."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hf_mhc import options
 from hf_mhc._upstream.python import variable_probe
-from hf_mhc._upstream.torch import is_plain_inference, is_transformed
+from hf_mhc._upstream.torch import is_exporting, is_plain_inference, is_transformed
 from hf_mhc.kernels import exported, fused, library, reference
 from hf_mhc.kernels.types import Formula, Origin, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import Manifold
@@ -35,7 +35,7 @@ def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold
             return found
     elif (short := short_way(state)) and (found := short.read(state, weights, formula)):
         return found
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return exported.read(state if isinstance(state, Tensor) else write(state), weights, formula, manifold)
     if isinstance(state, Tensor):
         backend = choose(state, 0 if weights.bias_res is None else weights.bias_res.shape[0])
@@ -73,7 +73,7 @@ def streams_of(route: Route) -> Tensor:
 
 def choose(streams: Tensor, mixing_logits: int) -> str:
     wanted = os.environ.get(BACKEND_VARIABLE) or "auto"
-    if wanted == "reference" or is_transformed() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if wanted == "reference" or is_transformed() or is_exporting() or torch.jit.is_tracing():
         return "reference"
     if wanted == "auto":
         if streams.is_cpu:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hf_mhc._upstream.torch import is_exporting
 from hf_mhc.manifolds.base import Manifold, register_manifold
 
 
@@ -34,7 +35,7 @@ class Permutations(Manifold):
 @torch.compiler.assume_constant_result
 def _vertices(n: int, device: torch.device, dtype: torch.dtype) -> Tensor:
     # An exporter's tensor has no values, and must not be kept.
-    return (_stored_vertices.__wrapped__ if torch.compiler.is_exporting() else _stored_vertices)(n, device, dtype)
+    return (_stored_vertices.__wrapped__ if is_exporting() else _stored_vertices)(n, device, dtype)
 
 
 @functools.cache

@@ -89,11 +89,14 @@ def test_without_a_c_compiler_a_gpu_gets_one_warning_and_the_reference(monkeypat
     dispatch._has_build_tools.cache_clear()
 
 
-def test_a_whole_model_compiles_to_one_graph():
+def test_a_whole_model_compiles_to_one_graph_of_the_kernels():
     model = models.moved(sinkhorn_iters=2)
     expected = models.gradients(model)
     model.compile(fullgraph=True, backend="aot_eager")
     models.assert_near(kernels.by_connection(models.gradients(model)), kernels.by_connection(expected))
+    with torch.profiler.profile() as profile:
+        models.gradients(model)
+    assert {"hf_mhc::read", "hf_mhc::read_backward"} <= {event.name for event in profile.events()}
 
 
 def test_autocast_matches_the_reference():
