@@ -33,8 +33,8 @@ def test_the_other_kernel_checks_pass_in_the_interpreter():
     interpret("-k", f"not ({CHIEF_CHECKS})")
 
 
-def train_and_decode(n, dtype):
-    leaves = kernels.inputs((1, 1024), n, 4096, dtype)
+def train_and_decode(n, dtype, tokens=1024):
+    leaves = kernels.inputs((1, tokens), n, 4096, dtype)
     with kernels.backend("triton"):
         output = kernels.layer(leaves)
         torch.autograd.grad(output, list(leaves.values()), output, allow_unused=True)
@@ -46,10 +46,14 @@ def slow_but(quick, values):
     return [pytest.param(*each, marks=[] if each == quick else [pytest.mark.slow]) for each in values]
 
 
-@pytest.mark.parametrize(("target",), slow_but(("sm_90",), [("sm_80",), ("sm_90",), ("sm_100",)]))
-def test_every_choice_of_the_tuner_fits_128_registers_at_width_4096(target):
+# The tiles change with the number of tokens.
+NVIDIA = [(target, tokens) for target in ("sm_80", "sm_90", "sm_100") for tokens in (256, 1024, 4096)]
+
+
+@pytest.mark.parametrize(("target", "tokens"), slow_but(("sm_90", 1024), NVIDIA))
+def test_every_choice_of_the_tuner_fits_128_registers_at_width_4096(target, tokens):
     with triton_compiler.compiling(target, every_choice=True) as found:
-        train_and_decode(4, torch.bfloat16)
+        train_and_decode(4, torch.bfloat16, tokens)
     assert len({built.kernel for built in found}) == 8
     assert [built for built in found if built.spilled or built.registers > 128] == []
 

@@ -45,14 +45,15 @@ def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> No
     most_shares = _MOST_SHARES if tokens < 4096 else 8
     if weights.phi is not None:
         # Each program reads its columns of phi for this many tokens.
-        block, warps = (128, 16) if shape.ROWS <= 32 and tokens >= 1024 else (32, 8)
-        columns = (64 if streams.dtype == torch.bfloat16 else 32) // shape.SLOTS
+        block, warps = (32, 8) if shape.ROWS > 32 else (128, 16) if tokens >= 1024 else (64, 8)
+        # With 64 tokens, the wider tile would spill.
+        columns = (64 if streams.dtype == torch.bfloat16 and block != 64 else 32) // shape.SLOTS
         shares = _shares(cdiv(tokens, block), min(most_shares, cdiv(width, 4 * columns)))
         partial = out.gates.new_empty((tokens, shares, shape.SIZE + 1))
         choices = [settings(warps, STAGES=2, TOKENS=block, COLUMNS=columns)]
         arguments = (source, weights, partial, tokens, width, shape, precision())
         launcher.launch(forward.project, (cdiv(tokens, block), shares), streams, choices, *arguments)
-    gate_tokens = max(1, 2048 // most_shares // max(shape.ROWS, shape.SLOTS**2))
+    gate_tokens = max(1, 1024 // most_shares // max(shape.ROWS, shape.SLOTS**2))
     arguments = (*given, partial, shares, out, tokens, width, shape, most_shares, gate_tokens)
     launcher.launch(forward.read, _grid(tokens, width, cdiv(tokens, gate_tokens)), streams, _tiles(shape), *arguments)
 

@@ -93,8 +93,9 @@ def read(
         store_gates(shares, weights, constants, iters, out, Place(t, tokens, t, width), S, SHARES)
     else:
         at = _tile(index, tokens, width, TOKENS, COLUMNS)
-        x = load_source(source, at, S)
-        _store_hidden(x, find_pre(shares, weights, constants, at, S, SHARES), out, at, S)
+        # With the streams loaded first, Triton 3.6 gives them the layout of `pre`: whole rows in each thread.
+        pre = find_pre(shares, weights, constants, at, S, SHARES)
+        _store_hidden(load_source(source, at, S), pre, out, at, S)
 
 
 @triton.jit(do_not_specialize=["iters", "first_counter"])
