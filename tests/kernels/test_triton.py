@@ -28,9 +28,11 @@ def test_the_chief_kernel_checks_pass_in_the_interpreter():
     interpret("-k", CHIEF_CHECKS)
 
 
+# In one process, they would come close to its time limit.
 @pytest.mark.slow
-def test_the_other_kernel_checks_pass_in_the_interpreter():
-    interpret("-k", f"not ({CHIEF_CHECKS})")
+@pytest.mark.parametrize("half", ["any_stream_count", "not any_stream_count"])
+def test_the_other_kernel_checks_pass_in_the_interpreter(half):
+    interpret("-k", f"{half} and not ({CHIEF_CHECKS})")
 
 
 def train_and_decode(n, dtype, tokens=1024):
