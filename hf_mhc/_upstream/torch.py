@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 FSDP_PACKAGE = "torch.distributed.fsdp._fully_shard"
 
-# The address of a tensor's C++ object. The functions of PyTorch's C interface take a pointer to this number.
-handle = operator.attrgetter("_cdata")
+# The attribute with the address of a tensor's C++ object. PyTorch's C interface takes a pointer to that number.
+HANDLE = "_cdata"
 
 
 def is_watched() -> bool:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from hf_mhc._upstream.torch import children
 from hf_mhc._upstream.transformers import is_checkpointed
 from hf_mhc.connections import Connection
-from hf_mhc.connections.streams import StreamConnection
 from hf_mhc.kernels import recompute
 from hf_mhc.models import whole_layer
 from hf_mhc.models.layout import Call, Plan
@@ -31,6 +30,7 @@ class Wiring:
     options: Any
     plan: Plan
     argument_names: tuple[str, ...]
+    parts: whole_layer.Parts | None
     is_last: bool = False
 
 
@@ -49,7 +49,7 @@ class MHCLayer(nn.Module):
         if state.ndim == 3:
             state = modules[ENTRY](state)[0] if ENTRY in modules else kind.enter(state, wiring.options)
 
-        done = whole_layer.attempt(self, state, call) if kind is StreamConnection else ()
+        done = whole_layer.attempt(self, wiring.parts, state, call) if wiring.parts else ()
         state = self._through_modules(state, call, done) if isinstance(done, tuple) else done
         if wiring.is_last:
             state = modules[EXIT](state)[0] if EXIT in modules else kind.exit(state)

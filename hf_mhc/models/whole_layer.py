@@ -1,6 +1,8 @@
 """In inference on a CPU, one call runs a layer's two connections, where nothing would notice their modules' calls."""
 
-from typing import Any
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -8,29 +10,42 @@ from hf_mhc import kernels
 from hf_mhc._upstream.torch import children, is_autocast_on, only_runs_forward, own_parameters
 from hf_mhc.connections.gains import ChannelGain
 from hf_mhc.connections.streams import StreamConnection
-from hf_mhc.models.layout import Call
+from hf_mhc.models.layout import Call, Compute, Plan
 
 
-def attempt(layer: Any, streams: Tensor, call: Call) -> Tensor | tuple[Tensor, ...]:
+class Parts(NamedTuple):
+    """What can be known of a layer beforehand."""
+
+    # From its children: the two connections, and then any gains in the order of their use.
+    find: Callable[[dict[str, Any]], tuple[Any, ...]]
+    sublayers: tuple[Compute, Compute]
+
+
+def parts_of(kind: type, options: Any, plan: Plan) -> Parts | None:
+    """None unless the layer has streams, and two sublayers in sequence."""
+    match plan.sublayers:
+        case ((attention,), (ffn,)) if kind is StreamConnection:
+            gains = (*attention.gain_names, *ffn.gain_names) if options.channel_gains else ()
+            find = operator.itemgetter(f"{attention.name}_hc", f"{ffn.name}_hc", *gains)
+            return Parts(find, (attention.compute, ffn.compute))
+    return None
+
+
+def attempt(layer: Any, parts: Parts, streams: Tensor, call: Call) -> Tensor | tuple[Tensor, ...]:
     """The streams after the layer. Or else the updates of those sublayers that have run, usually none."""
     # With autocast, the updates would come in another dtype.
     if not (short := kernels.short_way(streams)) or is_autocast_on():
         return ()
-    wiring, modules = layer.mhc_wiring, children(layer)
-    match wiring.plan.sublayers:
-        case ((attention,), (ffn,)):
-            first = _in_effect(modules[attention.name + "_hc"], StreamConnection)
-            second = _in_effect(modules[ffn.name + "_hc"], StreamConnection)
-        case _:
-            return ()
+    find, sublayers = parts
+    first, second, *gains = find(children(layer))
+    first, second = _in_effect(first, StreamConnection), _in_effect(second, StreamConnection)
     if first is None or second is None or first.formula != second.formula:
         return ()
-    sublayers, gains, log_gains = (attention.compute, ffn.compute), [], []
-    if wiring.options.channel_gains:
-        gains = [_in_effect(modules[name], ChannelGain) for name in (*attention.gain_names, *ffn.gain_names)]
-        if None in gains:
+    log_gains = []
+    for module in gains:
+        if (gain := _in_effect(module, ChannelGain)) is None:
             return ()
-        log_gains = [own_parameters(gain).get("log_gain") for gain in gains]
+        log_gains.append(own_parameters(gain).get("log_gain"))
     weights = first.stored_weights(), second.stored_weights()
     done = short.through_layer(streams, first.formula, weights, log_gains, sublayers, layer, call)
     if gains and isinstance(done, tuple):

@@ -1,5 +1,8 @@
 """Compiled code lets a kernel run only on the tensors that it was prepared for."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -64,3 +67,33 @@ def test_parameters_and_views_into_a_buffer_fit(write):
     out, streams, gates, update = (torch.randint(9, (2, *shape)).float()[1] for shape in SHAPES)
     assert write(out, streams, torch.nn.Parameter(gates), update)
     assert_same(out, streams + gates[:, 2:, None] * update[:, None])
+
+
+@pytest.mark.parametrize("last", [torch.ones, lambda shape: torch.ones(shape).double(), lambda _: Subclass()])
+def test_a_call_keeps_no_reference_and_drops_none(last, write):
+    tensors = [*(torch.nn.Parameter(torch.ones(shape)) for shape in SHAPES[:-1]), last(SHAPES[-1])]
+    watched = [torch.nn.Parameter, Subclass, *tensors]
+    before, blocks = list(map(sys.getrefcount, watched)), sys.getallocatedblocks()
+    for _ in range(1000):
+        write(*tensors)
+    assert sys.getallocatedblocks() - blocks < 100
+    assert list(map(sys.getrefcount, watched)) == before
+
+
+def test_an_error_on_the_way_is_raised(write):
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, *_):
+            raise LookupError("not now")
+
+    tensors = [torch.ones(shape) for shape in SHAPES]
+    with Refusing(), pytest.raises(LookupError, match="not now"):
+        write(*tensors)
+
+
+def test_threads_can_share_it(write):
+    def run(value):
+        out, *given = [torch.full(shape, float(value)) for shape in SHAPES]
+        return all(write(out.zero_(), *given) and out.eq(value + value**2).all() for _ in range(500))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(run, range(1, 9)))

@@ -72,9 +72,9 @@ _HEAD = struct.Struct(
     + "".join("d" if hint is float else "q" for kind in _CONSTANTS.values() for hint in kind.__annotations__.values())
 )
 FIRST_TENSOR = _HEAD.size  # The offset of `out`.
+JOB_BYTES = _JOB.itemsize
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
-Launch = tuple[Callable[[bytes], None], Callable[..., bytes]]
 
 _LEAST_VALUES_A_THREAD = 1 << 15
 _USUAL_STREAMS = (2, 4)  # Kernels are compiled for each of these by itself, and once for all others.
@@ -83,6 +83,7 @@ _in_parallel = getattr(shared_library(), "GOMP_parallel", None)
 if _in_parallel is not None:
     _in_parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
     _in_parallel.restype = None
+IN_PARALLEL = ctypes.cast(_in_parallel or 0, ctypes.c_void_p).value or 0  # Its address, for compiled code.
 
 
 def count_parts(tokens: int, values_a_token: int, threads: int) -> int:
@@ -95,8 +96,12 @@ def run(
     kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None
 ) -> None:
     """The tensors are the fields of the sections from `source` on."""
-    function, pack = prepare(kernel, sizes, formula, (True,) * (1 + len(tensors)))
-    function(pack(*[0 if tensor is None else tensor.data_ptr() for tensor in (out, *tensors)]))
+    function = _compiled(kernel, sizes.n, sizes.is_bf16)
+    job = pack(sizes, formula, *[0 if tensor is None else tensor.data_ptr() for tensor in (out, *tensors)])
+    if sizes.parts == 1:
+        function(job)
+    else:
+        _in_parallel(function, job, sizes.parts, 0)  # type: ignore[misc]
 
 
 def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps: float, operands: Operands) -> None:
@@ -108,24 +113,22 @@ def in_order(**sections: Sequence[Any]) -> list[Any]:
     return [each for name, kind in _SECTIONS.items() for each in sections.get(name) or (None,) * len(kind._fields)]
 
 
-def prepare(kernel: Kernel, sizes: Sizes, formula: Formula, present: tuple[bool, ...]) -> Launch:
-    """A function of a job, and what packs one from a number for each tensor that is present, from `out` on.
-
-    Threads count in the job, so each call packs its own.
-    """
-    function = _compiled(kernel, sizes.n, sizes.is_bf16)
-    pack = functools.partial(_layout(present).pack, _HEAD.pack(*sizes, *formula))
-    return function if sizes.parts == 1 else lambda job: _in_parallel(function, job, sizes.parts, 0), pack  # type: ignore[misc]
+def pack(sizes: Sizes, formula: Formula, *addresses: int) -> bytes:
+    """A job, with the tensors from `out` on. Threads count in it, so it serves one run."""
+    return _layout(len(addresses)).pack(*sizes, *formula, *addresses)
 
 
-@functools.cache
-def _layout(present: tuple[bool, ...]) -> struct.Struct:
-    codes = "".join("q" if each else "8x" for each in present)
-    return struct.Struct(f"{_HEAD.size}s{codes}{_JOB.itemsize - _HEAD.size - struct.calcsize(codes)}x")
+def address_of(kernel: Kernel, sizes: Sizes) -> int:
+    return ctypes.cast(_compiled(kernel, sizes.n, sizes.is_bf16), ctypes.c_void_p).value or 0
 
 
 @functools.cache
-def _compiled(kernel: Kernel, n: int, is_bf16: bool) -> Callable[[bytes], None]:
+def _layout(tensors: int) -> struct.Struct:
+    return struct.Struct(f"{_HEAD.format}{tensors}q{JOB_BYTES - FIRST_TENSOR - 8 * tensors}x")
+
+
+@functools.cache
+def _compiled(kernel: Kernel, n: int, is_bf16: bool) -> Any:
     job = numba.from_dtype(_JOB)
     signature = types.void(Fixed(job, n, is_bf16) if n in _USUAL_STREAMS else job)
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled(kernel, signature).address)
