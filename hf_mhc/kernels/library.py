@@ -18,7 +18,7 @@ from hf_mhc.kernels.types import Downstream, Formula, Needs, Operands, Reading, 
 
 _LIBRARY = torch.library.Library("hf_mhc", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float", str: "str"}
-_FLOAT, _NO_BACKEND = torch.float32, ""
+_FLOAT, _NO_BACKEND, _PLANNED = torch.float32, "", "cpu.planned"
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -144,6 +144,8 @@ class Checker:
 @op(3)
 def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps: bool) -> tuple[Any, ...]:
     """A `Reading`. Without Sinkhorn's rounds, the mixing matrix is left for the caller to fill."""
+    if backend == "cpu" and (found := backend_module(_PLANNED).read(source, weights, formula, keeps)):
+        return found
     check = Checker(backend, source.streams)
     (weights, logits), source, tokens, n = check.weights(weights, formula), check.source(source), check.tokens, check.n
     out = Reading(
@@ -158,6 +160,8 @@ def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps
 @op(1)
 def write(backend: str, source: Source, formula: Formula) -> Tensor:
     """The streams after the source's writes."""
+    if backend == "cpu" and (found := backend_module(_PLANNED).write(source, formula)) is not None:
+        return found
     source = Checker(backend, source.streams).source(source)
     out = source.streams.new_empty(source.streams.shape)
     launch(backend, "write", out, source, formula, out)
@@ -167,6 +171,8 @@ def write(backend: str, source: Source, formula: Formula) -> Tensor:
 @op(2)
 def write_backward(backend: str, grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
     """From the gradient of the written streams, that of the gates, in which only `post` has one, and the update's."""
+    if backend == "cpu" and (found := backend_module(_PLANNED).write_backward(grad, gates, update)):
+        return found
     given = Checker(backend, grad).source(Source(grad, gates, update))
     out = gates.new_empty(gates.shape), update.new_empty(update.shape)
     launch(backend, "write_backward", grad, given, *out)
@@ -187,6 +193,10 @@ def read_backward(
     backend: str, source: Source, weights: Weights, formula: Formula, downstream: Downstream, needs: Needs
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the source as written, of its write's gates and update, and of the six weights."""
+    if backend == "cpu" and (
+        found := backend_module(_PLANNED).read_backward(source, weights, formula, downstream, needs)
+    ):
+        return found
     check = Checker(backend, source.streams)
     (weights, logits), source = check.weights(weights, formula), check.source(source)
     gate_count = check.n * (check.n + 2) if logits else 2 * check.n

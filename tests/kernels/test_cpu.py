@@ -1,5 +1,7 @@
+import ctypes
 import json
 import os
+import platform
 import re
 import shutil
 from pathlib import Path
@@ -40,6 +42,19 @@ def test_threads_repeat_to_the_bit_and_match_one_thread(threads):
     shared = kernels.results("cpu", leaves)
     assert_same(kernels.results("cpu", leaves), shared)
     assert_near(shared, alone)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's mallopt")
+@pytest.mark.parametrize(("tokens", "n"), [(1, 4), (5, 3), (19, 4), (37, 2)])
+def test_what_fresh_memory_holds_changes_nothing(tokens, n):
+    leaves, mallopt, perturb = kernels.inputs((1, tokens), n, width=333), ctypes.CDLL(None).mallopt, -6
+    expected = kernels.results("cpu", leaves)
+    mallopt(perturb, 0x100)  # Each allocation is filled with the complement of the low byte, which reads as NaN.
+    try:
+        assert torch.empty(4096).isnan().all()
+        assert_same(kernels.results("cpu", leaves), expected)
+    finally:
+        mallopt(perturb, 0)
 
 
 def test_the_thread_count_is_pytorchs():
@@ -98,8 +113,9 @@ def test_a_changed_helper_and_a_damaged_cache_are_compiled_again(tmp_path):
     package = shutil.copytree(processes.ROOT / "hf_mhc", tmp_path / "hf_mhc", ignore=ignored)
     settings = {"cwd": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
     processes.python(WRITE, **settings)
-    [index] = (tmp_path / "cache").rglob("*.nbi")
-    os.truncate(index, index.stat().st_size // 2)
+    kernel, its_caller = (tmp_path / "cache").rglob("*.nbi")
+    for index in (kernel, its_caller):
+        os.truncate(index, index.stat().st_size // 2)
     processes.python(WRITE, **settings)
     helper = package / "kernels/cpu/tiles.py"
     helper.write_text(helper.read_text().replace("1, i), update, load", "1, i), update + update, load"))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_mhc.kernels import Unwritten, library, read, write
-from hf_mhc.kernels.cpu import inference
+from hf_mhc.kernels.cpu import inference, planned
 from hf_mhc.models import whole_layer
 from tests.support import kernels, models
 from tests.support.models import assert_same
@@ -13,6 +13,7 @@ from tests.support.models import assert_same
 @pytest.fixture
 def usual_launches(monkeypatch):
     names, launch = [], library.launch
+    monkeypatch.setattr(planned, "shapes_of", lambda *_: None)
     monkeypatch.setattr(library, "launch", lambda *given: names.append(given[1]) or launch(*given))
     return names
 

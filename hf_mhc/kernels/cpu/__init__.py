@@ -5,12 +5,11 @@ from torch import Tensor
 
 from hf_mhc.kernels.cpu import backward, forward, gated, pages
 from hf_mhc.kernels.cpu.jobs import Sizes, count_parts, run, run_on_operands
-from hf_mhc.kernels.cpu.vectors import LANES, SPAN
 from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
 
 DTYPES, DEVICES = (torch.float32, torch.bfloat16), ("cpu",)
 
-_NO_FORMULA = Formula(0.0, 0, False)
+NO_FORMULA = Formula(0.0, 0, False)
 _NO_WEIGHTS, _NO_READING, _NO_DOWNSTREAM = ((None,) * len(kind._fields) for kind in (Weights, Reading, Downstream))
 
 
@@ -25,7 +24,7 @@ def write(source: Source, formula: Formula, out: Tensor) -> None:
 
 def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> None:
     unused = (*_NO_WEIGHTS, *_NO_READING, *_NO_DOWNSTREAM)
-    run(backward.write_backward, None, _sizes(given), _NO_FORMULA, *given, *unused, None, grad_gates, grad_update)
+    run(backward.write_backward, None, _sizes(given), NO_FORMULA, *given, *unused, None, grad_gates, grad_update)
 
 
 def mixing_gradient(source: Source, formula: Formula, grad_mixed: Tensor, out: Tensor) -> None:
@@ -47,9 +46,8 @@ def read_backward(
     source: Source, weights: Weights, formula: Formula, downstream: Downstream, by_source: Source, by_weights: Weights
 ) -> None:
     sizes = _sizes(source, weights.bias_res)
-    rows, pitch = -(-(2 * sizes.n + sizes.logits) // 4) * 4, -(-sizes.width // SPAN) * SPAN
     pages.prefer_huge(by_source.streams)
-    by_part = weights.bias.new_empty((sizes.parts, rows, sizes.n * pitch + LANES))
+    by_part = weights.bias.new_empty(backward.room_for_parts(sizes))
     run(
         backward.read_backward,
         by_part,

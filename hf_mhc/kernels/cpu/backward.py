@@ -5,7 +5,7 @@ import numpy as np
 from hf_mhc.kernels.cpu.algebra import product
 from hf_mhc.kernels.cpu.compiler import helper, inlined
 from hf_mhc.kernels.cpu.gates import alpha_of, gather, get, set_logits, sigmoid, sinkhorn, sinkhorn_backward
-from hf_mhc.kernels.cpu.jobs import Job, claim, finishes_last
+from hf_mhc.kernels.cpu.jobs import Job, Sizes, claim, finishes_last
 from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, put, registers, scratch
 from hf_mhc.kernels.cpu.phi import complete_gradient, logit_of, pack_logits, pack_phi, packed_rows, phi_row
 from hf_mhc.kernels.cpu.tiles import (
@@ -47,8 +47,13 @@ def mixing_gradient(job: Job) -> None:
                     out[token * n + j, i] = total(load(sums, j, 0))
 
 
+def room_for_parts(sizes: Sizes) -> tuple[int, int, int]:
+    """For each part's sums over its tokens: for each logit, a row of `phi` and two numbers."""
+    return sizes.parts, -(-(2 * sizes.n + sizes.logits) // 4) * 4, sizes.n * -(-sizes.width // SPAN) * SPAN + LANES
+
+
 def read_backward(job: Job) -> None:
-    """`job.out` has room for each part's sums over its tokens: for each logit, a row of `phi` and two numbers."""
+    """`job.out` is the `room_for_parts`."""
     n, given, is_dynamic = job.size.n, job.downstream, job.weights.phi != 0
     rows, gate_count = 2 * n + job.size.logits, n * (n + 2) if job.size.logits else 2 * n
     length, runs_sinkhorn = n * pitch(job), job.formula.iters > 0 and job.size.logits > 0

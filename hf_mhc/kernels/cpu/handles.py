@@ -31,7 +31,7 @@ ARE_AVAILABLE = hasattr(_TORCH, "aoti_torch_is_contiguous")
 Attempt = Callable[..., bool]
 
 # A table is these words, a job without its tensors, and then for each tensor its place, dtype, dimensions and shape.
-_KERNEL, _IN_PARALLEL, _PARTS, _COUNT, _TENSOR, _PARAMETER, _HANDLE, _STRIDED, _CPU, _JOB = range(10)
+_KERNEL, _IN_PARALLEL, _PARTS, _COUNT, _NONE, _TENSOR, _PARAMETER, _HANDLE, _STRIDED, _CPU, _JOB = range(11)
 _JOB_WORDS = jobs.JOB_BYTES // 8
 
 
@@ -43,10 +43,11 @@ class Expected(NamedTuple):
 
 
 def checked(kernel: jobs.Kernel, sizes: jobs.Sizes, formula: Formula, expected: Sequence[Expected | None]) -> Attempt:
-    """`expected` has a job's tensors from `out` on. The result takes those that are not None."""
+    """`expected` has a job's tensors from `out` on. The result takes them in that order, and skips None."""
     present = {jobs.FIRST_TENSOR + 8 * index: each for index, each in enumerate(expected) if each is not None}
     head = [jobs.address_of(kernel, sizes), jobs.IN_PARALLEL, sizes.parts, len(present)]
-    head += *map(id, (torch.Tensor, torch.nn.Parameter, HANDLE)), _code("layout_strided"), _code("device_type_cpu")
+    head += map(id, (None, torch.Tensor, torch.nn.Parameter, HANDLE))
+    head += _code("layout_strided"), _code("device_type_cpu")
     tensors: list[int] = []
     for place, each in present.items():
         tensors += place, _code("dtype_" + str(each.dtype).removeprefix("torch.")), len(each.shape), *each.shape
@@ -55,27 +56,28 @@ def checked(kernel: jobs.Kernel, sizes: jobs.Sizes, formula: Formula, expected: 
 
 
 def _attempt(bound: int, tensors: int) -> int:
-    table, job, handles = words(_contents(bound)), _room_for_job(), _room_for_job()
-    if _length(tensors) != table[_COUNT]:
-        return _boolean(0)
-    for index in range(table[_COUNT]):
+    table, job, handles, count = words(_contents(bound)), _room_for_job(), _room_for_job(), 0
+    for index in range(_length(tensors)):
         tensor = _item(tensors, index)
+        if tensor == table[_NONE]:
+            continue
         kind = _type(tensor)
         _release(kind)
         # A subclass may mean something else than its memory holds.
-        if kind != table[_TENSOR] and kind != table[_PARAMETER]:
+        if count == table[_COUNT] or (kind != table[_TENSOR] and kind != table[_PARAMETER]):
             return _boolean(0)
         number = _attribute(tensor, table[_HANDLE])
         if not number:
             return 0  # It has raised an exception.
-        words(handles)[index] = _as_address(number)
+        words(handles)[count] = _as_address(number)
         _release(number)
         for offset in range(0, 192, 64):
-            prefetch(words(handles)[index] + offset)
+            prefetch(words(handles)[count] + offset)
+        count += 1
     for index in range(_JOB_WORDS):
         words(job)[index] = table[_JOB + index]
     # No other thread can change a tensor meanwhile, since this one holds the interpreter's lock.
-    if not _resolve(table, handles, job):
+    if count < table[_COUNT] or not _resolve(table, handles, job):
         return _boolean(0)
     thread = _unlock()
     if table[_PARTS] == 1:

@@ -7,7 +7,6 @@ Each step gives up unless every tensor is exactly as expected. The usual way the
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +14,10 @@ import torch
 from torch import Tensor
 
 from hf_mhc._upstream.torch import cpu_allocator
-from hf_mhc.kernels.cpu import DTYPES, forward, handles, pages
+from hf_mhc.kernels.cpu import NO_FORMULA, forward, handles, pages
 from hf_mhc.kernels.cpu.handles import Attempt, Expected
-from hf_mhc.kernels.cpu.jobs import Gains, Kernel, Sizes, count_parts, in_order
+from hf_mhc.kernels.cpu.jobs import Gains, in_order
+from hf_mhc.kernels.cpu.shapes import shapes_of
 from hf_mhc.kernels.cpu.vectors import TILE
 from hf_mhc.kernels.types import Formula, Origin, Route, Source, Weights
 
@@ -105,7 +105,7 @@ def _read(
     plan: _Plan, attempt: Attempt, source: tuple[Tensor, ...], weights: Weights, formula: Formula
 ) -> tuple[Tensor, Route] | None:
     hidden, gates = plan.new_hidden(), plan.new_gates()
-    if not attempt(*source, *[each for each in weights if each is not None], hidden, gates):
+    if not attempt(*source, *weights, hidden, gates):
         return None
     return hidden, Route(source[0], gates, _Step(plan, Source(*source), formula))
 
@@ -121,48 +121,28 @@ def _write(plan: _Plan, attempt: Attempt, streams: Tensor, *writes: Tensor | Non
 def _plan(
     shape: torch.Size, dtype: torch.dtype, formula: Formula, is_dynamic: bool, has_gains: bool, threads: int
 ) -> _Plan | None:
-    if (sizes := _sizes(shape, dtype, threads)) is None:
+    # Only Sinkhorn's mixing is within the kernel. The weights of any other do not fit this plan.
+    if (shapes := shapes_of(shape, dtype, formula, is_dynamic, formula.iters, threads)) is None:
         return None
-    *tokens, n, width = shape
-    logits, is_small = n * n * (formula.iters > 0), sizes.tokens <= TILE
-    streams, hidden = Expected(shape, dtype), Expected((*tokens, width), dtype)
-    gates, gain = Expected((*tokens, 2 * n + logits)), Expected((width,)) if has_gains else None
-    weights = [
-        Expected(each) if rows and exists else None
-        for rows, alphas in ((2 * n, 2), (logits, 1))
-        for each, exists in (((rows, n * width), is_dynamic), ((alphas,), is_dynamic), ((rows,), True))
-    ]
-
-    def attempt(kernel: Kernel, writes: int, out: Expected | None, gains: Gains, **others: Any) -> Attempt:
-        first, second = (gates.shape[-1] * (writes > index) for index in range(2))
-        own = sizes._replace(logits=logits, gate_count=first, second_gate_count=second)
-        source = streams, *(gates, hidden) * writes, *(None, None) * (2 - writes)
-        return handles.checked(kernel, own, formula, (out, *in_order(source=source, gains=gains, **others)))
-
-    to_read = {"weights": weights, "reading": (hidden, gates, None)}
+    gain = Expected(shape[-1:]) if has_gains else None
+    read = functools.partial(
+        shapes.attempt, forward.read, weights=shapes.weights, reading=(shapes.hidden, shapes.gates, None)
+    )
     return _Plan(
-        is_small,
-        cpu_allocator(*streams),
-        cpu_allocator(*hidden),
-        cpu_allocator(*gates),
-        attempt(forward.read, 0, None, Gains(hidden=gain), **to_read),
-        attempt(forward.read, 1, None, Gains(update=gain, hidden=gain), **to_read),
-        attempt(forward.write, 1, streams, Gains(update=gain)),
-        attempt(forward.write, 2, streams, Gains(update=gain, second_update=gain)),
+        shapes.sizes.tokens <= TILE,
+        cpu_allocator(*shapes.streams),
+        cpu_allocator(*shapes.hidden),
+        cpu_allocator(*shapes.gates),
+        read(0, None, gains=Gains(hidden=gain)),
+        read(1, None, gains=Gains(update=gain, hidden=gain)),
+        shapes.attempt(forward.write, 1, shapes.streams, gains=Gains(update=gain)),
+        shapes.attempt(forward.write, 2, shapes.streams, gains=Gains(update=gain, second_update=gain)),
     )
 
 
 @functools.lru_cache(maxsize=64)
 def _scaling(shape: torch.Size, dtype: torch.dtype, threads: int) -> Attempt | None:
-    if (sizes := _sizes((*shape[:-1], 1, shape[-1]), dtype, threads)) is None:
+    if (shapes := shapes_of((*shape[:-1], 1, shape[-1]), dtype, NO_FORMULA, False, 0, threads)) is None:
         return None
-    values = Expected(shape, dtype)
-    sections = in_order(source=(None, None, values, None, None), gains=Gains(update=Expected(shape[-1:])))
-    return handles.checked(forward.scale, sizes, Formula(0.0, 0, False), (values, *sections))
-
-
-def _sizes(streams: Sequence[int], dtype: torch.dtype, threads: int) -> Sizes | None:
-    count, (n, width) = math.prod(streams[:-2]), streams[-2:]
-    if not count or dtype not in DTYPES or not handles.ARE_AVAILABLE:
-        return None
-    return Sizes(count_parts(count, n * width, threads), count, n, width, dtype is torch.bfloat16)
+    sections = in_order(source=(None, None, shapes.hidden, None, None), gains=Gains(update=Expected(shape[-1:])))
+    return handles.checked(forward.scale, shapes.sizes, NO_FORMULA, (shapes.hidden, *sections))

@@ -102,11 +102,12 @@ def registers(typing: Any) -> Typed:
 
 
 @allocating_helper
-def scratch(rows: int, columns: int, block: int = 4) -> Matrix:
+def scratch(rows: int, columns: int, block: int = 4, unset_rows: int = 0) -> Matrix:
     """Zeros, aligned to a cache line. A block of rows may reach past the last, so there are whole blocks."""
     size = padded(rows, block) * columns
-    memory = np.zeros(size + _LINE // 4, np.float32)
+    memory = np.empty(size + _LINE // 4, np.float32)
     skip = -np.int64(memory.ctypes.data) % _LINE // 4
+    memory[skip + unset_rows * columns :] = 0
     return memory[skip : skip + size].reshape(padded(rows, block), columns)
 
 

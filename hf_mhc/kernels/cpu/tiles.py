@@ -35,8 +35,9 @@ def next_tile(job: Job, address: int, first: int) -> Upcoming:
 
 @allocating_helper
 def flat_rows(job: Job, count: int, block: int = 4) -> Matrix:
+    """Fill each row before its use."""
     # One more cache line a row spreads a column over the cache's sets.
-    return scratch(count, job.size.n * pitch(job) + LANES, block)
+    return scratch(count, job.size.n * pitch(job) + LANES, block, count)
 
 
 @helper
