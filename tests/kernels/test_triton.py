@@ -1,6 +1,8 @@
 """The Triton kernels without a GPU: in the interpreter, and through the compiler."""
 
+import contextlib
 import sys
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import StaticCache
 
+from hf_mhc import retrofit
 from hf_mhc.kernels import gated
 from hf_mhc.kernels.triton import launcher
 from tests.support import kernels, models, processes, triton_compiler
@@ -87,21 +90,41 @@ def test_a_decoding_step_is_three_launches_a_layer():
     assert launches == ["read_few", "read_few", "write"]
 
 
-def test_a_decoding_step_reads_no_value_back():
-    class Waits(TorchDispatchMode):
+@contextlib.contextmanager
+def operations_outside_the_kernels():
+    class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            seen.append(op)
+            seen[op] += 1
             return op(*args, **kwargs or {})
 
-    seen, model = [], models.moved()
-    cache = StaticCache(config=model.config, max_cache_len=4)
+    seen = Counter()
     # Unwatched, the kernels' own Python runs under the mode.
     unwatched = mock.patch("hf_mhc.kernels.library.is_watched", lambda: False)
     idle = triton_compiler.instead_of_launching(lambda *_, **__: None)
-    with idle, unwatched, kernels.backend("triton"), torch.no_grad(), Waits():
+    with idle, unwatched, kernels.backend("triton"), Recorder():
+        yield seen
+
+
+def test_a_decoding_step_reads_no_value_back():
+    model = models.moved()
+    cache = StaticCache(config=model.config, max_cache_len=4)
+    with torch.no_grad(), operations_outside_the_kernels() as seen:
         model(input_ids=models.IDS[:, :1], attention_mask=torch.zeros(2, 1, 1, 4), past_key_values=cache)
     assert torch.ops.aten.new_empty.default in seen
     assert [op for op in seen if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}] == []
+
+
+def test_outside_the_kernels_a_layers_backward_pass_only_allocates():
+    def backward_pass(layers, convert):
+        model = convert(models.plain(num_hidden_layers=layers).to(torch.bfloat16)).train()
+        with operations_outside_the_kernels() as seen:
+            loss = model(input_ids=models.IDS, labels=models.IDS).loss
+            seen.clear()
+            loss.backward()
+        return seen
+
+    ours, plain = (backward_pass(3, convert) - backward_pass(2, convert) for convert in (retrofit, lambda model: model))
+    assert {op for op in ours - plain if not op.is_view} == {torch.ops.aten.new_empty.default}
 
 
 def test_products_follow_pytorchs_precision():
