@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from hf_mhc import kernels
 from hf_mhc._upstream.torch import is_transformed
 from hf_mhc.connections.base import ConnectionModule, Role, constant
 
@@ -22,8 +21,6 @@ class ChannelGain(ConnectionModule):
 
 
 def _scaled(values: Tensor, log_gain: Tensor) -> Tensor:
-    if (short := kernels.short_way(values)) and (found := short.scaled(values, log_gain)) is not None:
-        return found
     # The gain is taken as its excess over 1, since bf16 would round a gain of 1.003 to 1.
     excess = log_gain.expm1()
     return torch.addcmul(values, values, excess if excess.dtype is values.dtype else excess.to(values.dtype))

@@ -154,10 +154,6 @@ class StreamConnection(Connection):
     def extra_repr(self) -> str:
         return f"streams={self.site.options.expansion_rate}, manifold={self.manifold}"
 
-    def stored_weights(self) -> list[Any]:
-        """For the CPU's short way. It is empty unless `read` uses the parameters as they are."""
-        return [] if self.adjustments else [*map(own_parameters(self).get, filter(None, self.weight_names))]
-
     def _weights(self) -> kernels.Weights:
         stored, found = own_parameters(self), []
         for name in self.weight_names:

@@ -7,34 +7,24 @@ import shutil
 import sysconfig
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_mhc import options
-from hf_mhc._upstream.python import variable_probe
-from hf_mhc._upstream.torch import is_exporting, is_plain_inference, is_transformed
+from hf_mhc._upstream.torch import is_exporting, is_transformed
 from hf_mhc.kernels import exported, fused, library, reference
 from hf_mhc.kernels.types import Formula, Origin, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import Manifold
 
 BACKEND_VARIABLE = "HF_MHC_BACKEND"
 
-_is_forced = variable_probe(BACKEND_VARIABLE)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MOST_TRITON_STREAMS, _MOST_TRITON_LOGITS = 8, 128
 
 
 def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Route]:
     """The sublayer's input, and the route by which its output returns to the streams."""
-    origin: Any
-    if isinstance(state, Unwritten):
-        (_, gates, origin), update = state
-        if origin.has_short_way and _goes_on() and (found := origin.read(gates, update, weights, formula)):
-            return found
-    elif (short := short_way(state)) and (found := short.read(state, weights, formula)):
-        return found
     if is_exporting():
         return exported.read(state if isinstance(state, Tensor) else write(state), weights, formula, manifold)
     if isinstance(state, Tensor):
@@ -55,11 +45,9 @@ def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold
 def write(state: Unwritten) -> Tensor:
     """The streams after the sublayer."""
     route, update = state
-    origin: Any = route.origin
-    if origin.has_short_way and _goes_on() and (found := origin.write(route.gates, update)) is not None:
-        return found
+    origin = route.origin
     if origin.backend == "reference":
-        return reference.write(route.carrier, route.gates, update, origin.formula)
+        return reference.write(route.skip, route.gates, update, origin.formula)
     return exported.write(route, update) if origin.backend == "exported" else fused.write(state)
 
 
@@ -85,22 +73,6 @@ def choose(streams: Tensor, mixing_logits: int) -> str:
     if objection := _cpu_objection(streams) if wanted == "cpu" else _triton_objection(streams, mixing_logits):
         raise ValueError(f"{BACKEND_VARIABLE}={wanted} cannot run: {objection}. Unset it, or set it to auto.")
     return wanted
-
-
-def short_way(streams: Tensor) -> Any:
-    """The module `cpu.inference` where it may be tried, and else None."""
-    if (
-        is_plain_inference()
-        and streams.is_cpu
-        and (not _is_forced() or os.environ[BACKEND_VARIABLE] in ("auto", "cpu"))
-    ):
-        return library.backend_module("cpu.inference")
-    return None
-
-
-def _goes_on() -> bool:
-    """Of all that rules out the short way, only these can begin within a layer."""
-    return not (torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled())
 
 
 def _cpu_objection(streams: Tensor) -> str | None:

@@ -30,7 +30,7 @@ def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold
 
 
 def write(route: Route, update: Tensor) -> Tensor:
-    return _as(route.carrier + route.gates * update.unsqueeze(-2), route.origin.source.streams.dtype)
+    return _as(route.skip + route.gates * update.unsqueeze(-2), route.origin.source.streams.dtype)
 
 
 def _logits(x: Tensor, weights: Weights, formula: Formula) -> Tensor:

@@ -1,7 +1,7 @@
 """The kernels with their gradients.
 
 A write applies the mixing, but the read before it differentiates that: the write hands the gradient of its result to
-the route's carrier unchanged. The read's backward pass then forms the streams' whole gradient in one sweep. A layer's
+the route's skip unchanged. The read's backward pass then forms the streams' whole gradient in one sweep. A layer's
 second read applies the first write on the fly, so the streams are written once a layer, and kept once.
 """
 
@@ -25,26 +25,26 @@ def read(
     state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold: Manifold, backend: str
 ) -> tuple[Tensor, Route]:
     if isinstance(state, Tensor):
-        source, carrier = Source(state), None
+        source, skip = Source(state), None
     else:
-        source, carrier = _extended(state), state.route.carrier
+        source, skip = _extended(state), state.route.skip
     weights = Weights._make([w if w is None or w.dtype is torch.float32 else w.float() for w in weights])
     if torch.is_grad_enabled():
-        carrier, hidden, gates = _Read.apply(_Settings(backend, formula, manifold), carrier, *source[:3], *weights)
+        skip, hidden, gates = _Read.apply(_Settings(backend, formula, manifold), skip, *source[:3], *weights)
         recompute.keep_as_recipe(hidden, source.streams)
     else:
-        carrier, (hidden, gates, _) = source.streams, _read(backend, source, weights, formula, manifold, False)
-    return hidden, Route(carrier, gates, Origin(source, formula, backend))
+        skip, (hidden, gates, _) = source.streams, _read(backend, source, weights, formula, manifold, False)
+    return hidden, Route(skip, gates, Origin(source, formula, backend))
 
 
 def write(state: Unwritten) -> Tensor:
     source, origin = _extended(state), state.route.origin
     if not torch.is_grad_enabled():
         return library.write(origin.backend, source, origin.formula)
-    carrier = state.route.carrier
+    skip = state.route.skip
     # The compiler takes no tensor twice.
-    carrier = carrier.view_as(carrier) if carrier is source.streams else carrier
-    written = _Write.apply(origin.backend, origin.formula, carrier, *source)
+    skip = skip.view_as(skip) if skip is source.streams else skip
+    written = _Write.apply(origin.backend, origin.formula, skip, *source)
     recompute.note_recipe(written, Origin(source, origin.formula, origin.backend))
     return written
 
@@ -78,7 +78,7 @@ def _mixing_logits(reading: Reading | Downstream, weights: Any) -> Tensor:
 
 class _Write(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, formula: Formula, carrier: Tensor, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, backend: str, formula: Formula, skip: Tensor, *tensors: Any) -> Tensor:
         source = Source(*tensors)
         ctx.backend, ctx.is_second = backend, source.second_update is not None
         ctx.save_for_backward(*(source[3:] if ctx.is_second else source[1:3]))
@@ -96,7 +96,7 @@ class _Write(torch.autograd.Function):
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: _Settings, carrier: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, settings: _Settings, skip: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
         source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
         hidden, gates, projection = _read(settings.backend, source, weights, settings.formula, settings.manifold, True)
         ctx.settings = settings
@@ -113,11 +113,11 @@ class _Read(torch.autograd.Function):
         )
         # With `create_graph=True`, the gradients must have gradients of their own.
         if torch.is_grad_enabled():
-            by_streams, *others = _differentiable_read_gradients(ctx.settings, source, weights, downstream)
+            grad_streams, *others = _differentiable_read_gradients(ctx.settings, source, weights, downstream)
         else:
             needs = Needs(any(wanted[1:5]), bool(wanted[5] or wanted[8]))
-            by_streams, *others = _read_gradients(ctx.settings, source, weights, downstream, needs)
-        found = (None, None, by_streams, *others) if source.update is None else (None, by_streams, None, *others)
+            grad_streams, *others = _read_gradients(ctx.settings, source, weights, downstream, needs)
+        found = (None, None, grad_streams, *others) if source.update is None else (None, grad_streams, None, *others)
         return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))
 
 
@@ -125,19 +125,19 @@ def _read_gradients(settings: _Settings, source: Source, weights: Weights, downs
     backend, formula, manifold = settings
     if weights.bias_res is not None and not formula.iters:
         n, (gates, projection, grad_mixed, grad_hidden, grad_gates, _) = source.streams.shape[-2], downstream
-        by_mix = library.mixing_gradient(backend, source, formula, grad_mixed)
-        with reference.without_autocast(by_mix):
-            by_mix = by_mix + grad_gates[..., 2 * n :].unflatten(-1, (n, n))
-            grad_logits = manifold.backward(_mixing_logits(downstream, weights), by_mix)
+        grad_mix = library.mixing_gradient(backend, source, formula, grad_mixed)
+        with reference.without_autocast(grad_mix):
+            grad_mix = grad_mix + grad_gates[..., 2 * n :].unflatten(-1, (n, n))
+            grad_logits = manifold.backward(_mixing_logits(downstream, weights), grad_mix)
         downstream = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, grad_logits)
     return library.read_backward(backend, source, weights, formula, downstream, needs)
 
 
 def _differentiable_write_gradients(grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
     n, wide = grad.shape[-2], grad.float()
-    by_post = (wide * update.unsqueeze(-2)).sum(-1)
-    by_update = (wide * gates[..., n : 2 * n, None]).sum(-2).to(update.dtype)
-    return torch.nn.functional.pad(by_post, (n, gates.shape[-1] - 2 * n)), by_update
+    grad_post = (wide * update.unsqueeze(-2)).sum(-1)
+    grad_update = (wide * gates[..., n : 2 * n, None]).sum(-2).to(update.dtype)
+    return torch.nn.functional.pad(grad_post, (n, gates.shape[-1] - 2 * n)), grad_update
 
 
 def _differentiable_read_gradients(
@@ -154,7 +154,7 @@ def _differentiable_read_gradients(
     directions = downstream.grad_mixed, downstream.grad_hidden, downstream.grad_gates
     present = [each for each in inputs if each is not None]
     found = iter(torch.autograd.grad(outputs, present, directions, create_graph=True, materialize_grads=True))
-    by_streams, *by_weights = (each if each is None else next(found) for each in inputs)
+    grad_streams, *grad_weights = (each if each is None else next(found) for each in inputs)
     if gates is None or update is None:
-        return by_streams, None, None, *by_weights
-    return by_streams, *_differentiable_write_gradients(by_streams, gates, update), *by_weights  # type: ignore[arg-type]
+        return grad_streams, None, None, *grad_weights
+    return grad_streams, *_differentiable_write_gradients(grad_streams, gates, update), *grad_weights  # type: ignore[arg-type]

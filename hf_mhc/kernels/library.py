@@ -1,14 +1,17 @@
 """The kernels as `torch.ops.hf_mhc.*`. Each function here checks its inputs, allocates the outputs, and names a kernel.
 
 A backend is a module, imported at first use, with a function of the same name for each. Kernels work on raw memory,
-so they get only contiguous tensors whose shape, dtype and device have been checked.
+so they get only contiguous tensors whose shape, dtype and device have been checked. Those are read at each call, and
+judged once for each combination.
 """
 
 import functools
 import importlib
 import itertools
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar, get_type_hints
+from types import ModuleType, NoneType
+from typing import Any, NamedTuple, ParamSpec, TypeVar, TypeVarTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -18,9 +21,24 @@ from hf_mhc.kernels.types import Downstream, Formula, Needs, Operands, Reading, 
 
 _LIBRARY = torch.library.Library("hf_mhc", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float", str: "str"}
-_FLOAT, _NO_BACKEND, _PLANNED = torch.float32, "", "cpu.planned"
+_NO_BACKEND = ""  # For fake tensors, whose results get their shapes and no values.
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Records = TypeVarTuple("_Records")
+
+# The role of each of an op's tensors, in their order. `_implied` says what a role looks like.
+_SOURCE = "streams first_gates first_update second_gates second_update"
+_READ = f"{_SOURCE} phi alpha bias phi_res alpha_res bias_res"
+_READ_BACKWARD = f"{_READ} gates projection streams hidden gates logits"
+
+_Shape = tuple[int, ...]
+_Form = tuple[_Shape, torch.dtype, torch.device]
+_form_of = operator.attrgetter("shape", "dtype", "device")
+
+
+class _Checked(NamedTuple):
+    shapes: dict[str, _Shape]  # by role
+    kernels: ModuleType | None  # None where there is nothing to compute
 
 
 class _TensorSubclass(Exception):
@@ -70,121 +88,128 @@ def _take(kind: Any, values: Iterator[Any]) -> Any:
 
 
 @functools.cache
-def backend_module(name: str) -> Any:
+def backend_module(name: str) -> ModuleType:
     return importlib.import_module(f"hf_mhc.kernels.{name}")
 
 
-def launch(backend: str, kernel: str, first: Tensor, *arguments: Any) -> None:
-    """`first` tells whether there is any token."""
-    if backend and first.numel():
-        getattr(backend_module(backend), kernel)(*arguments)
-
-
-class Checker:
-    """Holds tensors to the streams, which are `[*tokens, n, width]`."""
-
-    __slots__ = ("device", "dtype", "is_real", "n", "tokens", "width")
-
-    def __init__(self, backend: str, streams: Tensor) -> None:
-        shape, self.dtype, self.device, self.is_real = streams.shape, streams.dtype, streams.device, bool(backend)
-        self.tokens, self.n, self.width = tuple(shape[:-2]), shape[-2], shape[-1]
-        if backend and (
-            self.dtype not in backend_module(backend).DTYPES or self.device.type not in backend_module(backend).DEVICES
-        ):
-            raise ValueError(f"The {backend} kernels cannot take streams in {self.dtype} on {self.device}.")
-
-    def __call__(self, tensor: Any, shape: tuple[int, ...], dtype: torch.dtype = _FLOAT) -> Any:
-        if tensor is None or tensor.shape != shape or tensor.dtype is not dtype or tensor.device != self.device:
-            found = "None" if tensor is None else f"{list(tensor.shape)} in {tensor.dtype} on {tensor.device}"
-            raise ValueError(
-                f"Streams of shape {[*self.tokens, self.n, self.width]} on {self.device} need a tensor of shape "
-                f"{list(shape)} in {dtype} there, not {found}. Keep each layer whole and on one device, and let "
-                "nothing cast what passes between its connections."
-            )
-        if not self.is_real:
-            return tensor
-        if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise _TensorSubclass
-        if not tensor.data_ptr() and tensor.numel():
+def _checked(backend: str, roles: str, iters: int, *records: *_Records) -> tuple[_Checked, tuple[*_Records]]:
+    """Also returns the records, with contiguous tensors."""
+    tensors: tuple[Tensor | None, ...] = sum(records, ())  # type: ignore[arg-type]
+    present = [tensor for tensor in tensors if tensor is not None]
+    # The sizes of fake tensors may be symbols, which have no hash.
+    check = _check_once if backend else _check
+    found = check(backend, roles, iters, tuple(map(type, tensors)), tuple(map(_form_of, present)))
+    if found.kernels:
+        if not all(map(Tensor.data_ptr, present)):
             raise ValueError("A connection's tensor has no memory. Call the model as a whole, so that it is gathered.")
-        return tensor.contiguous()
+        if not all(map(Tensor.is_contiguous, present)):
+            records = tuple(map(_contiguous, records))
+    return found, records
 
-    def streams(self, tensor: Tensor) -> Tensor:
-        return self(tensor, (*self.tokens, self.n, self.width), self.dtype)
 
-    def hidden(self, tensor: Tensor | None) -> Tensor:
-        return self(tensor, (*self.tokens, self.width), self.dtype)
+def _contiguous(record: Any) -> Any:
+    return record._make([tensor if tensor is None else tensor.contiguous() for tensor in record])
 
-    def gates(self, tensor: Tensor | None) -> Tensor:
-        n = self.n
-        return self(tensor, (*self.tokens, 2 * n if tensor is not None and tensor.shape[-1] == 2 * n else n * (n + 2)))
 
-    def source(self, source: Source) -> Source:
-        streams, gates, update, second_gates, second_update = source
-        if update is None:
-            return Source(self.streams(streams))
-        second = () if second_update is None else (self.gates(second_gates), self.hidden(second_update))
-        return Source(self.streams(streams), self.gates(gates), self.hidden(update), *second)
+def _check(backend: str, roles: str, iters: int, types: tuple[type, ...], forms: tuple[_Form, ...]) -> _Checked:
+    """`types` has an entry for each tensor, and `forms` one for each that is present. The first is the streams'."""
+    (shape, dtype, device), remaining = forms[0], iter(forms)
+    kernels = backend_module(backend) if backend else None
+    if kernels and (dtype not in kernels.DTYPES or device.type not in kernels.DEVICES):
+        raise ValueError(f"The {backend} kernels cannot take streams in {dtype} on {device}.")
+    given = [
+        (role, None if kind is NoneType else next(remaining))
+        for role, kind in itertools.zip_longest(roles.split(), types)
+    ]
+    shapes = _implied(shape, iters, {role: form[0] for role, form in given if form})
+    for role, form in given:
+        role_dtype = dtype if role in ("streams", "hidden", "first_update", "second_update") else torch.float32
+        wanted = (shapes[role], role_dtype, device) if role in shapes else None
+        if form != wanted:
+            raise ValueError(
+                f"Streams of shape {list(shape)} need {_described(wanted)} as {role}, not {_described(form)}. Keep "
+                "each layer whole and on one device, and let nothing cast what passes between its connections."
+            )
+    tensor_types = (kind for kind in types if issubclass(kind, Tensor))
+    if kernels and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in tensor_types):
+        raise _TensorSubclass
+    return _Checked(shapes, kernels if kernels and all(shape) else None)
 
-    def weights(self, weights: Weights, formula: Formula) -> tuple[Weights, int]:
-        """Also returns the number of mixing logits."""
-        n, (phi, alpha, bias, phi_res, alpha_res, bias_res) = self.n, weights
-        logits = 0 if bias_res is None else n * n if formula.iters else bias_res.shape[0]
-        is_dynamic = phi is not None
-        return Weights(
-            self(phi, (2 * n, n * self.width)) if is_dynamic else None,
-            self(alpha, (2,)) if is_dynamic else None,
-            self(bias, (2 * n,)),
-            self(phi_res, (logits, n * self.width)) if is_dynamic and logits else None,
-            self(alpha_res, (1,)) if is_dynamic and logits else None,
-            self(bias_res, (logits,)) if logits else None,
-        ), logits
+
+_check_once = functools.lru_cache(maxsize=256)(_check)
+
+
+def _implied(streams: _Shape, iters: int, given: dict[str, _Shape]) -> dict[str, _Shape]:
+    """The shape of each role that must be present beside these streams, and beside the optional ones in `given`."""
+    *tokens, n, width = streams
+    logits = 0 if "bias_res" not in given else n * n if iters else given["bias_res"][0]
+    shapes = {
+        "streams": (*tokens, n, width),
+        "hidden": (*tokens, width),
+        "gates": (*tokens, n * (n + 2) if logits else 2 * n),
+        "bias": (2 * n,),
+        "norm_weight": (n, width),
+    }
+    if logits:
+        shapes["bias_res"] = (logits,)
+    if logits and not iters:
+        shapes["logits"] = (*tokens, logits)
+    if "phi" in given:
+        shapes |= {"phi": (2 * n, n * width), "alpha": (2,), "projection": (*tokens, 2 * n + logits + 1)}
+    if "phi" in given and logits:
+        shapes |= {"phi_res": (logits, n * width), "alpha_res": (1,)}
+    for write in itertools.takewhile(lambda write: f"{write}_update" in given, ("first", "second")):
+        is_unmixed = given.get(f"{write}_gates", ())[-1:] == (2 * n,)
+        shapes[f"{write}_gates"] = (*tokens, 2 * n if is_unmixed else n * (n + 2))
+        shapes[f"{write}_update"] = shapes["hidden"]
+    return shapes
+
+
+def _described(form: _Form | None) -> str:
+    return "None" if form is None else f"a tensor of shape {list(form[0])} in {form[1]} on {form[2]}"
 
 
 @op(3)
-def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps: bool) -> tuple[Any, ...]:
-    """A `Reading`. Without Sinkhorn's rounds, the mixing matrix is left for the caller to fill."""
-    if backend == "cpu" and (found := backend_module(_PLANNED).read(source, weights, formula, keeps)):
-        return found
-    check = Checker(backend, source.streams)
-    (weights, logits), source, tokens, n = check.weights(weights, formula), check.source(source), check.tokens, check.n
+def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps: bool) -> Reading:
+    """Without Sinkhorn's rounds, the mixing matrix is left for the caller to fill."""
+    (shapes, kernels), (source, weights) = _checked(backend, _READ, formula.iters, source, weights)
     out = Reading(
-        source.streams.new_empty((*tokens, check.width)),
-        weights.bias.new_empty((*tokens, n * (n + 2) if logits else 2 * n)),
-        weights.bias.new_empty((*tokens, 2 * n + logits + 1)) if keeps and weights.phi is not None else None,
+        source.streams.new_empty(shapes["hidden"]),
+        weights.bias.new_empty(shapes["gates"]),
+        weights.bias.new_empty(shapes["projection"]) if keeps and "projection" in shapes else None,
     )
-    launch(backend, "read", source.streams, source, weights, formula, out)
+    if kernels:
+        kernels.read(source, weights, formula, out)
     return out
 
 
 @op(1)
 def write(backend: str, source: Source, formula: Formula) -> Tensor:
     """The streams after the source's writes."""
-    if backend == "cpu" and (found := backend_module(_PLANNED).write(source, formula)) is not None:
-        return found
-    source = Checker(backend, source.streams).source(source)
-    out = source.streams.new_empty(source.streams.shape)
-    launch(backend, "write", out, source, formula, out)
+    (shapes, kernels), (source,) = _checked(backend, _SOURCE, 0, source)
+    out = source.streams.new_empty(shapes["streams"])
+    if kernels:
+        kernels.write(source, formula, out)
     return out
 
 
 @op(2)
 def write_backward(backend: str, grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
     """From the gradient of the written streams, that of the gates, in which only `post` has one, and the update's."""
-    if backend == "cpu" and (found := backend_module(_PLANNED).write_backward(grad, gates, update)):
-        return found
-    given = Checker(backend, grad).source(Source(grad, gates, update))
-    out = gates.new_empty(gates.shape), update.new_empty(update.shape)
-    launch(backend, "write_backward", grad, given, *out)
+    (shapes, kernels), (given,) = _checked(backend, _SOURCE, 0, Source(grad, gates, update))
+    out = gates.new_empty(shapes["first_gates"]), update.new_empty(shapes["hidden"])
+    if kernels:
+        kernels.write_backward(given, *out)
     return out
 
 
 @op(1)
 def mixing_gradient(backend: str, source: Source, formula: Formula, grad_mixed: Tensor) -> Tensor:
     """That of the mixing matrix, `[..., n, n]`. With unit sums, each column is off by a constant."""
-    check = Checker(backend, source.streams)
-    out = grad_mixed.new_empty((*check.tokens, check.n, check.n), dtype=_FLOAT)
-    launch(backend, "mixing_gradient", out, check.source(source), formula, check.streams(grad_mixed), out)
+    (_, kernels), (source, grad) = _checked(backend, f"{_SOURCE} streams", 0, source, Source(grad_mixed))
+    out = grad_mixed.new_empty((*grad_mixed.shape[:-1], grad_mixed.shape[-2]), dtype=torch.float32)
+    if kernels:
+        kernels.mixing_gradient(source, formula, grad.streams, out)
     return out
 
 
@@ -193,61 +218,54 @@ def read_backward(
     backend: str, source: Source, weights: Weights, formula: Formula, downstream: Downstream, needs: Needs
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the source as written, of its write's gates and update, and of the six weights."""
-    if backend == "cpu" and (
-        found := backend_module(_PLANNED).read_backward(source, weights, formula, downstream, needs)
-    ):
-        return found
-    check = Checker(backend, source.streams)
-    (weights, logits), source = check.weights(weights, formula), check.source(source)
-    gate_count = check.n * (check.n + 2) if logits else 2 * check.n
-    downstream = Downstream(
-        check(downstream.gates, (*check.tokens, gate_count)),
-        None if weights.phi is None else check(downstream.projection, (*check.tokens, 2 * check.n + logits + 1)),
-        check.streams(downstream.grad_mixed),
-        check.hidden(downstream.grad_hidden),
-        check(downstream.grad_gates, (*check.tokens, gate_count)),
-        check(downstream.grad_logits, (*check.tokens, logits)) if logits and not formula.iters else None,
+    (_, kernels), (source, weights, downstream) = _checked(
+        backend, _READ_BACKWARD, formula.iters, source, weights, downstream
     )
-
-    def like(tensor: Tensor | None, is_wanted: bool) -> Any:
-        if tensor is None or not is_wanted:
-            return None
-        return tensor.new_empty(tensor.shape) if 0 not in check.tokens else tensor.new_zeros(tensor.shape)
-
-    by_source = Source(*[like(each, needs.source) for each in source[:3]])
-    by_weights = Weights(*[like(each, needs.phi or index % 3 > 0) for index, each in enumerate(weights)])
-    launch(backend, "read_backward", source.streams, source, weights, formula, downstream, by_source, by_weights)
-    return (*by_source[:3], *by_weights)
+    # A sum over no tokens is zero.
+    new = Tensor.new_empty if kernels else Tensor.new_zeros
+    is_wanted = (needs.source,) * 3 + (needs.phi, True, True) * 2
+    out: list[Any] = [
+        new(tensor, tensor.shape) if wanted and tensor is not None else None
+        for tensor, wanted in zip((*source[:3], *weights), is_wanted, strict=True)
+    ]
+    if kernels:
+        kernels.read_backward(source, weights, formula, downstream, Source(*out[:3]), Weights(*out[3:]))
+    return tuple(out)
 
 
 @op(1)
 def norm_streams(backend: str, streams: Tensor, weight: Tensor, eps: float) -> Tensor:
-    check, out = Checker(backend, streams), streams.new_empty(streams.shape)
-    launch(
-        backend, "norm_streams", out, Operands(check.streams(streams), check(weight, (check.n, check.width))), eps, out
-    )
+    (_, kernels), (given,) = _checked(backend, "streams norm_weight", 0, Operands(streams, weight))
+    out = streams.new_empty(streams.shape)
+    if kernels:
+        kernels.norm_streams(given, eps, out)
     return out
 
 
 @op(2)
-def norm_streams_backward(backend: str, grad: Tensor, streams: Tensor, weight: Tensor, eps: float) -> tuple[Any, Any]:
-    check, out = Checker(backend, streams), (streams.new_empty(streams.shape), weight.new_zeros(weight.shape))
-    given = Operands(check.streams(streams), check(weight, (check.n, check.width)), check.streams(grad), *out)
-    launch(backend, "norm_streams_backward", streams, given, eps)
+def norm_streams_backward(
+    backend: str, grad: Tensor, streams: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    (_, kernels), (given,) = _checked(backend, "streams norm_weight streams", 0, Operands(streams, weight, grad))
+    out = streams.new_empty(streams.shape), weight.new_zeros(weight.shape)
+    if kernels:
+        kernels.norm_streams_backward(Operands(*given[:3], *out), eps)
     return out
 
 
 @op(1)
 def gated_mean(backend: str, streams: Tensor, logits: Tensor) -> Tensor:
-    check = Checker(backend, streams)
-    out = streams.new_empty((*check.tokens, check.width))
-    launch(backend, "gated_mean", out, Operands(check.streams(streams), check.streams(logits)), out)
+    (shapes, kernels), (given,) = _checked(backend, "streams streams", 0, Operands(streams, logits))
+    out = streams.new_empty(shapes["hidden"])
+    if kernels:
+        kernels.gated_mean(given, out)
     return out
 
 
 @op(2)
-def gated_mean_backward(backend: str, grad: Tensor, streams: Tensor, logits: Tensor) -> tuple[Any, Any]:
-    check, out = Checker(backend, streams), (streams.new_empty(streams.shape), streams.new_empty(streams.shape))
-    given = Operands(check.streams(streams), check.streams(logits), check.hidden(grad), *out)
-    launch(backend, "gated_mean_backward", streams, given)
+def gated_mean_backward(backend: str, grad: Tensor, streams: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    (_, kernels), (given,) = _checked(backend, "streams streams hidden", 0, Operands(streams, logits, grad))
+    out = streams.new_empty(streams.shape), streams.new_empty(streams.shape)
+    if kernels:
+        kernels.gated_mean_backward(Operands(*given[:3], *out))
     return out

@@ -74,7 +74,6 @@ class Origin:
     """What a read saw. It is no tuple, so that hooks which wrap a module's tensors, as FSDP's do, leave these alone."""
 
     __slots__ = ("backend", "formula", "source")
-    has_short_way = False  # Whether it can `read` and `write` by itself, as in `cpu.inference`.
 
     def __init__(self, source: Source, formula: Formula, backend: str) -> None:
         self.source, self.formula, self.backend = source, formula, backend
@@ -84,14 +83,14 @@ class Route(NamedTuple):
     """What a read leaves for the write that follows the sublayer."""
 
     # It stands for `H_res @ X` in the autograd graph. Its values are not those, and nothing may use them.
-    carrier: Tensor
+    skip: Tensor
     gates: Tensor  # In an exported graph, only `post`, as `[..., n, 1]`.
     origin: Origin
 
     @property
     def mix(self) -> Tensor | None:
         """`[..., n, n]`, from stream (rows) to stream (columns): the transpose of H_res."""
-        n = self.carrier.shape[-2]
+        n = self.skip.shape[-2]
         return self.gates[..., 2 * n :].unflatten(-1, (n, n)) if self.gates.shape[-1] > 2 * n else None
 
     def without_mixing(self, written: Tensor) -> "Route":

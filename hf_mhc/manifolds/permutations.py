@@ -28,8 +28,8 @@ class Permutations(Manifold):
 
     def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
         shares = logits.softmax(-1)
-        by_share = grad.flatten(-2) @ _vertices(grad.shape[-1], logits.device, logits.dtype).T
-        return shares * (by_share - (shares * by_share).sum(-1, keepdim=True))
+        grad_shares = grad.flatten(-2) @ _vertices(grad.shape[-1], logits.device, logits.dtype).T
+        return shares * (grad_shares - (shares * grad_shares).sum(-1, keepdim=True))
 
 
 @torch.compiler.assume_constant_result

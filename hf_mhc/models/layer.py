@@ -11,8 +11,7 @@ from hf_mhc._upstream.torch import children
 from hf_mhc._upstream.transformers import is_checkpointed
 from hf_mhc.connections import Connection
 from hf_mhc.kernels import recompute
-from hf_mhc.models import whole_layer
-from hf_mhc.models.layout import Call, Plan
+from hf_mhc.models.layout import Plan
 
 ENTRY, EXIT = "entry_hc", "exit_hc"
 
@@ -30,7 +29,6 @@ class Wiring:
     options: Any
     plan: Plan
     argument_names: tuple[str, ...]
-    parts: whole_layer.Parts | None
     is_last: bool = False
 
 
@@ -49,8 +47,19 @@ class MHCLayer(nn.Module):
         if state.ndim == 3:
             state = modules[ENTRY](state)[0] if ENTRY in modules else kind.enter(state, wiring.options)
 
-        done = whole_layer.attempt(self, wiring.parts, state, call) if wiring.parts else ()
-        state = self._through_modules(state, call, done) if isinstance(done, tuple) else done
+        for branches in plan.sublayers:
+            hidden, pending = modules[branches[0].name + "_hc"](state)
+            first, *others = [
+                (branch.with_gains if wiring.options.channel_gains else branch.compute)(self, hidden, call)
+                for branch in branches
+            ]
+            if not others:
+                state = kind.write(pending, first)
+            elif plan.sums_first:
+                state = kind.write(pending, first + others[0])
+            else:
+                state = kind.write_in_turn(pending, first, others[0])
+        state = kind.settle(state)
         if wiring.is_last:
             state = modules[EXIT](state)[0] if EXIT in modules else kind.exit(state)
         return state if plan.finish is None else plan.finish(self, state, call)
@@ -68,20 +77,3 @@ class MHCLayer(nn.Module):
         onward = kind.add(state, (hidden - kind.exit(state)).nan_to_num())
         shown.update({id(state): (state, hidden), id(onward): (onward, hidden)})
         return (onward, *output[1:]) if isinstance(output, tuple) else onward
-
-    def _through_modules(self, state: Any, call: Call, known_updates: tuple[Tensor, ...]) -> Tensor:
-        """A sublayer that has run must not run again: it may have filled a cache."""
-        wiring, modules = self.mhc_wiring, children(self)
-        kind, plan, has_gains = wiring.kind, wiring.plan, wiring.options.channel_gains
-        for index, branches in enumerate(plan.sublayers):
-            hidden, pending = modules[branches[0].name + "_hc"](state)
-            first, *others = known_updates[index : index + 1] or [
-                (branch.with_gains if has_gains else branch.compute)(self, hidden, call) for branch in branches
-            ]
-            if not others:
-                state = kind.write(pending, first)
-            elif plan.sums_first:
-                state = kind.write(pending, first + others[0])
-            else:
-                state = kind.write_in_turn(pending, first, others[0])
-        return kind.settle(state)

@@ -12,7 +12,6 @@ from hf_mhc.connections import ConnectionModule, Site, registry
 from hf_mhc.connections.base import connection_modules
 from hf_mhc.connections.gains import ChannelGain
 from hf_mhc.mixins import mix_into
-from hf_mhc.models import whole_layer
 from hf_mhc.models.families import norm_epsilon
 from hf_mhc.models.layer import ENTRY, EXIT, MHCLayer, Wiring
 from hf_mhc.models.layout import Layout, Plan, argument_names
@@ -38,8 +37,7 @@ def add_connections(layers: Sequence[Any], layout: Layout, config: MHCConfig) ->
         for name, module in modules.items():
             layer.add_module(name, module)
         kind = registry.CONNECTIONS[options.connection]
-        parts = whole_layer.parts_of(kind, options, plan)
-        layer.mhc_wiring = Wiring(kind, options, plan, argument_names(layer), parts, is_last=layer is layers[-1])
+        layer.mhc_wiring = Wiring(kind, options, plan, argument_names(layer), is_last=layer is layers[-1])
         # The class keeps its name, by which device maps and FSDP recognise a layer.
         mix_into(layer, MHCLayer)
 

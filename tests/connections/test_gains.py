@@ -9,7 +9,6 @@ from hf_mhc import MHCForCausalLM, retrofit
 from hf_mhc.cli import main
 from hf_mhc.connections import Site
 from hf_mhc.connections.gains import ChannelGain
-from hf_mhc.kernels.cpu import inference
 from tests.support import models, processes
 from tests.support.models import assert_near, assert_same, logits
 
@@ -29,18 +28,6 @@ def test_values_and_gradients_follow_the_formula(seed, shape, scale):
     torch.testing.assert_close(
         *(torch.autograd.grad(y, (values, gain.log_gain), direction) for y in (actual, expected))
     )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(1, 1, 7), (3, 5, 64), (2, 301, 410)])
-def test_the_cpu_kernel_matches_pytorch(shape, dtype, monkeypatch):
-    torch.manual_seed(0)
-    gain, values = ChannelGain(Site(None, shape[-1], 0, 0.0)), torch.randn(shape).to(dtype)
-    assert_same(gain(values), values)
-    gain.log_gain.data.normal_(std=0.5)
-    assert_same(inference.scaled(values, gain.log_gain), actual := gain(values))
-    monkeypatch.setenv("HF_MHC_BACKEND", "reference")
-    torch.testing.assert_close(actual, gain(values))
 
 
 def test_a_gain_finer_than_bf16_still_counts():

@@ -113,9 +113,8 @@ def test_a_changed_helper_and_a_damaged_cache_are_compiled_again(tmp_path):
     package = shutil.copytree(processes.ROOT / "hf_mhc", tmp_path / "hf_mhc", ignore=ignored)
     settings = {"cwd": tmp_path, "NUMBA_CACHE_DIR": tmp_path / "cache"}
     processes.python(WRITE, **settings)
-    kernel, its_caller = (tmp_path / "cache").rglob("*.nbi")
-    for index in (kernel, its_caller):
-        os.truncate(index, index.stat().st_size // 2)
+    [index] = (tmp_path / "cache").rglob("*.nbi")
+    os.truncate(index, index.stat().st_size // 2)
     processes.python(WRITE, **settings)
     helper = package / "kernels/cpu/tiles.py"
     helper.write_text(helper.read_text().replace("1, i), update, load", "1, i), update + update, load"))

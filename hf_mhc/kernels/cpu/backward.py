@@ -5,7 +5,7 @@ import numpy as np
 from hf_mhc.kernels.cpu.algebra import product
 from hf_mhc.kernels.cpu.compiler import helper, inlined
 from hf_mhc.kernels.cpu.gates import alpha_of, gather, get, set_logits, sigmoid, sinkhorn, sinkhorn_backward
-from hf_mhc.kernels.cpu.jobs import Job, Sizes, claim, finishes_last
+from hf_mhc.kernels.cpu.jobs import Job, claim, finishes_last
 from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, put, registers, scratch
 from hf_mhc.kernels.cpu.phi import complete_gradient, logit_of, pack_logits, pack_phi, packed_rows, phi_row
 from hf_mhc.kernels.cpu.tiles import (
@@ -23,15 +23,15 @@ from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, element, fma, load, sp
 
 def write_backward(job: Job) -> None:
     """The source's streams are the gradient of the written ones."""
-    streams, grad, by_post = as_streams(job, job.source.streams), registers(), registers()
+    streams, grad, grad_post = as_streams(job, job.source.streams), registers(), registers()
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            _zero(job, by_post)
+            _zero(job, grad_post)
             for c in range(0, job.size.width, SPAN):
                 fetch_streams(job, streams, token, c, grad)
-                _through_write(job, token, c, grad, by_post)
-            _put_by_post(job, token, by_post)
+                _through_write(job, token, c, grad, grad_post)
+            _put_grad_post(job, token, grad_post)
 
 
 def mixing_gradient(job: Job) -> None:
@@ -40,16 +40,16 @@ def mixing_gradient(job: Job) -> None:
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):
-            load_source(job, token, x, np.intp(0), matrix(0, 0, 0))
+            load_source(job, token, x, np.intp(0))
             for i in range(n):
                 _dot_streams(job, grad, token * n + i, x, 0, job.formula.unit_sums, sums)
                 for j in range(n):
                     out[token * n + j, i] = total(load(sums, j, 0))
 
 
-def room_for_parts(sizes: Sizes) -> tuple[int, int, int]:
+def room_for_parts(parts: int, n: int, width: int, logits: int) -> tuple[int, int, int]:
     """For each part's sums over its tokens: for each logit, a row of `phi` and two numbers."""
-    return sizes.parts, -(-(2 * sizes.n + sizes.logits) // 4) * 4, sizes.n * -(-sizes.width // SPAN) * SPAN + LANES
+    return parts, -(-(2 * n + logits) // 4) * 4, n * -(-width // SPAN) * SPAN + LANES
 
 
 def read_backward(job: Job) -> None:
@@ -57,11 +57,11 @@ def read_backward(job: Job) -> None:
     n, given, is_dynamic = job.size.n, job.downstream, job.weights.phi != 0
     rows, gate_count = 2 * n + job.size.logits, n * (n + 2) if job.size.logits else 2 * n
     length, runs_sinkhorn = n * pitch(job), job.formula.iters > 0 and job.size.logits > 0
-    needs_phi, packed = is_dynamic and job.by_source.streams != 0, packed_rows(job)
+    needs_phi, packed = is_dynamic and job.grad_source.streams != 0, packed_rows(job)
     x, phi = flat_rows(job, np.intp(TILE)), flat_rows(job, packed * needs_phi)
     through_phi = flat_rows(job, TILE * needs_phi)
     projection, logits, grad = scratch(rows + 1, TILE), scratch(rows, TILE), scratch(max(rows + 1, gate_count), TILE)
-    by_rows, sums, factors = (
+    row_softmax, sums, factors = (
         scratch(n * n, TILE),
         scratch(2 * job.formula.iters * n, TILE),
         scratch(TILE, padded(packed, 4)),
@@ -72,33 +72,33 @@ def read_backward(job: Job) -> None:
         part, start, stop = claim(job)
         if part == job.size.parts:
             break
-        by_weights = matrix(job.out + 4 * part * padded(rows, 4) * (length + LANES), padded(rows, 4), length + LANES)
-        _clear(by_weights, length * (job.by_weights.phi == 0))
+        grad_weights = matrix(job.out + 4 * part * padded(rows, 4) * (length + LANES), padded(rows, 4), length + LANES)
+        _clear(grad_weights, length * (job.grad_weights.phi == 0))
         for first in range(start, stop, TILE):
             count = min(TILE, stop - first)
             gather(grad, np.intp(0), given.grad_gates, gate_count, first, count)
             for t in range(count):
-                load_source(job, first + t, x, t, matrix(0, 0, 0))
+                load_source(job, first + t, x, t)
                 _to_gates(job, first + t, x, t, runs_sinkhorn, grad)
             if is_dynamic:
                 gather(projection, np.intp(0), given.projection, rows + 1, first, count)
             set_logits(job, projection, logits)
             if runs_sinkhorn:
-                sinkhorn(job, logits, by_rows, sums)
-                sinkhorn_backward(job, logits, by_rows, sums, grad)
+                sinkhorn(job, logits, row_softmax, sums)
+                sinkhorn_backward(job, logits, row_softmax, sums, grad)
             elif job.size.logits:
                 gather(grad, 2 * n, given.grad_logits, job.size.logits, first, count)
-            _through_logits(job, projection, logits, grad, by_weights)
+            _through_logits(job, projection, logits, grad, grad_weights)
             pack_logits(job, grad)
-            if job.by_weights.phi:
+            if job.grad_weights.phi:
                 for k in range(packed):
                     for t in range(count):
                         factors[t, k] = grad[k, t]
                 upcoming = next_tile(job, job.source.streams, first)
-                product(by_weights, True, packed, factors, x, count, length, upcoming)
+                product(grad_weights, True, packed, factors, x, count, length, upcoming)
             if needs_phi:
                 product(through_phi, False, count, grad, phi, packed, length, next_tile(job, given.grad_mixed, first))
-            for t in range(count if job.by_source.streams else 0):
+            for t in range(count if job.grad_source.streams else 0):
                 _to_source(job, first + t, x, through_phi, t, grad[rows, t])
         if finishes_last(job):
             _sum_parts(job, rows, length)
@@ -142,33 +142,33 @@ def _to_gates(job: Job, token: int, x: Matrix, t: int, with_mix: bool, grad: Mat
 
 
 @helper
-def _through_logits(job: Job, projection: Matrix, logits: Matrix, grad: Matrix, by_weights: Matrix) -> None:
+def _through_logits(job: Job, projection: Matrix, logits: Matrix, grad: Matrix, grad_weights: Matrix) -> None:
     """Take `grad` on to `phi @ vec(X)`. Its last row becomes the multiple of X that comes through the RMS."""
     n, rows, length = job.size.n, 2 * job.size.n + job.size.logits, job.size.n * pitch(job)
     inverse_rms, through_rms = get(projection, rows), splat_tokens(0)
     for k in range(rows):
-        by_logit = get(grad, k)
+        grad_logit = get(grad, k)
         if k < 2 * n:
             share = sigmoid(get(logits, k))
-            by_logit = (
-                by_logit * share * (1.0 - share) * (job.formula.post_scale if k >= n else 1 - job.formula.reads_whole)
+            grad_logit = (
+                grad_logit * share * (1.0 - share) * (job.formula.post_scale if k >= n else 1 - job.formula.reads_whole)
             )
-        by_alpha = by_logit * get(projection, k)
-        by_weights[k, length] += total(by_logit)
-        by_weights[k, length + 1] += total(by_alpha)
-        through_rms = fma(alpha_of(job, k), by_alpha, through_rms)
-        store(grad, k, 0, by_logit * inverse_rms * alpha_of(job, k))
+        grad_alpha = grad_logit * get(projection, k)
+        grad_weights[k, length] += total(grad_logit)
+        grad_weights[k, length + 1] += total(grad_alpha)
+        through_rms = fma(alpha_of(job, k), grad_alpha, through_rms)
+        store(grad, k, 0, grad_logit * inverse_rms * alpha_of(job, k))
     store(grad, rows, 0, through_rms * inverse_rms * inverse_rms / (-n * job.size.width))
 
 
 @helper
 def _to_source(job: Job, token: int, x: Matrix, through_phi: Matrix, t: int, through_rms: np.float32) -> None:
     """The gradients of the streams, and of the write that made them, in one sweep."""
-    n, step, given, out = job.size.n, pitch(job), job.downstream, as_streams(job, job.by_source.streams)
+    n, step, given, out = job.size.n, pitch(job), job.downstream, as_streams(job, job.grad_source.streams)
     grad_mixed, grad_hidden = as_streams(job, given.grad_mixed), as_hidden(job, given.grad_hidden)
     gates = gates_of(job, given.gates, n * (n + 2) if job.size.logits else 2 * n, token)
-    grad, by_x, by_post = registers(), registers(), registers()
-    _zero(job, by_post)
+    grad, grad_x, grad_post = registers(), registers(), registers()
+    _zero(job, grad_post)
     for c in range(0, step, SPAN):
         fetch_streams(job, grad_mixed, token, c, grad)
         incoming = fetch(grad_hidden, token, c)
@@ -181,37 +181,37 @@ def _to_source(job: Job, token: int, x: Matrix, through_phi: Matrix, t: int, thr
             else:
                 values = values + load(grad, j, 0)
             put(out, token * n + j, c, values)
-            store(by_x, j, 0, values)
+            store(grad_x, j, 0, values)
         if job.source.update:
-            _through_write(job, token, c, by_x, by_post)
+            _through_write(job, token, c, grad_x, grad_post)
     if job.source.update:
-        _put_by_post(job, token, by_post)
+        _put_grad_post(job, token, grad_post)
 
 
 @inlined
-def _through_write(job: Job, token: int, c: int, grad: Matrix, by_post: Matrix) -> None:
+def _through_write(job: Job, token: int, c: int, grad: Matrix, grad_post: Matrix) -> None:
     """From the gradient of a write's result, a vector of each stream: put the update's, and add to that of `post`."""
     gates = gates_of(job, job.source.gates, job.size.gate_count, token)
-    update, by_update = fetch(as_hidden(job, job.source.update), token, c), splat(0)
+    update, grad_update = fetch(as_hidden(job, job.source.update), token, c), splat(0)
     for i in range(job.size.n):
-        by_update = fma(element(gates, 1, i), load(grad, i, 0), by_update)
-        store(by_post, i, 0, fma(load(grad, i, 0), update, load(by_post, i, 0)))
-    put(as_hidden(job, job.by_source.update), token, c, by_update)
+        grad_update = fma(element(gates, 1, i), load(grad, i, 0), grad_update)
+        store(grad_post, i, 0, fma(load(grad, i, 0), update, load(grad_post, i, 0)))
+    put(as_hidden(job, job.grad_source.update), token, c, grad_update)
 
 
 @inlined
-def _put_by_post(job: Job, token: int, by_post: Matrix) -> None:
-    by_gates = matrix(job.by_source.gates, job.size.tokens, job.size.gate_count)
+def _put_grad_post(job: Job, token: int, grad_post: Matrix) -> None:
+    grad_gates = matrix(job.grad_source.gates, job.size.tokens, job.size.gate_count)
     for k in range(job.size.gate_count):
-        by_gates[token, k] = 0
+        grad_gates[token, k] = 0
     for i in range(job.size.n):
-        by_gates[token, job.size.n + i] = total(load(by_post, i, 0))
+        grad_gates[token, job.size.n + i] = total(load(grad_post, i, 0))
 
 
 @helper
 def _sum_parts(job: Job, rows: int, length: int) -> None:
     """In their order, so that a run repeats to the bit."""
-    n, out, height = job.size.n, job.by_weights, padded(rows, 4)
+    n, out, height = job.size.n, job.grad_weights, padded(rows, 4)
     parts = matrix(job.out, job.size.parts * height, length + LANES)
     for packed in range(packed_rows(job) if out.phi else 0):
         for j in range(n):

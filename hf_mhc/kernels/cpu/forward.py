@@ -2,7 +2,6 @@
 
 from hf_mhc.kernels.cpu.algebra import dots
 from hf_mhc.kernels.cpu.compiler import helper
-from hf_mhc.kernels.cpu.gains import HIDDEN, SECOND_UPDATE, UPDATE, excesses, gained
 from hf_mhc.kernels.cpu.gates import get, scatter, set_logits, sigmoid, sinkhorn
 from hf_mhc.kernels.cpu.jobs import Job, claim
 from hf_mhc.kernels.cpu.memory import Matrix, fetch, put, registers, scratch
@@ -24,19 +23,9 @@ from hf_mhc.kernels.cpu.vectors import SPAN, TILE, element, fma, load, root, spl
 _FEW = 4  # For fewer tokens, `phi` is used where it lies.
 
 
-def scale(job: Job) -> None:
-    """The source's update, times its gain."""
-    update, out, excess = as_hidden(job, job.source.update), as_hidden(job, job.out), excesses(job)
-    for _ in range(job.size.parts):
-        _, start, stop = claim(job)
-        for token in range(start, stop):
-            for c in range(0, update.width, SPAN):
-                put(out, token, c, gained(job, excess, UPDATE, c, fetch(update, token, c)))
-
-
 def write(job: Job) -> None:
     size, source, unit_sums, x, spare = job.size, job.source, job.formula.unit_sums, registers(), registers()
-    streams, out, excess = as_streams(job, source.streams), as_streams(job, job.out), excesses(job)
+    streams, out = as_streams(job, source.streams), as_streams(job, job.out)
     update, second_update = as_hidden(job, source.update), as_hidden(job, source.second_update)
     for _ in range(size.parts):
         _, start, stop = claim(job)
@@ -46,13 +35,10 @@ def write(job: Job) -> None:
             for c in range(0, streams.width, SPAN):
                 fetch_streams(job, streams, token, c, x)
                 if update.address:
-                    apply_write(
-                        job, x, spare, gates, unit_sums, gained(job, excess, UPDATE, c, fetch(update, token, c))
-                    )
+                    apply_write(job, x, spare, gates, unit_sums, fetch(update, token, c))
                 if second_update.address:
                     round_as_stored(job, x)
-                    values = gained(job, excess, SECOND_UPDATE, c, fetch(second_update, token, c))
-                    apply_write(job, x, spare, second_gates, unit_sums, values)
+                    apply_write(job, x, spare, second_gates, unit_sums, fetch(second_update, token, c))
                 for j in range(size.n):
                     put(out, token * size.n + j, c, load(x, j, 0))
 
@@ -63,7 +49,7 @@ def read(job: Job) -> None:
     x = flat_rows(job, min(TILE, job.size.tokens), 4 if packs_phi else 1)
     phi = flat_rows(job, packed_rows(job) if packs_phi else 0)
     projection, gates = scratch(rows + 1, TILE), scratch(max(rows, gate_count), TILE)
-    by_rows, sums, excess = scratch(n * n, TILE), scratch(n, TILE), excesses(job)
+    row_softmax, sums = scratch(n * n, TILE), scratch(n, TILE)
     if packs_phi:
         pack_phi(job, phi)
     for _ in range(job.size.parts):
@@ -71,7 +57,7 @@ def read(job: Job) -> None:
         for first in range(start, stop, TILE):
             count = min(TILE, stop - first)
             for t in range(count):
-                load_source(job, first + t, x, t, excess)
+                load_source(job, first + t, x, t)
             if packs_phi:
                 upcoming = next_tile(job, job.source.streams, first)
                 dots(projection, x, count, phi, packed_rows(job), n * pitch(job), upcoming)
@@ -85,9 +71,9 @@ def read(job: Job) -> None:
             set_logits(job, projection, gates)
             _squash(job, gates)
             if job.formula.iters and job.size.logits:
-                sinkhorn(job, gates, by_rows, sums)
+                sinkhorn(job, gates, row_softmax, sums)
             scatter(job.reading.gates, gate_count, first, count, gates)
-            _put_hidden(job, gates, x, first, count, excess)
+            _put_hidden(job, gates, x, first, count)
 
 
 @helper
@@ -137,11 +123,11 @@ def _squash(job: Job, gates: Matrix) -> None:
 
 
 @helper
-def _put_hidden(job: Job, gates: Matrix, x: Matrix, first: int, count: int, excess: Matrix) -> None:
+def _put_hidden(job: Job, gates: Matrix, x: Matrix, first: int, count: int) -> None:
     hidden, step = as_hidden(job, job.reading.hidden), pitch(job)
     for t in range(count):
         for c in range(0, hidden.width, SPAN):
             values = splat(0)
             for j in range(job.size.n):
                 values = fma(element(gates, j, t), load(x, t, j * step + c), values)
-            put(hidden, first + t, c, gained(job, excess, HIDDEN, c, values))
+            put(hidden, first + t, c, values)

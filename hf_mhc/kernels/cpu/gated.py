@@ -24,20 +24,20 @@ def norm_streams(job: Job) -> None:
 def norm_streams_backward(job: Job) -> None:
     """`job.out` has zeros for each part's share of the weight's gradient."""
     n, width, given = job.size.n, job.size.width, job.operands
-    x, grad, by_x = as_hidden(job, given.streams), as_hidden(job, given.grad), as_hidden(job, given.by_streams)
-    weight, by_weight = Rows(given.second, width, 0, 1), Rows(job.out, width, 0, 1)
+    x, grad, grad_x = as_hidden(job, given.streams), as_hidden(job, given.grad), as_hidden(job, given.by_streams)
+    weight, grad_weight = Rows(given.second, width, 0, 1), Rows(job.out, width, 0, 1)
     for _ in range(job.size.parts):
         part, start, stop = claim(job)
         for row in range(start * n, stop * n):
             inverse_rms, j, along = _inverse_rms(job, x, row), row % n, splat(0)
             for c in range(0, width, SPAN):
                 product = fetch(grad, row, c) * fetch(x, row, c) * inverse_rms
-                put(by_weight, part * n + j, c, fetch(by_weight, part * n + j, c) + product)
+                put(grad_weight, part * n + j, c, fetch(grad_weight, part * n + j, c) + product)
                 along = fma(product, fetch(weight, j, c) + 1.0, along)
             pull = total(along) * inverse_rms / width
             for c in range(0, width, SPAN):
                 scaled = fetch(grad, row, c) * (fetch(weight, j, c) + 1.0)
-                put(by_x, row, c, (scaled - fetch(x, row, c) * pull) * inverse_rms)
+                put(grad_x, row, c, (scaled - fetch(x, row, c) * pull) * inverse_rms)
 
 
 def gated_mean(job: Job) -> None:
@@ -56,15 +56,15 @@ def gated_mean(job: Job) -> None:
 def gated_mean_backward(job: Job) -> None:
     n, given = job.size.n, job.operands
     x, logits, grad = as_hidden(job, given.streams), as_hidden(job, given.second), as_hidden(job, given.grad)
-    by_x, by_logits = as_hidden(job, given.by_streams), as_hidden(job, given.by_second)
+    grad_x, grad_logits = as_hidden(job, given.by_streams), as_hidden(job, given.by_second)
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for row in range(start * n, stop * n):
             for c in range(0, job.size.width, SPAN):
                 gate = sigmoid(fetch(logits, row, c))
                 through = fetch(grad, row // n, c) * gate * (1.0 / n)
-                put(by_x, row, c, through)
-                put(by_logits, row, c, through * fetch(x, row, c) * (1.0 - gate))
+                put(grad_x, row, c, through)
+                put(grad_logits, row, c, through * fetch(x, row, c) * (1.0 - gate))
 
 
 @inlined

@@ -37,10 +37,10 @@ def sigmoid(z: Vector) -> Vector:
 
 
 @helper
-def sinkhorn(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix) -> None:
+def sinkhorn(job: Job, block: Matrix, row_softmax: Matrix, sums: Matrix) -> None:
     """Replace the logits, rows 2n on of `block`, by the matrix.
 
-    `by_rows` gets the rows' softmax. `sums` gets each half round's sums, if it has room for more than one's.
+    `row_softmax` gets the rows' softmax. `sums` gets each half round's sums, if it has room for more than one's.
     """
     n, eps, top = job.size.n, job.formula.sinkhorn_eps, 2 * job.size.n
     for row in range(0, n * n, n):
@@ -49,11 +49,11 @@ def sinkhorn(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix) -> None:
             largest = maximum(largest, get(block, top + entry))
         for entry in range(row, row + n):
             store(block, top + entry, 0, get(block, top + entry) - largest)
-            store(by_rows, entry, 0, exp(get(block, top + entry)))
-            total = total + get(by_rows, entry)
+            store(row_softmax, entry, 0, exp(get(block, top + entry)))
+            total = total + get(row_softmax, entry)
         store(sums, row // n, 0, total)
         for entry in range(row, row + n):
-            store(by_rows, entry, 0, get(by_rows, entry) / total)
+            store(row_softmax, entry, 0, get(row_softmax, entry) / total)
     for column in range(n):
         largest = get(block, top + column)
         for k in range(n):
@@ -61,7 +61,7 @@ def sinkhorn(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix) -> None:
         for k in range(n):
             entry = k * n + column
             # Without an epsilon a whole column could underflow. Its scale cancels in the next half round.
-            value = get(by_rows, entry) + eps if eps else exp(get(block, top + entry) - largest) / get(sums, k)
+            value = get(row_softmax, entry) + eps if eps else exp(get(block, top + entry) - largest) / get(sums, k)
             store(block, top + entry, 0, value)
     step = n if len(sums) >= 2 * job.formula.iters * n else 0
     _normalise(n, block, sums, step, 1, n, eps)
@@ -98,7 +98,7 @@ def _undo(n: int, block: Matrix, sums: Matrix, at: int, between: int, within: in
 
 
 @helper
-def sinkhorn_backward(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix, grad: Matrix) -> None:
+def sinkhorn_backward(job: Job, block: Matrix, row_softmax: Matrix, sums: Matrix, grad: Matrix) -> None:
     """Take `grad` back through `sinkhorn`."""
     n, top = job.size.n, 2 * job.size.n
     for half_round in range(2 * job.formula.iters - 1, 1, -2):
@@ -106,14 +106,14 @@ def sinkhorn_backward(job: Job, block: Matrix, by_rows: Matrix, sums: Matrix, gr
         _undo(n, block, sums, (half_round - 1) * n, n, 1, grad)
     _undo(n, block, sums, n, 1, n, grad)
     for entry in range(n * n):  # On to the logarithm of the rows' softmax.
-        factor = get(by_rows, entry) if job.formula.sinkhorn_eps else get(block, top + entry)
+        factor = get(row_softmax, entry) if job.formula.sinkhorn_eps else get(block, top + entry)
         store(grad, top + entry, 0, get(grad, top + entry) * factor)
     for row in range(0, n * n, n):
         total = splat_tokens(0)
         for entry in range(row, row + n):
             total = total + get(grad, top + entry)
         for entry in range(row, row + n):
-            store(grad, top + entry, 0, get(grad, top + entry) - get(by_rows, entry) * total)
+            store(grad, top + entry, 0, get(grad, top + entry) - get(row_softmax, entry) * total)
 
 
 @helper

@@ -6,7 +6,7 @@ Numba's thread pool would compete with PyTorch's, which spins between operations
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
@@ -15,6 +15,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from torch import Tensor
 
 from hf_mhc._upstream.torch import shared_library
 from hf_mhc.kernels.cpu.compiler import compiled, helper
@@ -29,17 +30,9 @@ class Sizes(NamedTuple):
     n: int
     width: int
     is_bf16: bool
-    logits: int = 0  # of the mixing matrix
-    gate_count: int = 0  # of the source's first write
-    second_gate_count: int = 0
-
-
-class Gains(NamedTuple):
-    """The logarithms of channel gains, `[C]` in fp32: for a source's two updates, and for what a read returns."""
-
-    update: Any = None
-    second_update: Any = None
-    hidden: Any = None
+    logits: int  # of the mixing matrix
+    gate_count: int  # of the source's first write
+    second_gate_count: int
 
 
 def _record(kind: Any) -> np.dtype:
@@ -53,10 +46,9 @@ _SECTIONS: dict[str, Any] = {
     "weights": Weights,
     "reading": Reading,
     "downstream": Downstream,
-    "by_source": Source,
-    "by_weights": Weights,
+    "grad_source": Source,
+    "grad_weights": Weights,
     "operands": Operands,
-    "gains": Gains,
 }
 _COUNTERS = ("claimed", "finished")
 _JOB = np.dtype(
@@ -67,12 +59,11 @@ _JOB = np.dtype(
         *((name, _record(kind)) for name, kind in _SECTIONS.items()),
     ]
 )
+# The counters, which start at 0, and the constants.
 _HEAD = struct.Struct(
     f"{8 * len(_COUNTERS)}x"
     + "".join("d" if hint is float else "q" for kind in _CONSTANTS.values() for hint in kind.__annotations__.values())
 )
-FIRST_TENSOR = _HEAD.size  # The offset of `out`.
-JOB_BYTES = _JOB.itemsize
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
 
@@ -83,48 +74,63 @@ _in_parallel = getattr(shared_library(), "GOMP_parallel", None)
 if _in_parallel is not None:
     _in_parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
     _in_parallel.restype = None
-IN_PARALLEL = ctypes.cast(_in_parallel or 0, ctypes.c_void_p).value or 0  # Its address, for compiled code.
-
-
-def count_parts(tokens: int, values_a_token: int, threads: int) -> int:
-    """How many threads to use. It is 1 where PyTorch has no OpenMP runtime to share."""
-    worthwhile = min(tokens // TILE, tokens * values_a_token // _LEAST_VALUES_A_THREAD)
-    return min(threads, worthwhile) if worthwhile > 1 and _in_parallel else 1
 
 
 def run(
-    kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, formula: Formula, *tensors: torch.Tensor | None
+    kernel: Kernel, formula: Formula, out: Tensor | None, source: Source, *others: Tensor | None, logits: int = 0
 ) -> None:
-    """The tensors are the fields of the sections from `source` on."""
-    function = _compiled(kernel, sizes.n, sizes.is_bf16)
-    job = pack(sizes, formula, *[0 if tensor is None else tensor.data_ptr() for tensor in (out, *tensors)])
-    if sizes.parts == 1:
+    """The other tensors are the fields of the sections from `weights` on."""
+    streams, gates, _, second_gates, _ = source
+    function, pack, parts = _prepared(
+        kernel,
+        formula,
+        streams.shape,
+        streams.dtype,
+        logits,
+        0 if gates is None else gates.shape[-1],
+        0 if second_gates is None else second_gates.shape[-1],
+        len(others),
+        torch.get_num_threads(),
+    )
+    job = pack(*[0 if tensor is None else tensor.data_ptr() for tensor in (out, *source, *others)])
+    if parts == 1:
         function(job)
     else:
-        _in_parallel(function, job, sizes.parts, 0)  # type: ignore[misc]
+        _in_parallel(function, job, parts, 0)  # type: ignore[misc]
 
 
-def run_on_operands(kernel: Kernel, out: torch.Tensor | None, sizes: Sizes, eps: float, operands: Operands) -> None:
-    run(kernel, out, sizes, Formula(eps, 0, False), *in_order(operands=operands))
+def in_order(**sections: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    """The fields of the sections from `weights` on, with None for those that are left out."""
+    _, *later = _SECTIONS.items()
+    return [each for name, kind in later for each in sections.get(name) or (None,) * len(kind._fields)]
 
 
-def in_order(**sections: Sequence[Any]) -> list[Any]:
-    """The fields of all sections, with None for those that are left out."""
-    return [each for name, kind in _SECTIONS.items() for each in sections.get(name) or (None,) * len(kind._fields)]
+def count_parts(shape: torch.Size, threads: int) -> int:
+    """How many threads to use for streams of this shape. It is 1 where PyTorch has no OpenMP runtime to share."""
+    worthwhile = min(shape[:-2].numel() // TILE, shape.numel() // _LEAST_VALUES_A_THREAD)
+    return min(threads, worthwhile) if worthwhile > 1 and _in_parallel else 1
 
 
-def pack(sizes: Sizes, formula: Formula, *addresses: int) -> bytes:
-    """A job, with the tensors from `out` on. Threads count in it, so it serves one run."""
-    return _layout(len(addresses)).pack(*sizes, *formula, *addresses)
-
-
-def address_of(kernel: Kernel, sizes: Sizes) -> int:
-    return ctypes.cast(_compiled(kernel, sizes.n, sizes.is_bf16), ctypes.c_void_p).value or 0
-
-
-@functools.cache
-def _layout(tensors: int) -> struct.Struct:
-    return struct.Struct(f"{_HEAD.format}{tensors}q{JOB_BYTES - FIRST_TENSOR - 8 * tensors}x")
+@functools.lru_cache(maxsize=256)
+def _prepared(
+    kernel: Kernel,
+    formula: Formula,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    logits: int,
+    gate_count: int,
+    second_gate_count: int,
+    other_count: int,
+    threads: int,
+) -> tuple[Callable[[bytes], None], Callable[..., bytes], int]:
+    """The compiled kernel, what packs a job from addresses, and the parts. Threads count in a job: run it once."""
+    (n, width), parts, is_bf16 = shape[-2:], count_parts(shape, threads), dtype is torch.bfloat16
+    head = _HEAD.pack(
+        *Sizes(parts, shape[:-2].numel(), n, width, is_bf16, logits, gate_count, second_gate_count), *formula
+    )
+    addresses = 1 + len(Source._fields) + other_count
+    job = struct.Struct(f"{len(head)}s{addresses}q{_JOB.itemsize - len(head) - 8 * addresses}x")
+    return _compiled(kernel, n, is_bf16), functools.partial(job.pack, head), parts
 
 
 @functools.cache

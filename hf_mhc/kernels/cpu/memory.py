@@ -140,8 +140,8 @@ def _branch(builder: Builder, act: Callable[..., None], rows: Value, row: Value,
     """On the dtype, and on whether the vector is whole. `act` gets its type, its address and any mask."""
     address, width, is_bf16, ahead = cgutils.unpack_tuple(builder, rows, 4)
     index, left, number = builder.add(builder.mul(row, width), column), builder.sub(width, column), width.type
-    with builder.if_else(cgutils.is_true(builder, is_bf16)) as by_dtype:
-        for kind, case in zip((_HALVES, _WORDS), by_dtype, strict=True):
+    with builder.if_else(cgutils.is_true(builder, is_bf16)) as dtype_cases:
+        for kind, case in zip((_HALVES, _WORDS), dtype_cases, strict=True):
             with case:
                 size = kind.element.width // 8
                 start = builder.add(address, builder.mul(index, number(size)))

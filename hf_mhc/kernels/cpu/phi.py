@@ -67,8 +67,8 @@ def complete_gradient(job: Job) -> None:
                 values = splat(0)
                 for column in range(n):
                     if column != row:
-                        values = values - fetch(phi_row(job, job.by_weights, (2 + row) * n + column, 0), j, c)
-                put(phi_row(job, job.by_weights, _diagonal(job, row), 1), j, c, values)
+                        values = values - fetch(phi_row(job, job.grad_weights, (2 + row) * n + column, 0), j, c)
+                put(phi_row(job, job.grad_weights, _diagonal(job, row), 1), j, c, values)
 
 
 @inlined

@@ -5,7 +5,6 @@ A row there is vec(X), with each stream padded with zeros to whole vectors, so t
 
 from hf_mhc.kernels.cpu.algebra import Upcoming
 from hf_mhc.kernels.cpu.compiler import allocating_helper, helper, inlined, pasted
-from hf_mhc.kernels.cpu.gains import UPDATE, gained
 from hf_mhc.kernels.cpu.jobs import Job
 from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, registers, round_to_bf16, scratch
 from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, Vector, element, fma, load, splat, store
@@ -41,7 +40,7 @@ def flat_rows(job: Job, count: int, block: int = 4) -> Matrix:
 
 
 @helper
-def load_source(job: Job, token: int, x: Matrix, row: int, excess: Matrix) -> None:
+def load_source(job: Job, token: int, x: Matrix, row: int) -> None:
     """One token's streams after the source's write, into a row of `x`."""
     own, spare, step = registers(), registers(), pitch(job)
     streams, update = as_streams(job, job.source.streams), as_hidden(job, job.source.update)
@@ -49,7 +48,7 @@ def load_source(job: Job, token: int, x: Matrix, row: int, excess: Matrix) -> No
     for c in range(0, job.size.width, SPAN):
         fetch_streams(job, streams, token, c, own)
         if update.address:
-            apply_write(job, own, spare, gates, unit_sums, gained(job, excess, UPDATE, c, fetch(update, token, c)))
+            apply_write(job, own, spare, gates, unit_sums, fetch(update, token, c))
             round_as_stored(job, own)
         for j in range(job.size.n):
             store(x, row, j * step + c, load(own, j, 0))
