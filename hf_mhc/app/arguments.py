@@ -107,7 +107,8 @@ def build_parser() -> argparse.ArgumentParser:
     add = command(commands.push, "Upload a saved mHC model to the Hub, with a model card.")
     add("dir", type=Path)
     add("repo", help="such as your-name/your-model")
-    add("--private", action="store_true")
+    add("--private", action="store_true", help="make a new repository private, and refuse a public one")
+    add("--revision", metavar="BRANCH", help="the branch to push to, which is made if it is new; default: main")
 
     add = command(commands.bench, "Measure what mHC costs on this machine, against the plain model.", "--json")
     add("model", nargs="?", default=_BENCHMARK_MODEL, help="a plain model, or a config's JSON file for random weights")
