@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import kernels, triton_compiler
+from tests.support import kernels
 from tests.support.kernel_checks import KernelChecks
 from tests.support.models import assert_near, assert_same
 
@@ -18,12 +18,6 @@ def test_a_full_size_layer_matches_the_reference():
     kernels.assert_matches_reference(
         "triton", kernels.inputs((2, 1024), width=4096, dtype=torch.bfloat16, device="cuda")
     )
-
-
-def test_the_tuners_other_choices_match_the_reference():
-    leaves = kernels.inputs((1, 1031), width=1040, dtype=torch.bfloat16, device="cuda")
-    with triton_compiler.with_last_choices():
-        kernels.assert_matches_reference("triton", leaves)
 
 
 @pytest.mark.parametrize("tokens", [1, 16])

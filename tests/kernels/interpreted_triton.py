@@ -5,7 +5,6 @@ import torch
 from triton.runtime import interpreter
 
 from hf_mhc.manifolds.sinkhorn import Sinkhorn
-from tests.support import kernels, triton_compiler
 from tests.support.kernel_checks import KernelChecks
 
 
@@ -28,9 +27,3 @@ class TestKernels(KernelChecks):
     backend = "triton"
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     manifold = Sinkhorn(3)  # The interpreter is slow.
-
-
-def test_the_tuners_other_choices_match_the_reference():
-    leaves = kernels.inputs((1, 19), width=40, dtype=torch.bfloat16, manifold=TestKernels.manifold)
-    with triton_compiler.with_last_choices():
-        kernels.assert_matches_reference("triton", leaves, TestKernels.manifold)

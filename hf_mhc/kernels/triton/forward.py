@@ -1,110 +1,82 @@
-"""The forward kernels. A read is `project` and then `read`, or in decoding `read_few` alone."""
+"""The forward kernels. A read is a product with `phi`, `read` and `find_gates`, or in decoding `read_few` alone."""
 
 import triton
 import triton.language as tl
 
-from hf_mhc.kernels.triton import stacked
-from hf_mhc.kernels.triton.gates import Shares, find_pre, store_gates
+from hf_mhc.kernels.triton.gates import Shares, find_pre, inverse_rms_of, store_gates
+from hf_mhc.kernels.triton.phi import load_phi
 from hf_mhc.kernels.triton.tiles import (
     Block,
     Blocks,
     Constants,
     Place,
-    as_operand,
-    column,
     load_source,
-    store_tile,
+    own_tile,
+    store_hidden,
+    store_streams,
     token_block,
 )
 from hf_mhc.kernels.types import Reading, Source, Weights
 
 
-@triton.jit
-def write(
-    source: Source,
-    out: Block,
-    tokens: Block,
-    width: Block,
-    S: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    at = _tile(tl.program_id(0), tokens, width, TOKENS, COLUMNS)
-    x = load_source(source, at, S)
-    for j in tl.static_range(S.N):
-        store_tile(out + j * width, S.N * width, at, x[j])
+@triton.jit(do_not_specialize=["tokens"])
+def write(source: Source, out: Block, tokens: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    at = own_tile(tokens, width, COLUMNS)
+    store_streams(out, at, load_source(source, at, S), S)
 
 
-@triton.jit
-def project(
-    source: Source,
-    weights: Weights,
-    partial: Block,
-    tokens: Block,
-    width: Block,
-    S: tl.constexpr,
-    PRECISION: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:
-    """Over this program's share of the columns, sum `phi @ vec(X)` and the squares."""
-    t = token_block(tl.program_id(0), TOKENS)
-    products, squares = tl.zeros((TOKENS, S.ROWS), tl.float32), tl.zeros((TOKENS,), tl.float32)
-    span = tl.cdiv(tl.cdiv(width, COLUMNS), tl.num_programs(1))
-    # Hoisted out of the loop, the gates would spill.
-    for block in tl.range(span, num_stages=STAGES, disable_licm=True):
-        first = (tl.program_id(1) * span + block) * COLUMNS
-        x = _load_flat(source, t, tokens, first, width, S, COLUMNS)
-        phi = stacked.load_phi(weights, first, width, S, COLUMNS)
-        if source.streams.dtype.element_ty == tl.bfloat16:
-            # The streams are exact in bf16, and three pieces hold all of phi.
-            for _piece in tl.static_range(2 if PRECISION == "tf32" else 3):
-                piece = phi.to(tl.bfloat16)
-                products = tl.dot(as_operand(x), tl.trans(as_operand(piece)), products)
-                phi -= piece.to(tl.float32)
-        else:
-            products = tl.dot(x, tl.trans(phi), products, input_precision=PRECISION)
-        squares += tl.sum(x * x, 1)
-    _store_share(partial, t, tokens, products, squares, S)
-
-
-@triton.jit(do_not_specialize=["iters", "share_count"])
+@triton.jit(do_not_specialize=["tokens"])
 def read(
     source: Source,
     weights: Weights,
     constants: Constants,
+    sums: Block,
+    hidden: Block,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program goes along one token twice, for the RMS and for `pre @ X`. The second time, the cache has it."""
+    t, c, inverse_rms = token_block(tl.program_id(0), 1), tl.arange(0, COLUMNS), 0.0
+    if sums is not None:
+        squares = tl.zeros((1, COLUMNS), tl.float32)
+        for first in range(0, width, COLUMNS):
+            squares += _squares(load_source(source, Place(t, tokens, first + c, width), S), S)
+        total = tl.sum(squares)
+        tl.store(sums + tl.program_id(0).to(tl.int64) * (S.PIECES * S.PADDED) + S.SIZE, total)
+        inverse_rms = inverse_rms_of(total, width, constants, S)
+    shares, token = Shares(sums, S.PIECES), Place(t, tokens, c, width)
+    pre = _one_by_one(find_pre(shares, inverse_rms, weights, constants, token, S, S.PIECES), S)
+    for first in range(0, width, COLUMNS):
+        at = Place(t, tokens, first + c, width)
+        store_hidden(hidden, width, at, _weighed(load_source(source, at, S), pre, S))
+
+
+@triton.jit(do_not_specialize=["iters", "tokens"])
+def find_gates(
+    weights: Weights,
+    constants: Constants,
     iters: Block,
-    partial: Block,
-    share_count: Block,
+    sums: Block,
     out: Reading,
     tokens: Block,
     width: Block,
     S: tl.constexpr,
-    SHARES: tl.constexpr,
-    GATE_TOKENS: tl.constexpr,
     TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    """The first programs store the gates. The others each store a tile of `pre @ X`, and do not wait for Sinkhorn."""
-    shares, index = Shares(partial, share_count), tl.program_id(0) - tl.cdiv(tokens, GATE_TOKENS)
-    if index < 0:
-        t = token_block(tl.program_id(0), GATE_TOKENS)
-        store_gates(shares, weights, constants, iters, out, Place(t, tokens, t, width), S, SHARES)
-    else:
-        at = _tile(index, tokens, width, TOKENS, COLUMNS)
-        # With the streams loaded first, Triton 3.6 gives them the layout of `pre`: whole rows in each thread.
-        pre = find_pre(shares, weights, constants, at, S, SHARES)
-        _store_hidden(load_source(source, at, S), pre, out, at, S)
+    """Apart from `read`, whose programs would leave the memory idle during Sinkhorn's rounds."""
+    t = token_block(tl.program_id(0), TOKENS)
+    store_gates(Shares(sums, S.PIECES), weights, constants, iters, out, Place(t, tokens, t, width), S, S.PIECES)
 
 
-@triton.jit(do_not_specialize=["iters", "first_counter"])
+@triton.jit(do_not_specialize=["iters", "first_counter", "tokens"])
 def read_few(
     source: Source,
     weights: Weights,
     constants: Constants,
     iters: Block,
-    partial: Block,
+    sums: Block,
     counters: Block,
     first_counter: Block,
     out: Reading,
@@ -116,51 +88,49 @@ def read_few(
     ROW: tl.constexpr,
 ) -> None:
     """Many programs share a token's projection, and the last to finish does the rest. None waits for another."""
-    t = token_block(tl.program_id(0), 1)
-    products, squares = tl.zeros((S.ROWS,), tl.float32), tl.zeros((1,), tl.float32)
+    t, k = token_block(tl.program_id(0), 1), token_block(0, S.ROWS)
+    products, squares = tl.zeros((S.ROWS, COLUMNS), tl.float32), tl.zeros((S.ROWS, COLUMNS), tl.float32)
     for first in range(tl.program_id(1) * COLUMNS, width, tl.num_programs(1) * COLUMNS):
-        x = _load_flat(source, t, tokens, first, width, S, COLUMNS)
-        products += tl.sum(x * stacked.load_phi(weights, first, width, S, COLUMNS), 1)
-        squares += tl.sum(x * x, 1)
-    _store_share(partial, t, tokens, products[None, :], squares, S)
+        c = first + tl.arange(0, COLUMNS)
+        # Each row of `phi` gets the token's values from memory, so that threads exchange nothing.
+        x = load_source(source, Place(tl.zeros_like(k) + tl.program_id(0), tokens, c, width), S)
+        for j in tl.static_range(S.N):
+            products += x[j] * load_phi(weights, j * width, S.N * width, Place(k, S.SIZE, c, width), S)
+        squares += _squares(x, S)
+    share = sums + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * S.PADDED
+    tl.store(share + k, tl.sum(products, 1), k < S.SIZE)
+    tl.store(share + S.SIZE + k, tl.sum(squares, 1), k == 0)
     tl.debug_barrier()  # Every thread has stored its part before one of them counts.
     counter = counters + first_counter + tl.program_id(0)
     if tl.atomic_add(counter, 1, sem="acq_rel") == tl.num_programs(1) - 1:
         tl.store(counter, 0)  # For the next launch that gets it, or the next replay of a CUDA graph.
         at = Place(t, tokens, tl.arange(0, ROW), width)
         row = load_source(source, at, S)  # It arrives during Sinkhorn's rounds.
-        pre = store_gates(Shares(partial, tl.num_programs(1)), weights, constants, iters, out, at, S, SHARES)
-        _store_hidden(row, pre, out, at, S)
+        shares = Shares(sums, tl.num_programs(1))
+        pre = _one_by_one(store_gates(shares, weights, constants, iters, out, at, S, SHARES), S)
+        store_hidden(out.hidden, width, at, _weighed(row, pre, S))
         for first in range(ROW, width, ROW):
             rest = Place(t, tokens, first + at.c, width)
-            _store_hidden(load_source(source, rest, S), pre, out, rest, S)
+            store_hidden(out.hidden, width, rest, _weighed(load_source(source, rest, S), pre, S))
 
 
 @triton.jit
-def _tile(index: Block, tokens: Block, width: Block, TOKENS: tl.constexpr, COLUMNS: tl.constexpr) -> Place:
-    """Neighbouring programs take neighbouring memory."""
-    across = tl.cdiv(width, COLUMNS)
-    return Place(token_block(index // across, TOKENS), tokens, index % across * COLUMNS + tl.arange(0, COLUMNS), width)
+def _squares(x: Blocks, S: tl.constexpr) -> Block:
+    return _weighed(x, x, S)
 
 
 @triton.jit
-def _store_hidden(x: Blocks, pre: Block, out: Reading, at: Place, S: tl.constexpr) -> None:
-    hidden = tl.zeros_like(x[0])
+def _weighed(x: Blocks, factors: Blocks, S: tl.constexpr) -> Block:
+    total = factors[0] * x[0]
+    for j in tl.static_range(1, S.N):
+        total += factors[j] * x[j]
+    return total
+
+
+@triton.jit
+def _one_by_one(pre: Block, S: tl.constexpr) -> Blocks:
+    """One token's `pre` as scalars. As a tile, it would impose its layout on the streams."""
+    values = ()
     for j in tl.static_range(S.N):
-        hidden += column(pre, j) * x[j]
-    store_tile(out.hidden, at.width, at, hidden)
-
-
-@triton.jit
-def _load_flat(
-    source: Source, t: Block, tokens: Block, first: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr
-) -> Block:
-    x = stacked.load_source(source, Place(t, tokens, first + tl.arange(0, COLUMNS), width), S)
-    return tl.reshape(x, (t.shape[0], S.SLOTS * COLUMNS))
-
-
-@triton.jit
-def _store_share(partial: Block, t: Block, tokens: Block, products: Block, squares: Block, S: tl.constexpr) -> None:
-    share, stride = partial + tl.program_id(1) * (S.SIZE + 1), tl.num_programs(1) * (S.SIZE + 1)
-    store_tile(share, stride, Place(t, tokens, tl.arange(0, S.ROWS), S.SIZE), products)
-    tl.store(share + t * stride + S.SIZE, squares, t < tokens)
+        values += (tl.sum(tl.where((tl.arange(0, S.SLOTS) == j)[None, :], pre, 0.0)),)
+    return values

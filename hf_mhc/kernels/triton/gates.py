@@ -13,9 +13,9 @@ PRE, POST, MIX = (tl.constexpr(index) for index in range(3))
 
 
 class Shares(NamedTuple):
-    """The projection and the sum of squares, split by columns."""
+    """The projection and the sum of squares, as the terms of a sum."""
 
-    sums: Block  # [tokens, number, SIZE + 1]
+    sums: Block  # [tokens, number, PADDED]
     number: Block
 
 
@@ -47,33 +47,37 @@ def _sum_shares(shares: Shares, at: Place, k: Block, exists: Block, S: tl.conste
         return tl.zeros((at.t.shape[0], k.shape[0]), tl.float32)
     else:
         t, share = at.t[:, None, None], tl.arange(0, SHARES)[None, :, None]
-        places = shares.sums + (t * shares.number + share) * (S.SIZE + 1) + k[None, None, :]
+        places = shares.sums + (t * shares.number + share) * S.PADDED + k[None, None, :]
         mask = (t < at.tokens) & (share < shares.number) & exists[None, None, :]
         # In decoding, other programs of the same launch have stored these.
         return tl.sum(tl.load(places, mask, 0.0, cache_modifier=".cg"), 1)
 
 
 @triton.jit
-def _inverse_rms(shares: Shares, constants: Constants, at: Place, S: tl.constexpr, SHARES: tl.constexpr) -> Block:
-    last = tl.full((1,), S.SIZE, tl.int32)
-    squares = _sum_shares(shares, at, last, last > 0, S, SHARES)
-    return squares if shares.sums is None else tl.rsqrt(squares / (S.N * at.width) + constants.eps)
+def inverse_rms_of(squares: Block, width: Block, constants: Constants, S: tl.constexpr) -> Block:
+    return tl.rsqrt(squares / (S.N * width) + constants.eps)
 
 
 @triton.jit
-def _pre(weights: Weights, constants: Constants, projected: Block, S: tl.constexpr) -> Block:
-    i = tl.arange(0, S.SLOTS)
-    z = logits_of(weights, projected, i, i < S.N, PRE, S)
-    return tl.full(z.shape, 1.0, tl.float32) if S.READS_WHOLE else sigmoid(z) + constants.pre_eps
+def _inverse_rms(shares: Shares, constants: Constants, at: Place, S: tl.constexpr, SHARES: tl.constexpr) -> Block:
+    last = tl.full((1,), S.SIZE, tl.int32)
+    squares = _sum_shares(shares, at, last, last > 0, S, SHARES)
+    return squares if shares.sums is None else inverse_rms_of(squares, at.width, constants, S)
 
 
 @triton.jit
 def find_pre(
-    shares: Shares, weights: Weights, constants: Constants, at: Place, S: tl.constexpr, SHARES: tl.constexpr
+    shares: Shares,
+    inverse_rms: Block,
+    weights: Weights,
+    constants: Constants,
+    at: Place,
+    S: tl.constexpr,
+    SHARES: tl.constexpr,
 ) -> Block:
     i = tl.arange(0, S.SLOTS)
-    projected = _sum_shares(shares, at, i, i < S.N, S, SHARES) * _inverse_rms(shares, constants, at, S, SHARES)
-    return _pre(weights, constants, projected, S)
+    z = logits_of(weights, _sum_shares(shares, at, i, i < S.N, S, SHARES) * inverse_rms, i, i < S.N, PRE, S)
+    return tl.full(z.shape, 1.0, tl.float32) if S.READS_WHOLE else sigmoid(z) + constants.pre_eps
 
 
 @triton.jit
@@ -92,7 +96,7 @@ def store_gates(
     entry, exists = sinkhorn.entries(S)
     # All loads come before any store, so that they overlap.
     inverse_rms = _inverse_rms(shares, constants, at, S, SHARES)
-    pre = _pre(weights, constants, _sum_shares(shares, at, i, i < S.N, S, SHARES) * inverse_rms, S)
+    pre = find_pre(shares, inverse_rms, weights, constants, at, S, SHARES)
     z = logits_of(weights, _sum_shares(shares, at, S.N + i, i < S.N, S, SHARES) * inverse_rms, i, i < S.N, POST, S)
     if S.SINKHORN:
         projected = _sum_shares(shares, at, 2 * S.N + entry, exists, S, SHARES) * inverse_rms

@@ -27,13 +27,13 @@ def first_round(logits: Block, eps: Block, S: tl.constexpr) -> tuple[Block, Bloc
     )
     z -= tl.max(z, 2, keep_dims=True)
     log_rows = z - tl.log(tl.sum(tl.exp(z), 2, keep_dims=True))
-    by_rows = tl.exp(log_rows)
+    softmax = tl.exp(log_rows)
     if S.SINKHORN_HAS_EPS:
-        matrix = by_rows + tl.where(exists, eps, 0.0)
+        matrix = softmax + tl.where(exists, eps, 0.0)
     else:  # A whole column could underflow. Its scale cancels.
         matrix = tl.exp(log_rows - tl.max(log_rows, 1, keep_dims=True))
     sums = tl.sum(matrix, 1, keep_dims=True) + eps
-    return by_rows, matrix / sums, sums
+    return softmax, matrix / sums, sums
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def forward(logits: Block, iters: Block, eps: Block, S: tl.constexpr) -> Block:
 def backward(logits: Block, flat_grad: Block, notes: Block, iters: Block, eps: Block, S: tl.constexpr) -> Block:
     """`notes` points to each token's room for `2 * iters * SLOTS` sums. Multiplying by them undoes a half round."""
     line = notes[:, None] + tl.arange(0, S.SLOTS)[None, :]
-    by_rows, matrix, first_sums = first_round(logits, eps, S)
+    softmax, matrix, first_sums = first_round(logits, eps, S)
     for index in range(iters - 1):
         row_sums = tl.sum(matrix, 2) + eps
         matrix /= row_sums[:, :, None]
@@ -66,5 +66,5 @@ def backward(logits: Block, flat_grad: Block, notes: Block, iters: Block, eps: B
         matrix *= of_columns
         grad = (grad - tl.sum(grad * matrix, 2, keep_dims=True)) / of_rows
         matrix *= of_rows
-    grad = (grad - tl.sum(grad * matrix, 1, keep_dims=True)) * (by_rows / first_sums if S.SINKHORN_HAS_EPS else matrix)
-    return tl.reshape(grad - by_rows * tl.sum(grad, 2, keep_dims=True), (logits.shape[0], S.SLOTS * S.SLOTS))
+    grad = (grad - tl.sum(grad * matrix, 1, keep_dims=True)) * (softmax / first_sums if S.SINKHORN_HAS_EPS else matrix)
+    return tl.reshape(grad - softmax * tl.sum(grad, 2, keep_dims=True), (logits.shape[0], S.SLOTS * S.SLOTS))

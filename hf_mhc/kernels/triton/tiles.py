@@ -22,9 +22,12 @@ class Shape(NamedTuple):
 
     N: int
     SLOTS: int  # N, rounded up to a power of two
+    VECTOR: int  # values of a stream in one load
+    PIECES: int  # of the streams' dtype, that stand for an fp32 operand of a product
     LOGITS: int  # of the mixing matrix
     SIZE: int  # all the logits
-    ROWS: int  # SIZE, rounded up for a matrix product
+    ROWS: int  # SIZE, rounded up to a power of two
+    PADDED: int  # SIZE and a place for the sum of squares, rounded up to what matrix products run well with
     GATES: int  # of this connection
     FIRST_GATES: int  # of the source's writes
     SECOND_GATES: int
@@ -32,7 +35,6 @@ class Shape(NamedTuple):
     READS_WHOLE: bool
     SINKHORN: bool
     SINKHORN_HAS_EPS: bool
-    SELECTS_POINTERS: bool  # On AMD's targets, that crashes Triton 3.6.
 
 
 class Constants(NamedTuple):
@@ -60,15 +62,50 @@ def token_block(index: Block, TOKENS: tl.constexpr) -> Block:
 
 
 @triton.jit
+def own_tile(tokens: Block, width: Block, COLUMNS: tl.constexpr) -> Place:
+    """Some columns of one token. Neighbouring programs take neighbouring memory."""
+    index, across = tl.program_id(0), tl.cdiv(width, COLUMNS)
+    return Place(token_block(index // across, 1), tokens, index % across * COLUMNS + tl.arange(0, COLUMNS), width)
+
+
+@triton.jit
+def _places(tensor: Block, stride: Block, at: Place) -> tuple[Block, Block]:
+    return tensor + at.t[:, None] * stride + at.c[None, :], (at.t < at.tokens)[:, None] & (at.c < at.width)[None, :]
+
+
+@triton.jit
 def load_tile(tensor: Block, stride: Block, at: Place) -> Block:
-    mask = (at.t < at.tokens)[:, None] & (at.c < at.width)[None, :]
-    return tl.load(tensor + at.t[:, None] * stride + at.c[None, :], mask, 0.0).to(tl.float32)
+    """Of gates, weights and other small tensors."""
+    places, exists = _places(tensor, stride, at)
+    return tl.load(places, exists, 0.0)
 
 
 @triton.jit
 def store_tile(tensor: Block, stride: Block, at: Place, values: Block) -> None:
-    mask = (at.t < at.tokens)[:, None] & (at.c < at.width)[None, :]
-    tl.store(tensor + at.t[:, None] * stride + at.c[None, :], rounded(values, tensor), mask)
+    places, exists = _places(tensor, stride, at)
+    tl.store(places, values, exists)
+
+
+@triton.jit
+def load_hidden(tensor: Block, stride: Block, at: Place) -> Block:
+    """Of a stream, or another tensor of its width and dtype. A test holds these loads and stores to 128 bits."""
+    places, exists = _places(tensor, stride, at)
+    return tl.load(places, exists, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_hidden(tensor: Block, stride: Block, at: Place, values: Block) -> None:
+    places, exists = _places(tensor, stride, at)
+    tl.store(places, rounded(values, tensor), exists)
+
+
+@triton.jit
+def store_pieces(tensor: Block, stride: Block, apart: Block, at: Place, values: Block, S: tl.constexpr) -> None:
+    """The values in the tensor's dtype and, with two pieces, what the rounding lost."""
+    high = rounded(values, tensor)
+    store_tile(tensor, stride, at, high)
+    if S.PIECES == 2:
+        store_tile(tensor + apart, stride, at, rounded(values - high.to(tl.float32), tensor))
 
 
 @triton.jit
@@ -81,8 +118,14 @@ def load_each(tensor: Block, stride: Block, at: Place) -> Block:
 def load_streams(tensor: Block, at: Place, S: tl.constexpr) -> Blocks:
     x = ()
     for j in tl.static_range(S.N):
-        x += (load_tile(tensor + j * at.width, S.N * at.width, at),)
+        x += (load_hidden(tensor + j * at.width, S.N * at.width, at),)
     return x
+
+
+@triton.jit
+def store_streams(tensor: Block, at: Place, x: Blocks, S: tl.constexpr) -> None:
+    for j in tl.static_range(S.N):
+        store_hidden(tensor + j * at.width, S.N * at.width, at, x[j])
 
 
 @triton.jit
@@ -96,22 +139,9 @@ def rounded(values: Block, like: Block) -> Block:
 
 
 @triton.jit
-def as_operand(values: Block) -> Block:
-    """For a product in bf16, which the interpreter lacks. The values must be exact in bf16."""
-    return values.to(tl.float32 if _IS_INTERPRETED else tl.bfloat16)
-
-
-@triton.jit
-def in_two_pieces(values: Block) -> tuple[Block, Block]:
-    """Both are exact in bf16, and their sum holds 16 bits of the values."""
-    high = values.to(tl.bfloat16).to(tl.float32)
-    return high, (values - high).to(tl.bfloat16).to(tl.float32)
-
-
-@triton.jit
-def sums_of_eight(values: Block) -> Block:
-    """A thread holds eight neighbouring columns. Summing only those in a loop leaves threads to meet once, after it."""
-    return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)
+def thread_sums(values: Block, S: tl.constexpr) -> Block:
+    """A thread holds neighbouring columns. Summing only those in a loop leaves threads to meet once, after it."""
+    return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // S.VECTOR, S.VECTOR)), 2)
 
 
 @triton.jit
@@ -136,7 +166,7 @@ def load_source(source: Source, at: Place, S: tl.constexpr) -> Blocks:
 @triton.jit
 def _written(x: Blocks, gates: Block, update: Block, at: Place, GATES: tl.constexpr, S: tl.constexpr) -> Blocks:
     """`H_res @ X + outer(post, update)`."""
-    written, added = (), load_tile(update, at.width, at)
+    written, added = (), load_hidden(update, at.width, at)
     for i in tl.static_range(S.N):
         if GATES == 2 * S.N:
             values = x[i]
@@ -152,9 +182,3 @@ def _written(x: Blocks, gates: Block, update: Block, at: Place, GATES: tl.conste
         values += load_each(gates + S.N + i, GATES, at) * added
         written += (rounded(values, update).to(tl.float32),)
     return written
-
-
-@triton.jit
-def column(values: Block, index: tl.constexpr) -> Block:
-    """`values[:, index : index + 1]`."""
-    return tl.sum(tl.where((tl.arange(0, values.shape[1]) == index)[None, :], values, 0.0), 1, keep_dims=True)
