@@ -1,6 +1,7 @@
 """The `hf-mhc` command."""
 
 import contextlib
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -30,8 +31,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"hf-mhc: error: {kind}{error}", file=sys.stderr)
         return 1
     if result is not None:
-        print(result if isinstance(result, str) else json.dumps(result) if args.json else _as_text(result))
+        _print(result if isinstance(result, str) else json.dumps(result) if args.json else _as_text(result))
     return 0
+
+
+def _print(text: str) -> None:
+    """A file or a pipe gets UTF-8, where Windows would choose a code page that lacks most characters."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    print(text)
 
 
 def _as_text(result: dict[str, Any] | list[dict[str, Any]]) -> str:

@@ -1,13 +1,19 @@
+import contextlib
+import io
 import json
+import math
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config, LlavaConfig, ProcessorMixin
 
 from hf_mhc import MHCForCausalLM
+from hf_mhc.app import pretrained
+from hf_mhc.cli import main
 from tests.support import models, processes
 from tests.support.processes import contents
 
@@ -49,6 +55,47 @@ def test_retrofit_then_generate(cli, plain_folder, tmp_path):
     tokens = models.plain().generate(torch.tensor([models.tokenizer().encode("Tide")]), max_new_tokens=5)
     expected = models.tokenizer().decode(tokens[0], skip_special_tokens=True)
     assert cli("generate", tmp_path, "Tide", "--max-new-tokens", 5) == expected + "\n"
+
+
+def test_the_loss_is_of_the_text_alone(cli, tmp_path):
+    model = models.plain("mixtral", num_hidden_layers=1, output_router_logits=True, router_aux_loss_coef=0.5)
+    (tmp_path / "text.txt").write_text("Tide")
+    ids = torch.tensor([[*models.tokenizer().encode("Tide"), 1]])
+    expected = torch.nn.functional.cross_entropy(models.logits(model, ids)[0, :-1], ids[0, 1:]).item()
+    found = json.loads(cli("evaluate", models.save(model, tmp_path / "moe"), "--data", tmp_path / "text.txt", "--json"))
+    assert (found["eval_loss"], found["perplexity"]) == pytest.approx((expected, math.exp(expected)), rel=1e-5)
+
+
+def test_text_beyond_a_table_of_positions(cli, tmp_path):
+    config = GPT2Config(
+        vocab_size=258, n_embd=8, n_layer=1, n_head=2, n_positions=16, bos_token_id=1, eos_token_id=None
+    )
+    folder = models.save(AutoModelForCausalLM.from_config(config), tmp_path)
+    assert "positions for 16. Lower --max-length" in cli("evaluate", folder, "--data", HELD_OUT, status=1)
+    assert "eval_loss" in cli("evaluate", folder, "--data", HELD_OUT, "--max-length", 16, "--max-rows", 1)
+    assert "Shorten the prompt" in cli("generate", folder, "x" * 17, status=1)
+    assert cli("generate", folder, "x" * 12).startswith("x" * 12)
+
+
+def test_a_result_goes_into_a_file_as_utf_8(plain_folder):
+    with contextlib.redirect_stdout(io.TextIOWrapper(written := io.BytesIO(), "cp1252")) as stream:
+        assert main(["generate", str(plain_folder), "潮", "--max-new-tokens", "1"]) == 0
+        stream.flush()
+    assert written.getvalue().decode().startswith("潮")
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+@pytest.mark.parametrize("template", [None, "{{ messages }}"])
+def test_a_processor_keeps_its_template_unless_the_run_had_another(file, template, tmp_path):
+    base = tmp_path / "base"
+    models.tokenizer().save_pretrained(base)
+    (base / file).write_text(json.dumps({"chat_template": "with images"}))
+    (base / "preprocessor_config.json").write_text("{}")
+    tokenizer = pretrained.load_tokenizer(str(base))
+    tokenizer.chat_template = template or tokenizer.chat_template
+    (out := tmp_path / "out").mkdir()
+    pretrained.save_preprocessors(SimpleNamespace(name_or_path=str(base), config=LlavaConfig()), tokenizer, out)
+    assert ProcessorMixin.get_processor_dict(out)[0]["chat_template"] == (template or "with images")
 
 
 def test_errors_leave_earlier_output_as_it_was(train, cli, plain_folder, moved_folder, tmp_path):

@@ -1,18 +1,28 @@
 """What each command does. Its result is printed. Each imports what it needs, once its arguments have been checked."""
 
+from __future__ import annotations
+
 import argparse
 import dataclasses
 import importlib.util
+import math
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hf_mhc import options
 from hf_mhc.app import output
 from hf_mhc.app.recipe import Source, load_recipe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from hf_mhc.app.data.corpus import Corpus
+    from hf_mhc.app.data.sequences import Sequences
 
 Result = str | dict[str, Any] | list[dict[str, Any]] | None
 
@@ -36,8 +46,7 @@ def retrofit(args: argparse.Namespace) -> Result:
     tokenizer = pretrained.load_tokenizer(args.base)
     with output.locked(args.out), output.staged(args.out, replaces_result=True) as scratch:
         model.save_pretrained(scratch)
-        pretrained.copy_processor(model, scratch)
-        tokenizer.save_pretrained(scratch)
+        pretrained.save_preprocessors(model, tokenizer, scratch)
     return f"Saved the mHC model in {args.out}"
 
 
@@ -84,7 +93,7 @@ def evaluate(args: argparse.Namespace) -> Result:
     corpora, (model, tokenizer) = _corpora(args), _load(args)
     if args.isolate_documents:
         refuse_leaks(model)
-    tokens = _sequences(args, corpora, tokenizer, args.pack, args.isolate_documents)
+    tokens = _sequences(args, corpora, model, tokenizer, args.pack, args.isolate_documents)
     loss = evaluation.mean_loss(model, tokens, args.batch_size)
     return evaluation.figures(loss, tokens, tokenizer) | {"rows": len(tokens.order)}
 
@@ -95,6 +104,8 @@ def generate(args: argparse.Namespace) -> Result:
     if args.system is not None and not args.chat:
         raise ValueError("--system is a turn of a chat. Add --chat.")
     from transformers import set_seed
+
+    from hf_mhc.app import pretrained
 
     model, tokenizer = _load(args)
     set_seed(args.seed)
@@ -111,8 +122,12 @@ def generate(args: argparse.Namespace) -> Result:
         ]
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     inputs = {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask") if name in inputs}
-    [tokens] = model.generate(**inputs, max_new_tokens=args.max_new_tokens, **settings)
-    return str(tokenizer.decode(tokens[inputs["input_ids"].shape[1] * args.chat :], skip_special_tokens=True))
+    length, room = inputs["input_ids"].shape[1], pretrained.learned_positions(model.config) or math.inf
+    pretrained.check_positions(model.config, length, "Shorten the prompt")
+    [tokens] = model.generate(**inputs, max_new_tokens=min(args.max_new_tokens, room - length + 1), **settings)
+    if len(tokens) > room:
+        print(f"The text ends here, because the model has positions for only {room:,} tokens.", file=sys.stderr)
+    return str(tokenizer.decode(tokens[length * args.chat :], skip_special_tokens=True))
 
 
 def inspect(args: argparse.Namespace) -> Result:
@@ -129,11 +144,12 @@ def inspect(args: argparse.Namespace) -> Result:
     if not pretrained.has_mhc(args.model) and not native.is_native(pretrained.model_type(args.model)):
         raise ValueError(f"{args.model!r} has no mHC to inspect. Give a model from hf-mhc train or hf-mhc retrofit.")
     corpora, (model, tokenizer) = _corpora(args), _load(args)
-    batches: Any
+    batches: Iterable[torch.Tensor]
     if args.data is None:
         batches = [tokenizer(args.prompt, return_tensors="pt").input_ids]
+        pretrained.check_positions(model.config, len(tokenizer.encode(args.prompt)), "Shorten the prompt")
     else:
-        rows = _sequences(args, corpora, tokenizer)
+        rows = _sequences(args, corpora, model, tokenizer)
         places = tqdm(range(len(rows)), desc="Inspecting", leave=False)
         batches = (torch.tensor(rows[index]["input_ids"], dtype=torch.long)[None] for index in places)
     text = ", ".join(args.data) if args.data else args.prompt
@@ -148,14 +164,14 @@ def export(args: argparse.Namespace) -> Result:
     if any((args.out / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise ValueError(f"{str(args.out)!r} holds a model, which the export would replace. Choose another folder.")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise ValueError(f"The export needs {missing[0]}. Install the extra: pip install 'hf-mhc[onnx]'.")
+        raise ValueError(f"The export needs {', '.join(missing)}. Run: pip install {' '.join(missing)}")
     from hf_mhc.app import pretrained
-    from hf_mhc.integrations import onnx
+    from hf_mhc.integrations import local_paths, merging, onnx
 
     if pretrained.needs_towers(args.model):
         raise ValueError(f"{args.model!r} takes images, and this export is for text. Use Transformers' OnnxExporter.")
-    model, tokenizer = pretrained.load_any(args.model, dtype="float32"), pretrained.load_tokenizer(args.model)
-    model = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
+    model = merging.merged(pretrained.load_any(args.model, dtype="float32"))
+    tokenizer = pretrained.load_tokenizer(args.model)
     with output.locked(args.out), tempfile.TemporaryDirectory(prefix=output.SCRATCH, dir=args.out) as name:
         onnx.export(model, Path(name))
         error = onnx.check(model, Path(name))
@@ -164,6 +180,7 @@ def export(args: argparse.Namespace) -> Result:
                 path.replace(scratch / path.name)
             tokenizer.save_pretrained(scratch)
             model.generation_config.save_pretrained(scratch)
+            local_paths.remove_from(scratch)
     found = f"ONNX Runtime gives PyTorch's tokens, with log-probabilities within {error:.1g}."
     return f"Saved {args.out / onnx.GRAPH}. {found}"
 
@@ -171,7 +188,8 @@ def export(args: argparse.Namespace) -> Result:
 def push(args: argparse.Namespace) -> Result:
     from hf_mhc.integrations import hub
 
-    return f"Pushed to {hub.push_folder(args.dir, args.repo, args.private or None)}"
+    commit = hub.push(args.dir, hub.Destination(args.repo, args.private or None, revision=args.revision))
+    return f"Pushed to {commit.repo_url}"
 
 
 def bench(args: argparse.Namespace) -> Result:
@@ -209,23 +227,33 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     return options.validate({name: value for name, value in vars(args).items() if name in known})
 
 
-def _corpora(args: argparse.Namespace) -> list[Any]:
+def _corpora(args: argparse.Namespace) -> list[Corpus]:
     from hf_mhc.app.data.corpus import Corpus
 
     shared = {name: getattr(args, name) for name in ("subset", "split", "template", "documents")}
     return [Corpus(Source(source=name, **shared), args.loss_on == "replies") for name in args.data or ()]
 
 
-def _sequences(args: argparse.Namespace, corpora: list[Any], tokenizer: Any, *packing: bool) -> Any:
+def _sequences(
+    args: argparse.Namespace,
+    corpora: list[Corpus],
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    *packing: bool,
+) -> Sequences:
+    from hf_mhc.app import pretrained
     from hf_mhc.app.data import corpus, encoding, sequences
 
     documents = corpus.tokenized(corpora, encoding.Encoder(tokenizer, args.loss_on == "replies"), args.max_rows)
     found = sequences.Sequences(documents, sequences.Shape(args.max_length, *packing))
+    pretrained.check_positions(
+        model.config, int(max(stop - start for start, stop in found.ranges)), "Lower --max-length"
+    )
     found.warn()
     return found
 
 
-def _load(args: argparse.Namespace) -> tuple[Any, Any]:
+def _load(args: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     from accelerate import PartialState
 
     from hf_mhc.app import pretrained

@@ -1,26 +1,29 @@
 """Load what a command is given, without running any code that a checkpoint brings."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.models.auto import modeling_auto
 
 from hf_mhc._upstream.transformers import optional_file
-from hf_mhc.classes import MHCForCausalLM, MHCForImageTextToText
+from hf_mhc.classes import MHCForCausalLM, MHCForImageTextToText, MHCPreTrainedModel
 from hf_mhc.config import MHCConfig
 from hf_mhc.integrations.adapter_files import describe_base
 from hf_mhc.models import loading
 
 # They are copied, because loading a processor can need libraries that nothing here uses.
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "chat_template.json",
-    "chat_template.jinja",
-)
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TEMPLATE_FILES = ("chat_template.json", "chat_template.jinja")
 
 
 def has_mhc(source: str) -> bool:
@@ -55,29 +58,66 @@ def needs_towers(source: str, wants_towers: bool = False) -> bool:
     return has_towers and (wants_towers or name not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def mhc_class(source: str, wants_towers: bool = False) -> Any:
+def mhc_class(source: str, wants_towers: bool = False) -> type[MHCPreTrainedModel]:
     return MHCForImageTextToText if needs_towers(source, wants_towers) else MHCForCausalLM
 
 
-def auto_class(source: str) -> Any:
+def auto_class(source: str) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
     return AutoModelForImageTextToText if needs_towers(source) else AutoModelForCausalLM
 
 
-def load_plain(source: str, **kwargs: Any) -> Any:
+def load_plain(source: str, **kwargs: Any) -> PreTrainedModel:
     with loading.naming_damage(source):
         return auto_class(source).from_pretrained(source, trust_remote_code=False, **kwargs)
 
 
-def load_any(source: str, **kwargs: Any) -> Any:
+def load_any(source: str, **kwargs: Any) -> PreTrainedModel:
     return mhc_class(source).from_pretrained(source, **kwargs) if has_mhc(source) else load_plain(source, **kwargs)
 
 
-def load_tokenizer(source: str) -> Any:
+def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
     return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
 
-def copy_processor(model: Any, folder: Path) -> None:
-    """That of the checkpoint from which a vision-language model was loaded. The tokenizer is saved after it."""
-    for name in _PROCESSOR_FILES if "vision_config" in model.config.sub_configs and model.name_or_path else ():
-        if path := optional_file(model.name_or_path, name):
-            shutil.copyfile(path, folder / name)
+def learned_positions(config: PreTrainedConfig) -> int | None:
+    """Where the model's table of positions ends. Rotary positions have no end."""
+    text = config.get_text_config()
+    if getattr(text, "rope_parameters", None):
+        return None
+    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+
+
+def check_positions(config: PreTrainedConfig, length: int, remedy: str = "Lower max_length") -> None:
+    if (limit := learned_positions(config)) and length > limit:
+        raise ValueError(f"A sequence has {length:,} tokens, and the model has positions for {limit:,}. {remedy}.")
+
+
+def save_preprocessors(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """The tokenizer, and the processor of the checkpoint from which a vision-language model was loaded."""
+    copy_processor(model, folder)
+    source, template = model.name_or_path, tokenizer.chat_template
+    has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
+    if (
+        has_processor
+        and template
+        and (tokenizer.name_or_path != source or template != load_tokenizer(source).chat_template)
+    ):
+        _remove_templates(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def copy_processor(model: PreTrainedModel, folder: Path) -> None:
+    if "vision_config" in model.config.sub_configs and model.name_or_path:
+        for name in (*_PROCESSOR_FILES, *_TEMPLATE_FILES):
+            if path := optional_file(model.name_or_path, name):
+                shutil.copyfile(path, folder / name)
+
+
+def _remove_templates(folder: Path) -> None:
+    """A processor would prefer any of these to the template that the tokenizer saves."""
+    for name in _TEMPLATE_FILES:
+        (folder / name).unlink(missing_ok=True)
+    for path in filter(Path.is_file, (folder / name for name in _PROCESSOR_FILES)):
+        settings = json.loads(path.read_bytes())
+        if settings.pop("chat_template", None):
+            path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")

@@ -1,139 +1,200 @@
-"""Model cards, and pushing a saved model to the Hub."""
+"""Pushing to the Hub. Every route saves first, and then sends the model's own files in one commit."""
 
+import functools
+import inspect
+import json
 import os
 import re
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
-from huggingface_hub.errors import EntryNotFoundError
-from transformers.utils import CHAT_TEMPLATE_DIR
+import torch.distributed as processes
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, hf_hub_download
+from transformers import PreTrainedModel
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from hf_mhc._upstream.transformers import has_native_adapter
-from hf_mhc.config import AUTO_CLASSES, MHCConfig
-from hf_mhc.connections import registry
+from hf_mhc.config import MHCConfig
+from hf_mhc.integrations import cards, local_paths, model_files
 from hf_mhc.integrations.adapter_files import SIDECAR
+from hf_mhc.integrations.cards import CARD_FILE, update_card_file
+from hf_mhc.integrations.local_paths import BASE_KEY, PathFilter
 from hf_mhc.models.base import Retrofitted
 
-TAGS = ("mhc", "hf-mhc")
 
-_CARD_FILE = "README.md"
-_BEGIN, _END = "<!-- hf-mhc: begin -->", "<!-- hf-mhc: end -->"
-_SECTION = re.compile(f"^{_BEGIN}$.*?^{_END}$", re.DOTALL | re.MULTILINE)
-_PLACEHOLDER_TITLE = "# Model Card for Model ID"
-_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
-_WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+@dataclass(frozen=True)
+class Destination:
+    """The arguments of Transformers' `push_to_hub` that say where a commit goes, and what it is called."""
+
+    repo_id: str
+    private: bool | None = None
+    token: bool | str | None = None
+    revision: str | None = None
+    create_pr: bool = False
+    commit_message: str | None = None
+    commit_description: str | None = None
 
 
-class Publishable(Retrofitted):
+class Repository:
+    """A destination that exists, and is private if it is meant to be."""
+
+    def __init__(self, destination: Destination) -> None:
+        self.destination, self.api = destination, HfApi(token=destination.token)
+        self.name = self.api.create_repo(destination.repo_id, private=destination.private, exist_ok=True).repo_id
+        if destination.private and not self.api.repo_info(self.name).private:
+            raise ValueError(
+                f"The repository {self.name!r} is public, and this push is private, so nothing was sent. "
+                "Make it private in its settings, or choose another name."
+            )
+        branch = destination.revision
+        # A pull request may go to a repository in which its author can make no branch.
+        if branch and not branch.startswith("refs/pr/") and not destination.create_pr:
+            self.api.create_branch(self.name, branch=branch, exist_ok=True)
+        self.files = self.api.list_repo_files(self.name, revision=branch)
+        self.paths = PathFilter(functools.cache(lambda name, kind: self.api.repo_exists(name, repo_type=kind)))
+
+    def card(self) -> ModelCard:
+        if CARD_FILE not in self.files:
+            return cards.blank()
+        where = self.destination
+        return ModelCard.load(hf_hub_download(self.name, CARD_FILE, revision=where.revision, token=where.token))
+
+    def commit(self, files: dict[str, Path | bytes], removed: Sequence[str]) -> CommitInfo:
+        where = self.destination
+        lines = [f"Pushing to {self.name}" + (f", on {where.revision}:" if where.revision else ":")]
+        lines += [f"  {name}" for name in sorted(files)]
+        if removed:
+            lines += ["Removing there what would load in their place:", *(f"  {name}" for name in removed)]
+        print(*lines, sep="\n", file=sys.stderr)
+        return self.api.create_commit(
+            self.name,
+            [*(CommitOperationAdd(name, files[name]) for name in sorted(files)), *map(CommitOperationDelete, removed)],
+            commit_message=where.commit_message or "Upload mHC model",
+            commit_description=where.commit_description,
+            revision=where.revision,
+            create_pr=where.create_pr,
+        )
+
+    def without_paths(self, folder: Path, names: Iterable[str], prefix: str = "") -> dict[str, Path | bytes]:
+        return {prefix + name: self.paths.content(folder / name) or folder / name for name in names}
+
+
+def push(
+    folder: Path,
+    destination: Destination,
+    parts: Sequence[re.Pattern[str]] = model_files.PARTS,
+    adapters: Iterable[str] = ("default",),
+    tags: Iterable[str] = (),
+) -> CommitInfo:
+    """Upload these parts of a saved mHC model or adapter, with a card. PEFT saves named `adapters` in subfolders."""
+    prefixes = ["" if name == "default" else f"{name}/" for name in sorted(adapters, key="default".__ne__)]
+    sidecars = {prefix: _sidecar(folder / prefix) for prefix in prefixes}
+    repository = Repository(destination)
+    _refuse_replacing_base(sidecars.get(""), repository)
+    files: dict[str, Path | bytes] = {}
+    removed: list[str] = []
+    for prefix in dict.fromkeys(["", *prefixes]):
+        wanted = [part for part in parts if prefix in sidecars or part is not model_files.WEIGHTS]
+        names = model_files.in_folder(folder / prefix, wanted)
+        files |= repository.without_paths(folder / prefix, names, prefix)
+        there = (name.removeprefix(prefix) for name in repository.files if name.startswith(prefix))
+        removed += [prefix + name for name in model_files.replaced_by(names, there)]
+    files[CARD_FILE] = _card(folder, sidecars[prefixes[0]], repository, tags).encode()
+    return repository.commit(files, removed)
+
+
+def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: str | None = None) -> CommitInfo:
+    return push(folder, Destination(repo_id, private, token))
+
+
+def push_model(model: PreTrainedModel, folder: Path, destination: Destination, **choices: Any) -> CommitInfo:
+    """What `model`, which may be a PeftModel, has saved in `folder`. The `choices` are those of `push`."""
+    if hasattr(model, "get_base_model"):
+        return push(folder, destination, adapters=list(model.peft_config), **choices)
+    if has_native_adapter(model):
+        update_card_file(folder, model.config, destination.repo_id, model.public_class().__name__)
+    return push(folder, destination, **choices)
+
+
+class Pushable:
+    """For a model or a PeftModel."""
+
+    def push_to_hub(
+        self: PreTrainedModel,
+        repo_id: str,
+        *,
+        max_shard_size: int | str | None = "50GB",
+        tags: str | Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> CommitInfo:
+        """As in Transformers, but it refuses a private push to a public repository, and leaves no older model."""
+        destination = Destination(repo_id, **kwargs)
+        tags = [*(self.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, max_shard_size=max_shard_size)
+            return push_model(self, Path(folder), destination, tags=tags)
+
+
+class Publishable(Pushable, Retrofitted):
     def complete(self, config: MHCConfig) -> None:
         super().complete(config)
-        self.add_model_tags(list(TAGS))
+        self.add_model_tags(list(cards.TAGS))
 
-    def before_upload(self, folder: str | os.PathLike[str], repo_id: str) -> None:
-        update_card_file(
-            folder, self.config, repo_id, self.public_class().__name__ if has_native_adapter(self) else None
-        )
-
-
-def describe(card: ModelCard, config: MHCConfig, repo_id: str, adapted_class: str | None = None) -> ModelCard:
-    """Put the mHC section into `card`, keeping what its author wrote. For an adapter, name the class that loads it."""
-    section = _section(config, repo_id, adapted_class)
-    if _SECTION.search(card.text):
-        card.text = _SECTION.sub(lambda _: section, card.text, count=1)
-    elif not card.text.strip() or card.text.lstrip().startswith(_PLACEHOLDER_TITLE):
-        card.text = f"\n# {_as_code(repo_id)}\n\n{section}\n"
-    else:
-        card.text = f"{card.text.rstrip()}\n\n{section}\n"
-    card.data["library_name"] = card.data.get("library_name") or "transformers"
-    tags = [tag for tag in card.data.get("tags") or [] if not tag.startswith("base_model:adapter:")]
-    card.data["tags"] = list(dict.fromkeys([*tags, *TAGS]))
-    # PEFT names a local base by its path, which the Hub rejects.
-    if isinstance(card.data.get("base_model"), str) and Path(card.data["base_model"]).is_dir():
-        card.data["base_model"] = None
-    if _HUB_NAME.fullmatch(config.base_model_name or ""):
-        card.data["base_model"] = card.data.get("base_model") or config.base_model_name
-    return card
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        if not kwargs.pop("push_to_hub", False):
+            return super().save_pretrained(save_directory, *args, **kwargs)
+        folder, saving = Path(save_directory), inspect.signature(PreTrainedModel.save_pretrained).parameters
+        where = {name: kwargs.pop(name) for name in list(kwargs) if name == "token" or name not in saving}
+        destination = Destination(where.pop("repo_id", folder.resolve().name), **where)
+        self.save_pretrained(folder, *args, **kwargs)
+        if kwargs.get("is_main_process", True) and not (processes.is_initialized() and processes.get_rank()):
+            push_model(self, folder, destination, parts=[model_files.WEIGHTS], tags=self.model_tags)
 
 
-def update_card_file(
-    folder: str | os.PathLike[str], config: MHCConfig, repo_id: str, adapted_class: str | None = None
-) -> None:
-    """Put the mHC section into the card that is in `folder`."""
-    path = Path(folder, _CARD_FILE)
-    describe(ModelCard.load(path), config, repo_id, adapted_class).save(path)
+def _sidecar(folder: Path) -> dict[str, Any] | None:
+    """That of an adapter, or None for a whole model. Anything else is refused."""
+    names = model_files.in_folder(folder, [model_files.WEIGHTS])
+    if {CONFIG_NAME, ADAPTER_CONFIG_NAME} <= set(names):
+        raise ValueError(f"{str(folder)!r} holds both a model and an adapter. Give each a folder of its own.")
+    if model_files.has_tensors(names):
+        if SIDECAR in names:
+            return dict(json.loads((folder / SIDECAR).read_bytes()))
+        if CONFIG_NAME in names and MHCConfig.get_config_dict(folder)[0].get("model_type") == MHCConfig.model_type:
+            return None
+    raise ValueError(
+        f"{str(folder)!r} holds no saved mHC model. Give a folder written by hf-mhc train or hf-mhc retrofit."
+    )
 
 
-def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: str | None = None) -> str:
-    """Upload a saved mHC model or adapter, with its card, in one commit. Returns the repository's address."""
-    stored = MHCConfig.get_config_dict(folder)[0] if folder.is_dir() else {}
-    paths = (*folder.glob("[!.]*"), *folder.glob(f"{CHAT_TEMPLATE_DIR}/*.jinja"))
-    files = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
-    is_model = stored.get("model_type") == MHCConfig.model_type and any(map(_WEIGHTS_FILE.fullmatch, files))
-    if not is_model and not {SIDECAR, "adapter_model.safetensors"} <= files.keys():
+def _refuse_replacing_base(sidecar: dict[str, Any] | None, repository: Repository) -> None:
+    if sidecar and str(sidecar[BASE_KEY]).lower() == repository.name.lower():
         raise ValueError(
-            f"{str(folder)!r} holds no saved mHC model. Give a folder written by hf-mhc train or hf-mhc retrofit."
+            f"{repository.name!r} is this adapter's base, which the push would replace. Choose another repository."
         )
-    api = HfApi(token=token)
-    url = api.create_repo(repo_id, private=private, exist_ok=True)
-    try:
-        card = ModelCard.load(files.pop(_CARD_FILE, url.repo_id), token=token)
-    except EntryNotFoundError:
-        card = ModelCard("---\n{}\n---\n")
-    if is_model:
-        describe(card, MHCConfig.from_dict(stored), url.repo_id)
-    else:  # An adapter's card has its section, written for the folder's name.
-        card.text = re.sub(
-            r"(?m)^(model = MHC\w+\.from_pretrained)\(.*\)$", lambda m: f"{m[1]}({url.repo_id!r})", card.text
-        )
-    operations: list[CommitOperationAdd | CommitOperationDelete] = [
-        CommitOperationAdd(_CARD_FILE, str(card).encode()),
-        *(CommitOperationAdd(name, path) for name, path in sorted(files.items())),
-        # Loaders prefer an earlier single file to new shards.
-        *(
-            CommitOperationDelete(name)
-            for name in api.list_repo_files(url.repo_id)
-            if _WEIGHTS_FILE.fullmatch(name) and name not in files
-        ),
-    ]
-    api.create_commit(url.repo_id, operations, commit_message="Upload mHC model")
-    return str(url)
 
 
-def _section(config: MHCConfig, repo_id: str, adapted_class: str | None) -> str:
-    family = config.base_config.model_type
-    origin = f"retrofitted from {_as_code(config.base_model_name)}" if config.base_model_name else "built from a config"
-    rows = "\n".join(f"| `{name}` | {value} |" for name, value in registry.in_effect(config.mhc_options).items())
-    if adapted_class:
-        loader, imports = adapted_class, f"from hf_mhc import {adapted_class}"
-        remark = "This is an adapter: the call loads its base too, and returns a `PeftModel`."
+def _card(folder: Path, sidecar: dict[str, Any] | None, repository: Repository, tags: Iterable[str]) -> str:
+    """The folder's card if someone wrote it, and otherwise the repository's."""
+    saved = ModelCard.load(folder / CARD_FILE) if (folder / CARD_FILE).is_file() else cards.blank()
+    card = saved if cards.is_authored(saved) else repository.card()
+    card.data = type(card.data)(**card.data.to_dict() | saved.data.to_dict())
+    card.data["tags"] = [*(card.data.get("tags") or ()), *tags]
+    if isinstance(named := card.data.get("base_model"), str) and not repository.paths.is_public(named):
+        repository.paths.withheld.add(named)
+        card.data["base_model"] = None
+    if sidecar is None:
+        cards.describe(card, MHCConfig.from_pretrained(folder), repository.name)
     else:
-        fitting = (auto for auto, name in AUTO_CLASSES.items() if [name] == config.architectures)
-        loader = next(fitting, "AutoModelForCausalLM")
-        imports = f"import hf_mhc  # registers the model type\nfrom transformers import {loader}"
-        remark = "`trust_remote_code=True` does the import for you."
-    return f"""{_BEGIN}
-## Hyper-connections
-
-A {family} model with manifold-constrained hyper-connections ([mHC](https://arxiv.org/abs/2512.24880)), {origin}.
-
-| option | value |
-|---|---|
-{rows}
-
-It needs the hf-mhc package. Install that from a clone of its repository, with `pip install ./hf-mhc`. Then:
-
-```python
-{imports}
-
-model = {loader}.from_pretrained({repo_id!r})
-```
-
-{remark}
-{_END}"""
-
-
-def _as_code(text: str) -> str:
-    """`text` as a Markdown code span, in which nothing is markup."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " if len(fence) > 1 else ""
-    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
+        usual = "MHCForImageTextToText" if sidecar.get("is_multimodal") else "MHCForCausalLM"
+        base = sidecar[BASE_KEY] if repository.paths.is_public(sidecar[BASE_KEY] or "") else None
+        if base is None:
+            print("The adapter's base is not on the Hub, so whoever loads the adapter must bring it.", file=sys.stderr)
+        cards.describe_adapter(card, sidecar["options"], base, repository.name, cards.adapted_class_in(saved) or usual)
+    text = str(card)
+    for path in filter(local_paths.is_absolute, sorted(repository.paths.withheld, key=len, reverse=True)):
+        text = text.replace(path, local_paths.WITHHELD)
+    return text

@@ -1,13 +1,13 @@
 """A causal model as one ONNX graph with its cache, and generation from that graph with ONNX Runtime."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from hf_mhc._upstream.transformers import cache_argument
 
@@ -16,16 +16,19 @@ TOLERANCE = 1e-4
 
 _TOKENS = ("input_ids", "attention_mask", "position_ids")
 _NEW_TOKENS = 8
+_ROPE_BY_LENGTH = {"dynamic", "longrope"}
 
 
 class _WithCache(nn.Module):
     """Takes and returns each layer's keys and values as plain tensors."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model, self.cache_name = model, cache_argument(model)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]) -> Any:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]
+    ) -> tuple[Tensor, ...]:
         # Without a config, the cache keeps every token, and a sliding window is left to the mask.
         cache = DynamicCache(zip(past[::2], past[1::2], strict=True)) if past else DynamicCache()
         tokens = dict(zip(_TOKENS, (input_ids, attention_mask, position_ids), strict=True))
@@ -34,13 +37,18 @@ class _WithCache(nn.Module):
 
 
 @torch.no_grad()
-def export(model: Any, folder: Path) -> None:
+def export(model: PreTrainedModel, folder: Path) -> None:
     """Write the graph of a model in fp32, with any batch, length and length of the cache."""
     layers = DynamicCache(config=model.config).layers
     if odd := {type(layer).__name__ for layer in layers} - {"DynamicLayer", "DynamicSlidingWindowLayer"}:
         raise ValueError(
             f"This model's cache has a {min(odd)}, and this export takes only keys and values. "
             "Use Transformers' OnnxExporter, or serve the model with Transformers."
+        )
+    if changing := _rope_types(model) & _ROPE_BY_LENGTH:
+        raise ValueError(
+            f"This model's rotary positions, of the rope_type {min(changing)!r}, change with the length of the text, "
+            "and a graph cannot follow that. Serve the model with Transformers or vLLM."
         )
     # The usual way of running experts has shapes that depend on the routing.
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
@@ -50,15 +58,30 @@ def export(model: Any, folder: Path) -> None:
     _, *past = graph(ids[:, :5], mask[:, :5], positions[:, :5], [])
     names = [f"{index // 2}.{'value' if index % 2 else 'key'}" for index in range(len(past))]
     new = {0: "batch", 1: "tokens"}
-    torch.onnx.export(
-        graph,
-        (ids[:, 5:].clone(), mask, positions[:, 5:].clone(), past),
-        folder / GRAPH,
-        input_names=[*_TOKENS, *(f"past_key_values.{name}" for name in names)],
-        output_names=["logits", *(f"present.{name}" for name in names)],
-        dynamic_shapes=(new, {0: "batch", 1: "all_tokens"}, new, [{0: "batch", 2: "past_tokens"}] * len(past)),
-        verbose=False,
-    )
+    try:
+        program = torch.onnx.export(
+            graph,
+            (ids[:, 5:].clone(), mask, positions[:, 5:].clone(), past),
+            input_names=[*_TOKENS, *(f"past_key_values.{name}" for name in names)],
+            output_names=["logits", *(f"present.{name}" for name in names)],
+            dynamic_shapes=(new, {0: "batch", 1: "all_tokens"}, new, [{0: "batch", 2: "past_tokens"}] * len(past)),
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ValueError(
+            f"PyTorch cannot write this model as one graph ({cause}). Serve it with Transformers or vLLM."
+        ) from error
+    assert program is not None
+    # Each node notes the source lines that made it, with their paths.
+    ClearMetadataAndDocStringPass()(program.model)
+    program.save(folder / GRAPH, external_data=True)
+
+
+def _rope_types(model: PreTrainedModel) -> set[str]:
+    """A model with several kinds of layer may have one for each."""
+    found = (getattr(module, "rope_type", None) for module in model.modules())
+    return {name for each in found if each for name in (each.values() if isinstance(each, dict) else [each])}
 
 
 class Session:
@@ -84,7 +107,7 @@ class Session:
 
 
 @torch.no_grad()
-def check(model: Any, folder: Path) -> float:
+def check(model: PreTrainedModel, folder: Path) -> float:
     """Generate greedily for unequal prompts. Returns how far the log-probabilities are from PyTorch's, or refuses."""
     session, generator = Session(folder), np.random.default_rng(0)
     ids = generator.integers(model.config.get_text_config().vocab_size, size=(3, 11))

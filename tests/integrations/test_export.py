@@ -1,12 +1,14 @@
 """What the exporters write runs without this package, and computes what the model does."""
 
 import copy
+import sys
+from pathlib import Path
 
 import onnx
 import onnxruntime
 import pytest
 import torch
-from transformers import exporters
+from transformers import AutoTokenizer, exporters
 
 import hf_mhc
 from hf_mhc.cli import main
@@ -98,17 +100,39 @@ def test_transformers_exporters_take_it_with_a_cache(exporter):
 def test_the_command_writes_a_checked_graph_and_the_tokenizer(family, cli, tmp_path):
     model = models.move_connections(hf_mhc.retrofit(models.plain(family, num_hidden_layers=2, sliding_window=5)))
     folder, out = models.save(model, tmp_path / "model"), tmp_path / "out"
+    AutoTokenizer.from_pretrained(folder, notes_file=str(tmp_path / "notes")).save_pretrained(folder)
     assert "PyTorch's tokens" in cli("export", folder, out, "--format", "onnx")
     assert {"model.onnx", "tokenizer.json"} <= {path.name for path in out.iterdir()}
     assert {node.domain for node in onnx.load(out / "model.onnx").graph.node} == {""}
+    written = b"".join(processes.contents(out).values())
+    assert not any(str(path).encode() in written for path in (tmp_path, processes.ROOT, Path(torch.__file__).parent))
     with pytest.raises(ValueError, match="from PyTorch's"):
         exporting.check(models.move_connections(model, seed=3), out)
     assert "not empty" in cli("export", folder, out, status=1)
     assert "holds a model" in cli("export", folder, folder, "--overwrite", status=1)
 
 
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic"},
+        {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_positions_that_change_with_the_length_are_refused_by_name(rope, cli, tmp_path):
+    folder = models.save(models.plain(rope_parameters=rope | {"rope_theta": 1e4, "factor": 2.0}), tmp_path / "model")
+    assert f"rope_type {rope['rope_type']!r}" in cli("export", folder, tmp_path / "out", status=1)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_library_is_to_be_installed_by_its_own_name(cli, moved_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert cli("export", moved_folder, tmp_path, status=1).endswith("Run: pip install onnxruntime\n")
+
+
 def test_the_manuals_route_to_onnx_runtime(tmp_path, monkeypatch):
-    [command] = [line for line in manual.commands("docs/deploying.md") if line[0] == "hf-mhc"]
+    [command] = [line for line in manual.commands("docs/deploying.md") if line[:2] == ["hf-mhc", "export"]]
     model = small()
     models.save(model, tmp_path / command[2])
     monkeypatch.chdir(tmp_path)

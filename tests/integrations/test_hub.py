@@ -1,7 +1,7 @@
 from huggingface_hub import ModelCard
 
 from hf_mhc import MHCConfig
-from hf_mhc.integrations.hub import describe
+from hf_mhc.integrations.cards import describe
 from tests.support import hub, models, processes
 
 

@@ -4,10 +4,14 @@ import base64
 import contextlib
 import hashlib
 import json
+import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import parse_qs, unquote, urlsplit
+
+import huggingface_hub
 
 _REPO = r"([\w.-]+/[\w.-]+?)"
 
@@ -18,34 +22,73 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.large_files = {}
-        self.gated = set()
+        self.gated, self.private = set(), set()
+        self.other_branches = {}  # The files, by repository and branch.
+        self.outage = None  # Takes a request's method and path, and may give a status to answer with.
         self.is_read_only = False
 
     def client_environment(self, home):
         return {"HF_ENDPOINT": self.url, "HF_HOME": home, "HF_HUB_DISABLE_XET": 1, "HF_TOKEN": "hf_standin"}
 
-    def revision(self, repo):
-        return hashlib.sha1(repr(sorted(self.repos[repo].items())).encode()).hexdigest()
+    def files(self, repo, revision="main"):
+        """`revision` is a branch, or the commit at its tip."""
+        for (holder, branch), files in self.other_branches.items():
+            if holder == repo and revision in (branch, _commit_of(files)):
+                return files
+        return self.repos[repo]
+
+    def revision(self, repo, revision="main"):
+        return _commit_of(self.files(repo, revision))
+
+
+def _commit_of(files):
+    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
 
 
 @contextlib.contextmanager
 def serve():
     with Hub() as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
         hub.shutdown()
+
+
+@contextlib.contextmanager
+def in_this_process(cache):
+    """The stand-in, as the Hub of the libraries that are already imported."""
+    with serve() as hub:
+        settings = {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        with (
+            mock.patch.multiple(huggingface_hub.constants, **settings),
+            mock.patch.object(huggingface_hub.hf_api.api, "endpoint", hub.url),
+            mock.patch("transformers.utils.hub._hf_api", None, create=True),
+            mock.patch.dict(os.environ, HF_TOKEN="hf_standin", HF_HUB_OFFLINE="0"),
+        ):
+            yield hub
 
 
 class _Handler(BaseHTTPRequestHandler):
     def route(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if status := self.server.outage and self.server.outage(self.command, self.path):
+            return self.reply({}, status)
         # Data sets are served as models are.
         path = unquote(urlsplit(self.path).path).replace("/api/datasets/", "/api/models/").removeprefix("/datasets")
+        named = re.search(r"/(?:commit|tree|paths-info|revision|resolve)/([^/]+)", path)
+        self.branch = named[1] if named else "main"
         for pattern, answer in {
             "/api/repos/create": self.create,
             "/api/validate-yaml": lambda: self.reply({}),
             f"/api/models/{_REPO}/preupload/.+": self.preupload,
             f"/api/models/{_REPO}/commit/.+": self.commit,
+            f"/api/models/{_REPO}/branch/(.+)": self.create_branch,
             f"/api/models/{_REPO}/(?:tree|paths-info)/[^/]+": self.tree,
             f"/api/models/{_REPO}(?:/revision/.+)?": self.info,
             f"/{_REPO}.git/info/lfs/objects/batch": self.batch,
@@ -76,8 +119,15 @@ class _Handler(BaseHTTPRequestHandler):
     def create(self):
         request = json.loads(self.body)
         repo = f"{request.get('organization') or 'tester'}/{request['name']}"
+        if repo not in self.server.repos and (request.get("private") or request.get("visibility") == "private"):
+            self.server.private.add(repo)
         self.server.repos.setdefault(repo, {})
         self.reply({"url": f"{self.server.url}/{repo}"})
+
+    def create_branch(self, repo, branch):
+        if branch != "main":
+            self.server.other_branches.setdefault((repo, branch), dict(self.server.repos[repo]))
+        self.reply({})
 
     def preupload(self, repo):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
@@ -95,7 +145,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.reply({})
 
     def commit(self, repo):
-        files = self.server.repos[repo]
+        files = self.server.files(repo, self.branch)
         for line in map(json.loads, self.body.splitlines()):
             value = line["value"]
             if line["key"] == "file":
@@ -104,23 +154,28 @@ class _Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = self.server.large_files[value["oid"]]
             elif line["key"] == "deletedFile":
                 del files[value["path"]]
-        revision = self.server.revision(repo)
+        revision = self.server.revision(repo, self.branch)
         self.reply({"commitUrl": f"{self.server.url}/{repo}/commit/{revision}", "commitOid": revision})
 
     def tree(self, repo):
         asked = parse_qs(self.body.decode()).get("paths")
-        files = [(path, content) for path, content in self.server.repos[repo].items() if not asked or path in asked]
+        files = [
+            (path, content)
+            for path, content in self.server.files(repo, self.branch).items()
+            if not asked or path in asked
+        ]
         self.reply([{"type": "file", "path": p, "size": len(c), "oid": hashlib.sha1(c).hexdigest()} for p, c in files])
 
     def info(self, repo):
-        siblings = [{"rfilename": path} for path in self.server.repos[repo]]
-        self.reply({"id": repo, "sha": self.server.revision(repo), "siblings": siblings, "tags": []})
+        siblings = [{"rfilename": path} for path in self.server.files(repo, self.branch)]
+        about = {"id": repo, "sha": self.server.revision(repo, self.branch), "private": repo in self.server.private}
+        self.reply(about | {"siblings": siblings, "tags": []})
 
     def download(self, repo, path):
-        headers = {"X-Repo-Commit": self.server.revision(repo)}
-        if path not in self.server.repos[repo]:
+        headers = {"X-Repo-Commit": self.server.revision(repo, self.branch)}
+        if path not in self.server.files(repo, self.branch):
             return self.reply({}, 404, headers | {"X-Error-Code": "EntryNotFound"})
-        content = self.server.repos[repo][path]
+        content = self.server.files(repo, self.branch)[path]
         headers["ETag"] = f'"{hashlib.sha1(content).hexdigest()}"'
         if part := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             return self.reply(content[int(part[1]) : int(part[2] or len(content)) + 1], 206, headers)

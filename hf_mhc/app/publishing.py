@@ -1,0 +1,20 @@
+"""The push at the end of a recipe's run."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_mhc.integrations import hub
+
+
+def push_run(folder: Path, training: Mapping[str, Any]) -> None:
+    """`training` is that section of the recipe."""
+    repo = training.get("hub_model_id") or folder.resolve().name
+    private, revision = training.get("hub_private_repo"), training.get("hub_revision")
+    try:
+        hub.push(folder, hub.Destination(repo, private, training.get("hub_token"), revision))
+    except Exception as error:
+        flags = [*(["--private"] if private else []), *(["--revision", str(revision)] if revision else [])]
+        retry = shlex.join(["hf-mhc", "push", str(folder), repo, *flags])
+        raise OSError(f"The model is saved, but the push failed: {error}\nTo try again, run: {retry}") from error

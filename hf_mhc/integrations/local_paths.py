@@ -1,0 +1,93 @@
+"""A model's settings as others may see them: without the paths of this machine."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from ruamel.yaml import YAML
+
+from hf_mhc.integrations.adapter_files import PLAIN_BASE_GUARD
+
+# Takes a name, and "model" or "dataset".
+HubLookup = Callable[[str, str], bool]
+
+WITHHELD = "(local)"
+BASE_KEY = "base_model_name_or_path"
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_ENDING = re.compile(r"\.[a-z]+\d?$", re.IGNORECASE)
+_PATH_KEY = re.compile(r".*_(path|file|dir|checkpoint)")
+_RECIPE_KEYS = {
+    **dict.fromkeys(("train", "eval", "source", "validation"), "dataset"),
+    **dict.fromkeys(("chat_template", "deepspeed", "fsdp_config", "accelerator_config"), "file"),
+    "tokenizer": "model",
+}
+
+
+class PathFilter:
+    """A name such as `data/rows` may be a folder that is not in reach from here, so only `is_on_hub` can clear it."""
+
+    def __init__(self, is_on_hub: HubLookup = lambda name, kind: False) -> None:
+        self.is_on_hub = is_on_hub
+        self.withheld: set[str] = set()
+
+    def content(self, file: Path) -> bytes | None:
+        """What to send in place of `file`, or None if it can go as it is."""
+        if file.name == "recipe.yaml":
+            yaml, text = YAML(typ="safe", pure=True), io.BytesIO()
+            yaml.default_flow_style = False
+            yaml.dump(self._cleaned(yaml.load(file), "", is_recipe=True), text)
+            return text.getvalue()
+        if not file.name.endswith(("config.json", "metrics.json", "trainer_state.json")):
+            return None
+        stored = json.loads(file.read_bytes())
+        cleaned = self._cleaned(stored, "", is_recipe=False)
+        return None if cleaned == stored else (json.dumps(cleaned, indent=2) + "\n").encode()
+
+    def is_public(self, name: str, kind: str = "model") -> bool:
+        if kind == "file" or not _HUB_NAME.fullmatch(name) or Path(name).exists():
+            return False
+        return not (kind == "dataset" and _FILE_ENDING.search(name)) and self.is_on_hub(name, kind)
+
+    def _cleaned(self, value: object, key: str, is_recipe: bool) -> object:
+        if isinstance(value, list):
+            return [self._cleaned(each, key, is_recipe) for each in value]
+        if isinstance(value, dict):
+            items = {name: self._cleaned(each, str(name), is_recipe) for name, each in value.items()}
+            # A recipe shows where its reader must fill in. A loader would go looking, so there the key is left out.
+            dropped = {"hub_token"} | {name for name in items if items[name] is WITHHELD and not is_recipe}
+            return {name: each for name, each in items.items() if name not in dropped}
+        if not isinstance(value, str) or not self._is_local(value, key, is_recipe):
+            return value
+        self.withheld.add(value)
+        return PLAIN_BASE_GUARD if key == BASE_KEY and not is_recipe else WITHHELD
+
+    def _is_local(self, value: str, key: str, is_recipe: bool) -> bool:
+        if value in ("", PLAIN_BASE_GUARD) or "{{" in value or "{%" in value:
+            return False
+        if key.endswith("name_or_path"):
+            return not self.is_public(value)
+        if is_recipe and key in _RECIPE_KEYS:
+            return not self.is_public(value, _RECIPE_KEYS[key])
+        if _PATH_KEY.fullmatch(key):
+            return True
+        # A token or a label may look like a path.
+        return is_absolute(value) and (is_recipe or _exists(value))
+
+
+def remove_from(folder: Path) -> None:
+    """Rewrite the settings in `folder` itself, without asking the Hub about any name."""
+    for file in folder.glob("*.json"):
+        if content := PathFilter().content(file):
+            file.write_bytes(content)
+
+
+def is_absolute(text: str) -> bool:
+    return any(kind(text.removeprefix("~")).is_absolute() for kind in (PurePosixPath, PureWindowsPath))
+
+
+def _exists(text: str) -> bool:
+    return len(Path(text).parts) > 2 and os.path.exists(text)  # noqa: PTH110 (Path raises on a long name)
