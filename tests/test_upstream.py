@@ -8,12 +8,9 @@ import pytest
 
 USED = """
     torch:_C._get_tracing_state torch:_C._len_torch_dispatch_stack torch:_C._are_functorch_transforms_active
-    torch:_C._is_any_autocast_enabled torch:Tensor._cdata os:environ._data os:environ.encodekey
-    torch:_C._dynamo.guards._empty_strided_cpu torch:compiler._is_exporting_flag
+    torch:compiler._is_exporting_flag
     torch:_C._autograd._top_saved_tensors_default_hooks torch:Tensor._version torch:nn.Module._apply
     torch:_C._FunctionBase._raw_saved_tensors torch.autograd.forward_ad:_current_level
-    torch.nn.modules.module:_global_forward_hooks torch.nn.modules.module:_global_forward_pre_hooks
-    torch:nn.Module._compiled_call_impl peft.utils.other:ModulesToSaveWrapper.disable_adapters
     torch.distributed.fsdp:FSDPModule._get_fsdp_state
     torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState.init
     torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup

@@ -1,8 +1,6 @@
 """PyTorch's private names."""
 
 import ctypes
-import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +8,9 @@ import torch
 import wrapt
 from torch import nn
 from torch.autograd import forward_ad
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 FSDP_PACKAGE = "torch.distributed.fsdp._fully_shard"
-
-# The attribute with the address of a tensor's C++ object. PyTorch's C interface takes a pointer to that number.
-HANDLE = "_cdata"
 
 
 def is_watched() -> bool:
@@ -32,14 +26,6 @@ def is_exporting() -> bool:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work. They need ordinary PyTorch operations."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def is_plain_inference() -> bool:
-    return not (torch.is_grad_enabled() or is_watched() or is_transformed())
-
-
-# On any device. It is quicker than the public function, which parses an argument.
-is_autocast_on = torch._C._is_any_autocast_enabled
 
 
 def while_loop(condition: Callable[..., Any], body: Callable[..., Any], carried: tuple[torch.Tensor, ...]) -> Any:
@@ -83,27 +69,8 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def only_runs_forward(module: nn.Module) -> bool:
-    """Whether calling it, without gradients, is the same as calling its class's `forward`."""
-    own = module.__dict__
-    return not (
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or "forward" in own
-        or "_compiled_call_impl" in own
-        or _global_forward_hooks
-        or _global_forward_pre_hooks
-    )
-
-
-def cpu_allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """Makes contiguous tensors as compiled models do, without the dispatcher."""
-    strides = tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
-    return functools.partial(torch._C._dynamo.guards._empty_strided_cpu, tuple(shape), strides, dtype)  # type: ignore[attr-defined]
-
-
 def shared_library() -> ctypes.CDLL:
-    """PyTorch's compiled core, through which its C interface and its OpenMP runtime can be reached."""
+    """PyTorch's compiled core, through which its OpenMP runtime can be reached."""
     return ctypes.CDLL(torch._C.__file__)
 
 

@@ -48,6 +48,11 @@ class Site(NamedTuple):
         position: How many connections come before this one.
         eps: The epsilon of the base's norms.
         total: How many connections the model has.
+        layer: The index of its layer among all of the model's.
+        sublayer: The name of its sublayer, usually "attn" or "ffn". A boundary has "enter" or "exit".
+        position_in_layer: How many connections of its layer come before this one.
+        total_in_layer: How many connections its layer has. A parallel block has one, named "attn".
+        vocab_size: The number of token ids.
     """
 
     options: Any
@@ -55,12 +60,26 @@ class Site(NamedTuple):
     position: int
     eps: float
     total: int = 1
+    layer: int = 0
+    sublayer: str = "attn"
+    position_in_layer: int = 0
+    total_in_layer: int = 1
+    vocab_size: int = 0
 
 
 class ConnectionModule(KeepsItsDtype):
-    """A module whose parameters stay in fp32, and have rates of their own."""
+    """A module whose parameters stay in fp32, and have rates of their own: a connection, or one of its `boundaries`.
+
+    A boundary needs `start` and `forward`, which takes the state and returns the new one and None.
+
+    Attributes:
+        roles: For each parameter's name, how it trains. One that is left out trains at the base's rate.
+        site: Where this instance sits.
+        needs_token_ids: For an entry: whether `forward` takes the token ids, `[B, S]`, after the embeddings.
+    """
 
     roles: ClassVar[Mapping[str, Role]] = {}
+    needs_token_ids: ClassVar[bool] = False
 
     def __init__(self, site: Site, device: torch.device | None = None) -> None:
         super().__init__()
@@ -91,9 +110,10 @@ class ConnectionModule(KeepsItsDtype):
         return self.roles.get(parameter) or Role(parameter)
 
     def resized(self, parameter: str, shape: torch.Size) -> Tensor:
-        """The parameter in the shape that a new position calls for, with the same effect."""
+        """The parameter in the shape that a new site calls for, with the same effect."""
         raise ValueError(
-            f"{parameter} of {type(self).__name__} does not fit its layer's new place. Restore the layers."
+            f"{parameter} of {type(self).__name__} does not fit its layer's new place, or the new vocabulary. "
+            "Undo that change, or give the class a method resized."
         )
 
     @torch.no_grad()
@@ -123,6 +143,7 @@ class Connection(ConnectionModule):
         state = kind.enter(embeddings, options)
         x, pending = connection.read(state)      # for each sublayer
         state = kind.write(pending, f(x))
+        state = kind.settle(state)               # at the end of each layer
         hidden = kind.exit(state)
 
     A subclass needs those four methods and `start`. Only `read` may use the parameters, because sharding, offloading
@@ -131,7 +152,7 @@ class Connection(ConnectionModule):
     Attributes:
         Options: A subclass of `hf_mhc.Options`, with the kind's own options as fields with defaults.
         roles: For each parameter's name, how it trains. One that is left out trains at the base's rate.
-        site: This instance's `options`, `width`, `position` and `eps`.
+        site: A `Site`: this instance's options, width and place.
     """
 
     Options: ClassVar[type[options.Options]] = options.Options

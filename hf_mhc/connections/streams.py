@@ -36,7 +36,11 @@ _ROLES = {
 
 
 class StreamConnection(Connection):
-    """Reads a sublayer's input from the streams, and works out how its output is written back."""
+    """The built-in kind "streams". A subclass, registered under a name of its own, runs on the same kernels.
+
+    It may add options, change `start` and `boundaries`, compute the `weights` from other parameters, or wrap `read`.
+    Within a layer, the state is not yet a tensor: `settle` makes it one.
+    """
 
     Options = StreamOptions
     roles: ClassVar = _ROLES
@@ -126,7 +130,7 @@ class StreamConnection(Connection):
         return hidden.unsqueeze(-2).expand(*hidden.shape[:-1], options.expansion_rate, hidden.shape[-1])
 
     def read(self, state: Tensor | kernels.Unwritten) -> tuple[Tensor, kernels.Route]:
-        weights = self._weights()
+        weights = self.weights()
         for adjust in self.adjustments:
             weights = adjust(weights, self.site.options)
         return kernels.read(state, weights, self.formula, self.manifold)
@@ -140,8 +144,8 @@ class StreamConnection(Connection):
         return cls.write(pending.without_mixing(kernels.write(cls.write(pending, first))), second)
 
     @staticmethod
-    def settle(state: kernels.Unwritten) -> Tensor:
-        return kernels.write(state)
+    def settle(state: Tensor | kernels.Unwritten) -> Tensor:
+        return state if isinstance(state, Tensor) else kernels.write(state)
 
     @staticmethod
     def exit(state: Tensor) -> Tensor:
@@ -154,7 +158,11 @@ class StreamConnection(Connection):
     def extra_repr(self) -> str:
         return f"streams={self.site.options.expansion_rate}, manifold={self.manifold}"
 
-    def _weights(self) -> kernels.Weights:
+    def weights(self) -> kernels.Weights:
+        """What the kernels get: a named tuple of `phi`, `alpha` and `bias`, and the same three with `_res`.
+
+        Of n streams, the first n rows give `pre`, the next n `post`, and those with `_res` the mixing logits.
+        """
         stored, found = own_parameters(self), []
         for name in self.weight_names:
             weight = None if name is None else stored[name] if name in stored else getattr(self, name)

@@ -174,9 +174,9 @@ def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps
     """Without Sinkhorn's rounds, the mixing matrix is left for the caller to fill."""
     (shapes, kernels), (source, weights) = _checked(backend, _READ, formula.iters, source, weights)
     out = Reading(
-        source.streams.new_empty(shapes["hidden"]),
-        weights.bias.new_empty(shapes["gates"]),
-        weights.bias.new_empty(shapes["projection"]) if keeps and "projection" in shapes else None,
+        source.streams.new_empty(*shapes["hidden"]),
+        weights.bias.new_empty(*shapes["gates"]),
+        weights.bias.new_empty(*shapes["projection"]) if keeps and "projection" in shapes else None,
     )
     if kernels:
         kernels.read(source, weights, formula, out)
@@ -187,7 +187,7 @@ def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps
 def write(backend: str, source: Source, formula: Formula) -> Tensor:
     """The streams after the source's writes."""
     (shapes, kernels), (source,) = _checked(backend, _SOURCE, 0, source)
-    out = source.streams.new_empty(shapes["streams"])
+    out = source.streams.new_empty(*shapes["streams"])
     if kernels:
         kernels.write(source, formula, out)
     return out
@@ -197,7 +197,7 @@ def write(backend: str, source: Source, formula: Formula) -> Tensor:
 def write_backward(backend: str, grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
     """From the gradient of the written streams, that of the gates, in which only `post` has one, and the update's."""
     (shapes, kernels), (given,) = _checked(backend, _SOURCE, 0, Source(grad, gates, update))
-    out = gates.new_empty(shapes["first_gates"]), update.new_empty(shapes["hidden"])
+    out = gates.new_empty(*shapes["first_gates"]), update.new_empty(*shapes["hidden"])
     if kernels:
         kernels.write_backward(given, *out)
     return out
@@ -256,7 +256,7 @@ def norm_streams_backward(
 @op(1)
 def gated_mean(backend: str, streams: Tensor, logits: Tensor) -> Tensor:
     (shapes, kernels), (given,) = _checked(backend, "streams streams", 0, Operands(streams, logits))
-    out = streams.new_empty(shapes["hidden"])
+    out = streams.new_empty(*shapes["hidden"])
     if kernels:
         kernels.gated_mean(given, out)
     return out

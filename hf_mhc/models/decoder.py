@@ -1,53 +1,51 @@
 """The module that runs the layers. It keeps them in step with the config, and shows their states as hidden states."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_mhc import options
 from hf_mhc._upstream.transformers import FamilyDecoder
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import registry
 from hf_mhc.connections.base import connection_modules
-from hf_mhc.models import wiring
-from hf_mhc.models.layer import shown_states
+from hf_mhc.models import token_ids, wiring
+from hf_mhc.models.layer import Shown, Wiring, showing_states
 
 
 class MHCDecoder(FamilyDecoder):
     """Goes in front of the class of a family's module that holds the layers."""
 
-    host_class: Any
-    config: Any
+    config: PreTrainedConfig
     mhc_config: MHCConfig
     mhc_layers_name: str
     mhc_followed: dict[str, Any]
 
     def own_forward(self, *args: Any, output_streams: bool = False, **kwargs: Any) -> Any:
-        if self.mhc_followed is not self.mhc_config.option_values:
+        if self.mhc_followed != self.mhc_config.option_values:
             self.follow_config()
-        kind = self._follow_layers().kind
-        return_dict = kwargs.pop("return_dict", None)
+        last, return_dict = self._follow_layers(), kwargs.pop("return_dict", None)
         if output_streams:
-            if "expansion_rate" not in kind.Options.model_fields:
+            if "expansion_rate" not in last.kind.Options.model_fields:
                 raise ValueError("This kind of connection has a single stream. Use output_hidden_states=True.")
             kwargs["output_hidden_states"] = True
-        shown: dict[int, tuple[Tensor, Tensor]] = {}
+        shown: Shown = {}
         is_traced = torch.is_grad_enabled() and not output_streams and not torch.compiler.is_compiling()
+        forward = super().forward
         if is_traced and (kwargs.get("output_hidden_states") or self.config.output_hidden_states):
-            token = shown_states.set(shown)
-            try:
-                outputs = self.host_class.forward(self, *args, return_dict=True, **kwargs)
-            finally:
-                shown_states.reset(token)
-        else:
-            outputs = self.host_class.forward(self, *args, return_dict=True, **kwargs)
+            forward = showing_states(shown)(forward)
+        if last.needs_token_ids:
+            forward = partial(token_ids.offering, self.mhc_layers[0], forward)
+        outputs = forward(*args, return_dict=True, **kwargs)
 
         def show(state: Tensor | None) -> Tensor | None:
             if state is None or state.ndim < 4:
                 return state
-            return shown[id(state)][1] if shown and id(state) in shown else kind.exit(state)
+            return shown[id(state)][1] if shown and id(state) in shown else last.kind.exit(state)
 
         if outputs.hidden_states is not None and not output_streams:
             outputs.hidden_states = tuple(map(show, outputs.hidden_states))
@@ -100,7 +98,7 @@ class MHCDecoder(FamilyDecoder):
                 )
         return None
 
-    def _follow_layers(self) -> Any:
+    def _follow_layers(self) -> Wiring:
         """Mark the last layer that will run. Pruning removes layers, and early exit lowers their number."""
         last, after_plain = None, False
         for layer in list(getattr(self, self.mhc_layers_name))[: self.config.num_hidden_layers][::-1]:
@@ -123,6 +121,6 @@ def decoder_of(model: nn.Module) -> MHCDecoder:
     return next(module for module in model.modules() if isinstance(module, MHCDecoder))
 
 
-def set_temperature(model: Any, temperature: float) -> None:
+def set_temperature(model: PreTrainedModel, temperature: float) -> None:
     model.config.mixing_temperature = temperature
     decoder_of(model).follow_config()

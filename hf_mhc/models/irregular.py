@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 
 from hf_mhc._upstream.transformers import cache_argument
-from hf_mhc.models.layout import RESULTS, Branch, Call, Compute, Layout, Plan, argument_names, steps
+from hf_mhc.models.layout import RESULTS, Branch, Call, Compute, Layout, Plan, argument_names, in_sequence, steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +38,6 @@ def _with_result(index: int, layer: Any, state: Tensor, call: Call) -> tuple[Ten
     return state, results[index] if index < len(results) else None
 
 
-def _usual(attention: Compute, ffn: Compute, **others: Any) -> Plan:
-    return Plan(((Branch("attn", attention),), (Branch("ffn", ffn),)), **others)
-
-
 def _dropped(compute: Compute, rate: float, layer: Any, hidden: Tensor, call: Call) -> Tensor:
     return dropout(compute(layer, hidden, call), rate, layer.training)
 
@@ -59,7 +55,7 @@ def _in_dtype_of_norm(compute: Compute, layer: Any, hidden: Tensor, call: Call) 
     return compute(layer, hidden.to(layer.norm.weight.dtype), call)
 
 
-def _in_fp32(layer: Any, state: Tensor) -> Tensor:
+def _in_fp32(layer: Any, state: Tensor, call: Call) -> Tensor:
     return state.float()
 
 
@@ -70,7 +66,7 @@ def falcon_h1(layer: Any) -> Plan:
     mamba = steps(layer, None, "mamba", scale="ssm_out_multiplier", renames=masks)
     attention = steps(layer, None, "self_attn", scale="attn_out_multiplier", renames={"mamba_attention_mask": None})
     ffn = steps(layer, "pre_ff_layernorm", "feed_forward", takes_call=False)
-    return _usual(partial(_mamba_beside_attention, mamba, attention), ffn, finish=_in_tuple)
+    return in_sequence(partial(_mamba_beside_attention, mamba, attention), ffn, finish=_in_tuple)
 
 
 def _mamba_beside_attention(mamba: Compute, attention: Compute, layer: Any, hidden: Tensor, call: Call) -> Tensor:
@@ -83,7 +79,8 @@ def _in_tuple(layer: Any, state: Tensor, call: Call) -> tuple[Tensor]:
 
 
 def granite_with_shared_experts(layer: Any) -> Plan:
-    return _usual(steps(layer, "input_layernorm", ("mamba", "self_attn"), scale="residual_multiplier"), _both_experts)
+    attention = steps(layer, "input_layernorm", ("mamba", "self_attn"), scale="residual_multiplier")
+    return in_sequence(attention, _both_experts)
 
 
 def _both_experts(layer: Any, hidden: Tensor, call: Call) -> Tensor:
@@ -98,7 +95,7 @@ def olmo_hybrid(layer: Any) -> Plan:
     if hasattr(layer, "linear_attn"):
         return Layout(attention="linear_attn").plan(layer)
     attention = steps(layer, None, "self_attn", "post_attention_layernorm")
-    return _usual(attention, steps(layer, None, "mlp", "post_feedforward_layernorm", takes_call=False))
+    return in_sequence(attention, steps(layer, None, "mlp", "post_feedforward_layernorm", takes_call=False))
 
 
 def gemma4(layer: Any) -> Plan:
@@ -106,7 +103,7 @@ def gemma4(layer: Any) -> Plan:
     attention = steps(
         layer, "input_layernorm", "self_attn", "post_attention_layernorm", renames={"per_layer_input": None}
     )
-    plan = _usual(attention, _gemma4_ffn, finish=_times_layer_scalar)
+    plan = in_sequence(attention, _gemma4_ffn, finish=_times_layer_scalar)
     if not getattr(layer, "hidden_size_per_layer_input", 0):
         return plan
     return plan._replace(sublayers=(*plan.sublayers, (Branch("embedding", _gemma4_embedding),)))
@@ -136,7 +133,7 @@ def falcon(layer: Any) -> Plan:
     if not (config.new_decoder_architecture or config.parallel_attn):
         attention = steps(layer, "input_layernorm", "self_attention")
         ffn = steps(layer, "post_attention_layernorm", "mlp", takes_call=False)
-        return _usual(
+        return in_sequence(
             partial(_dropped, attention, config.attention_dropout),
             partial(_dropped, ffn, config.hidden_dropout),
             finish=finish,
@@ -162,7 +159,7 @@ def opt(layer: Any) -> Plan:
     """Also BioGPT and XGLM. The FFN is no module of its own."""
     unused = dict.fromkeys(("encoder_hidden_states", "encoder_attention_mask", "use_cache"))
     attention = steps(layer, "self_attn_layer_norm", "self_attn", renames=unused)
-    return _usual(partial(_dropped, attention, layer.dropout), partial(_dropped, _opt_ffn, layer.dropout))
+    return in_sequence(partial(_dropped, attention, layer.dropout), partial(_dropped, _opt_ffn, layer.dropout))
 
 
 def _opt_ffn(layer: Any, hidden: Tensor, call: Call) -> Tensor:
@@ -174,7 +171,7 @@ def bloom(layer: Any) -> Plan:
     """Its sublayers add the residual themselves, so they are given a zero."""
     attention = partial(_bloom_attention, steps(layer, "input_layernorm", "self_attention"))
     ffn = partial(_without_residual, "post_attention_layernorm", "mlp")
-    return _usual(attention, ffn, finish=partial(_with_result, 1))
+    return in_sequence(attention, ffn, finish=partial(_with_result, 1))
 
 
 def _bloom_attention(attention: Compute, layer: Any, hidden: Tensor, call: Call) -> Tensor:
@@ -188,12 +185,12 @@ def _without_residual(norm: str, core: str, layer: Any, hidden: Tensor, call: Ca
 
 def mpt(layer: Any) -> Plan:
     attention = steps(layer, "norm_1", "attn", "resid_attn_dropout", renames={"layer_past": cache_argument(layer.attn)})
-    return _usual(attention, partial(_without_residual, "norm_2", "ffn"), finish=partial(_with_result, 1))
+    return in_sequence(attention, partial(_without_residual, "norm_2", "ffn"), finish=partial(_with_result, 1))
 
 
 def dbrx(layer: Any) -> Plan:
     attention = partial(_within, "norm_attn_norm", steps(layer.norm_attn_norm, "norm_1", "attn"))
-    return _usual(partial(_dropped, attention, layer.resid_pdrop), partial(_dropped, _dbrx_ffn, layer.resid_pdrop))
+    return in_sequence(partial(_dropped, attention, layer.resid_pdrop), partial(_dropped, _dbrx_ffn, layer.resid_pdrop))
 
 
 def _within(part: str, compute: Compute, layer: Any, hidden: Tensor, call: Call) -> Tensor:
@@ -208,7 +205,7 @@ def inkling(layer: Any) -> Plan:
     """A short convolution follows each sublayer."""
     attention = steps(layer, "input_layernorm", "self_attn")
     ffn = steps(layer, "post_attention_layernorm", "mlp", takes_call=False)
-    return _usual(partial(_convolved, attention, "attn_sconv"), partial(_convolved, ffn, "mlp_sconv"))
+    return in_sequence(partial(_convolved, attention, "attn_sconv"), partial(_convolved, ffn, "mlp_sconv"))
 
 
 def _convolved(compute: Compute, name: str, layer: Any, hidden: Tensor, call: Call) -> Tensor:

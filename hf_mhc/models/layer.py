@@ -1,6 +1,8 @@
 """A family's decoder layer, with connections in place of its residual additions."""
 
+import contextlib
 import contextvars
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +13,26 @@ from hf_mhc._upstream.torch import children
 from hf_mhc._upstream.transformers import is_checkpointed
 from hf_mhc.connections import Connection
 from hf_mhc.kernels import recompute
+from hf_mhc.models import token_ids
 from hf_mhc.models.layout import Plan
+from hf_mhc.options import Options
 
 ENTRY, EXIT = "entry_hc", "exit_hc"
 
-# While hidden states are wanted with gradients: for the id of each state, that state and how it is shown.
-shown_states: contextvars.ContextVar[dict[int, tuple[Tensor, Tensor]] | None] = contextvars.ContextVar(
-    "shown_states", default=None
-)
+# For the id of each state: that state, and how it is shown.
+Shown = dict[int, tuple[Tensor, Tensor]]
+
+_shown: contextvars.ContextVar[Shown | None] = contextvars.ContextVar("shown", default=None)
+
+
+@contextlib.contextmanager
+def showing_states(shown: Shown) -> Iterator[None]:
+    """While hidden states are wanted with gradients. The layers fill `shown`."""
+    token = _shown.set(shown)
+    try:
+        yield
+    finally:
+        _shown.reset(token)
 
 
 @dataclass
@@ -26,10 +40,11 @@ class Wiring:
     """What a layer needs to know. One object, because wrappers pass on the reading of attributes, not the setting."""
 
     kind: type[Connection]
-    options: Any
+    options: Options
     plan: Plan
     argument_names: tuple[str, ...]
     is_last: bool = False
+    needs_token_ids: bool = False
 
 
 class MHCLayer(nn.Module):
@@ -40,36 +55,43 @@ class MHCLayer(nn.Module):
     def forward(self, hidden_states: Tensor, *args: Any, **call: Any) -> Any:
         wiring, modules, state = self.mhc_wiring, children(self), hidden_states
         kind, plan = wiring.kind, wiring.plan
+        ids = call.pop(token_ids.KEYWORD, None)
         if args:
             call.update(zip(wiring.argument_names, args, strict=False))
         if plan.prepare is not None:
-            state = plan.prepare(self, state)
+            state = plan.prepare(self, state, call)
         if state.ndim == 3:
-            state = modules[ENTRY](state)[0] if ENTRY in modules else kind.enter(state, wiring.options)
-
+            state = self._enter(state, ids)
         for branches in plan.sublayers:
-            hidden, pending = modules[branches[0].name + "_hc"](state)
-            first, *others = [
-                (branch.with_gains if wiring.options.channel_gains else branch.compute)(self, hidden, call)
-                for branch in branches
-            ]
-            if not others:
-                state = kind.write(pending, first)
+            hidden, pending = modules[branches[0].name + plan.suffix](state)
+            update = branches[0].compute(self, hidden, call)
+            if len(branches) == 1:
+                state = kind.write(pending, update)
             elif plan.sums_first:
-                state = kind.write(pending, first + others[0])
+                state = kind.write(pending, update + branches[1].compute(self, hidden, call))
             else:
-                state = kind.write_in_turn(pending, first, others[0])
+                state = kind.write_in_turn(pending, update, branches[1].compute(self, hidden, call))
         state = kind.settle(state)
         if wiring.is_last:
             state = modules[EXIT](state)[0] if EXIT in modules else kind.exit(state)
         return state if plan.finish is None else plan.finish(self, state, call)
 
+    def _enter(self, hidden: Tensor, ids: Tensor | None) -> Tensor:
+        wiring, entry = self.mhc_wiring, children(self).get(ENTRY)
+        if entry is None:
+            return wiring.kind.enter(hidden, wiring.options)
+        if wiring.needs_token_ids:
+            return entry(hidden, token_ids.fitting(ids, hidden, wiring.options.connection))[0]
+        return entry(hidden)[0]
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.mhc_wiring.needs_token_ids:
+            args, kwargs = token_ids.supply(self, args, kwargs)
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
         with recompute.around_layer(self.training and is_checkpointed(self)):
             output = super().__call__(*args, **kwargs)
-        if (shown := shown_states.get()) is None or self.mhc_wiring.is_last:
+        if (shown := _shown.get()) is None or self.mhc_wiring.is_last:
             return output
         state, kind = output[0] if isinstance(output, tuple) else output, self.mhc_wiring.kind
         # Adding a difference of zero puts the shown state on the path to the loss, as it is in a plain model.

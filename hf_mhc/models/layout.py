@@ -3,33 +3,40 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from hf_mhc._upstream.torch import children
 from hf_mhc._upstream.transformers import renamed_arguments
+from hf_mhc.connections.base import SUFFIX
 
 # The arguments of a layer's call, by name. A branch may leave its other results here.
 Call = dict[str, Any]
 Compute = Callable[[Any, Tensor, Call], Tensor]
+Finish = Callable[[Any, Tensor, Call], Any]
 # The key in a call for all that the attention returned.
 RESULTS = "mhc_results"
 
 
 class Branch(NamedTuple):
-    """What a layer adds to its residual stream. The name is that of its connection, without `_hc`."""
+    """What a layer adds to its residual stream. The name is that of its connection, without the plan's suffix."""
 
     name: str
     compute: Compute
 
     @property
     def gain_names(self) -> tuple[str, str]:
-        return self.name + "_read_hc", self.name + "_write_hc"
+        return f"{self.name}_read{SUFFIX}", f"{self.name}_write{SUFFIX}"
 
-    def with_gains(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
-        modules, (read, write) = children(layer), self.gain_names
-        return modules[write](self.compute(layer, modules[read](hidden), call))
+    def with_gains(self) -> Self:
+        return self._replace(compute=partial(_between, *self.gain_names, self.compute))
+
+
+def _between(before: str, after: str, compute: Compute, layer: nn.Module, hidden: Tensor, call: Call) -> Tensor:
+    modules = children(layer)
+    return modules[after](compute(layer, modules[before](hidden), call))
 
 
 class Plan(NamedTuple):
@@ -38,8 +45,12 @@ class Plan(NamedTuple):
     sublayers: tuple[tuple[Branch, ...], ...]
     sums_first: bool = False
     # For a layer that changes its whole state at the start or the end, or returns more than the state.
-    prepare: Callable[[Any, Tensor], Tensor] | None = None
-    finish: Callable[[Any, Tensor, Call], Any] | None = None
+    prepare: Compute | None = None
+    finish: Finish | None = None
+    suffix: str = SUFFIX
+
+    def with_gains(self) -> Self:
+        return self._replace(sublayers=tuple(tuple(map(Branch.with_gains, each)) for each in self.sublayers))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +84,15 @@ class Layout:
     requires: Mapping[str, Any] = field(default_factory=dict)
 
     def plan(self, layer: nn.Module) -> Plan:
-        attention = Branch(
-            "attn", steps(layer, self.before_attention, self.attention, self.after_attention, self.scale)
-        )
-        ffn = Branch("ffn", steps(layer, self.before_ffn, self.ffn, self.after_ffn, self.scale, takes_call=False))
+        attention = steps(layer, self.before_attention, self.attention, self.after_attention, self.scale)
+        ffn = steps(layer, self.before_ffn, self.ffn, self.after_ffn, self.scale, takes_call=False)
         if self.parallel:
-            return Plan(((attention, ffn),), sums_first=self.parallel == "summed")
-        return Plan(((attention,), (ffn,)))
+            return Plan(((Branch("attn", attention), Branch("ffn", ffn)),), sums_first=self.parallel == "summed")
+        return in_sequence(attention, ffn)
+
+
+def in_sequence(attention: Compute, ffn: Compute, finish: Finish | None = None) -> Plan:
+    return Plan(((Branch("attn", attention),), (Branch("ffn", ffn),)), finish=finish)
 
 
 class Steps(NamedTuple):

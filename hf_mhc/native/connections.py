@@ -64,7 +64,7 @@ class GatedConnection(NativeConnection):
 
     def forward(self: Any, state: State) -> tuple[Tensor, kernels.Route]:
         shape = (self.hc_count, self.hidden_size)
-        streams = state.unflatten(-1, shape) if isinstance(state, Tensor) else kernels.write(state)
+        streams = state if isinstance(state, Tensor) else kernels.write(state)
         normed = self._normed(streams)
         with recompute.made_again(normed, self._normed, streams):
             hidden = gated.gated_mean(normed.unflatten(-1, shape), self._read_logits(normed))

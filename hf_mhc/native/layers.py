@@ -4,52 +4,25 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from hf_mhc import kernels
-from hf_mhc._upstream.transformers import is_checkpointed
 from hf_mhc.config import has_mhc
-from hf_mhc.kernels import recompute
+from hf_mhc.connections import StreamConnection
 from hf_mhc.mixins import mix_into, unmix
-from hf_mhc.models.layout import RESULTS, Call, Compute, argument_names, steps
+from hf_mhc.models.layer import MHCLayer, Wiring
+from hf_mhc.models.layout import RESULTS, Branch, Call, Plan, argument_names, in_sequence, steps
 from hf_mhc.native import connections
+from hf_mhc.options import Options
 
 _Model = TypeVar("_Model", bound=nn.Module)
+# A layer's plan, and what goes in front of the class of its connections.
+Native = tuple[Plan, type[connections.NativeConnection]]
 
 
-class Native(NamedTuple):
-    """One layer. A sublayer is the name of its connection, and its branch."""
-
-    sublayers: tuple[tuple[str, Compute], ...]
-    connection: type[connections.NativeConnection]
-    argument_names: tuple[str, ...]
-    prepare: Callable[[Any, Tensor, Call], Tensor] | None = None
-    finish: Callable[[Tensor, Call], Any] | None = None
-
-
-class FusedLayer(nn.Module):
-    mhc_native: Native
-
-    def forward(self, hidden_states: Tensor, *args: Any, **call: Any) -> Any:
-        native, state = self.mhc_native, hidden_states
-        call.update(zip(native.argument_names, args, strict=False))
-        if native.prepare is not None:
-            state = native.prepare(self, state, call)
-        pending: Any = state
-        for name, compute in native.sublayers:
-            hidden, route = getattr(self, name)(pending)
-            pending = kernels.Unwritten(route, compute(self, hidden, call))
-        state = kernels.write(pending)
-        return state if native.finish is None else native.finish(state, call)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-            return super().__call__(*args, **kwargs)
-        with recompute.around_layer(self.training and is_checkpointed(self)):
-            return super().__call__(*args, **kwargs)
+class FusedLayer(MHCLayer):
+    """Its connections are the model's own. The model makes the streams before the first layer, and merges them."""
 
 
 def fuse(model: _Model) -> _Model:
@@ -75,7 +48,7 @@ def fused_meanwhile(model: nn.Module) -> Iterator[None]:
     finally:
         for module in changed:
             unmix(module)
-            vars(module).pop("mhc_native", None)
+            vars(module).pop("mhc_wiring", None)
 
 
 def is_native(model_type: str) -> bool:
@@ -97,17 +70,19 @@ def _fuse(model: Any) -> list[nn.Module]:
         )
     plans = {layer: _FAMILIES[_family(layer)](layer) for layer in layers if not isinstance(layer, FusedLayer)}
     mixins: dict[nn.Module, type] = dict.fromkeys(plans, FusedLayer)
-    for layer, native in plans.items():
+    for layer, (plan, connection) in plans.items():
+        holders = (getattr(layer, branch.name + plan.suffix) for [branch] in plan.sublayers)
         # PEFT may hold several copies of a connection.
-        for module in (each for name, _ in native.sublayers for each in getattr(layer, name).modules()):
+        for module in (each for holder in holders for each in holder.modules()):
             own = dict(module.named_parameters(recurse=False)) | dict(module.named_children())
             if "input_norm" in own or "hc_norm" in own:
                 _family(module)
-                mixins[module] = native.connection
+                mixins[module] = connection
             elif "weight" in own and type(module).__name__.endswith("RMSNorm"):
                 mixins[module] = connections.StreamNorm
-    for layer, native in plans.items():
-        layer.mhc_native = native  # type: ignore[assignment]
+    for layer, (plan, _) in plans.items():
+        # The streams are written as in a retrofit.
+        layer.mhc_wiring = Wiring(StreamConnection, Options.model_construct(), plan, argument_names(layer))  # type: ignore[assignment]
     for module, mixin in mixins.items():
         mix_into(module, mixin)
     return list(mixins)
@@ -127,8 +102,7 @@ def _family(module: nn.Module) -> str:
 
 def _deepseek(layer: Any) -> Native:
     attention = steps(layer, "input_layernorm", "self_attn", renames={"input_ids": None})
-    sublayers = ("attn_hc", attention), ("ffn_hc", _ffn_routed_by_token)
-    return Native(sublayers, connections.SinkhornConnection, argument_names(layer))
+    return in_sequence(attention, _ffn_routed_by_token), connections.SinkhornConnection
 
 
 def _ffn_routed_by_token(layer: Any, hidden: Tensor, call: Call) -> Tensor:
@@ -140,11 +114,11 @@ def _with_indexer(connection: type[connections.NativeConnection], layer: Any) ->
     is_linear = getattr(layer, "block_type", None) == "linear_attention"
     unused = ("position_ids", "use_cache", "position_embeddings", "prev_topk_indices") if is_linear else ()
     attention = steps(layer, "input_layernorm", "self_attn", renames=dict.fromkeys(unused))
-    sublayers = ("attn_hc", attention), ("ffn_hc", steps(layer, "post_attention_layernorm", "mlp", takes_call=False))
-    return Native(sublayers, connection, argument_names(layer), finish=_with_indices)
+    ffn = steps(layer, "post_attention_layernorm", "mlp", takes_call=False)
+    return in_sequence(attention, ffn, finish=_with_indices), connection
 
 
-def _with_indices(state: Tensor, call: Call) -> tuple[Tensor, Tensor | None]:
+def _with_indices(layer: nn.Module, state: Tensor, call: Call) -> tuple[Tensor, Tensor | None]:
     return state, call[RESULTS][2] if RESULTS in call else None
 
 
@@ -154,18 +128,21 @@ def _qwen(layer: Any) -> Native:
     renames = (linear if is_linear else {"conv_mask": None}) | {"ple_input_ids": None}
     attention = steps(layer, None, "linear_attn" if is_linear else "self_attn", renames=renames)
     ffn = steps(layer, None, "mlp", takes_call=False)
-    sublayers = ("attn_hyper_connection", attention), ("mlp_hyper_connection", ffn)
-    prepare = None if getattr(layer, "ple", None) is None else _with_layer_embedding
-    return Native(sublayers, connections.GatedConnection, argument_names(layer), prepare, _flattened)
+    sublayers = (Branch("attn", attention),), (Branch("mlp", ffn),)
+    plan = Plan(sublayers, prepare=_as_streams, finish=_flattened, suffix="_hyper_connection")
+    return plan, connections.GatedConnection
 
 
-def _with_layer_embedding(layer: Any, state: Tensor, call: Call) -> Tensor:
-    others = {name: value for name, value in call.items() if name not in layer.mhc_native.argument_names}
-    cache = call.get("cache", call.get("past_key_values"))
-    return state + layer.ple(state, call.get("ple_input_ids"), cache, conv_mask=call.get("conv_mask"), **others)
+def _as_streams(layer: Any, flat: Tensor, call: Call) -> Tensor:
+    """Some layers first add an embedding of their own."""
+    if getattr(layer, "ple", None) is not None:
+        others = {name: value for name, value in call.items() if name not in layer.mhc_wiring.argument_names}
+        cache = call.get("cache", call.get("past_key_values"))
+        flat = flat + layer.ple(flat, call.get("ple_input_ids"), cache, conv_mask=call.get("conv_mask"), **others)
+    return flat.unflatten(-1, (layer.attn_hyper_connection.hc_count, -1))
 
 
-def _flattened(state: Tensor, call: Call) -> Tensor:
+def _flattened(layer: nn.Module, state: Tensor, call: Call) -> Tensor:
     return state.flatten(-2)
 
 
