@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +44,14 @@ def streamed_identity(paths: Sequence[str]) -> str:
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def run_settings(stored: dict[str, Any], present: dict[str, Any], *earlier_data: dict[str, Any]) -> dict[str, Any]:
-    """A run's settings, with the present identity for data that they know in one of the earlier ways."""
+def run_settings(
+    stored: dict[str, Any], present: dict[str, Any], named: dict[str, Any], earlier: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """A run's settings, with the present identity of data that they know by its name, or in the earlier way."""
     if "chat_template" in stored or "data" not in stored:
         return stored
-    same = [part for part in ("train", "eval") if any(stored["data"][part] == each[part] for each in earlier_data)]
+    ways = named, earlier()["data"]
+    same = [part for part in ("train", "eval") if any(stored["data"][part] == way[part] for way in ways)]
     data = stored["data"] | {part: present["data"][part] for part in same}
     return stored | {"data": data, "chat_template": present["chat_template"]}
 
@@ -58,6 +61,17 @@ def may_have_idle_keys(recipe: dict[str, Any]) -> bool:
     stopped = _read(Path(recipe["training"]["output_dir"], _MARKER))
     is_saved = "dataloader_pin_memory" in recipe["training"] and recipe.keys() >= {"lora", "diagnostics"}
     return is_saved or ("data" in stopped and "chat_template" not in stopped)
+
+
+def comparison_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those under which a comparison may have stored a run, best first. One without its tokens was made again."""
+    settings = settings | {"training": {"dataloader_pin_memory": False} | settings["training"]}
+    return [settings | {"with_costs": True}, settings]
+
+
+def comparison_figures(stored: dict[str, Any]) -> dict[str, Any]:
+    """At first, a comparison did not count a run's tokens."""
+    return {"steps": None, "tokens": None, "held_out": [], "repeats": False, "steps_a_pass": None} | stored
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import pydantic
 
-from hf_mhc import options
+from hf_mhc import migrations, options
 from hf_mhc.app import recipe_file
+from hf_mhc.app.idle_keys import idle_keys, value_at
 
 DEFAULT_TEMPLATE = "{text}"
 _FLAT_PREFIX = "mhc_"
@@ -142,6 +143,17 @@ class DataSection(Section):
     streaming: bool = False
     shuffle_buffer: pydantic.PositiveInt = 1000
     max_eval_rows: pydantic.PositiveInt | None = None
+    # Version 1 cuts long texts, and holds out rows by their places. A run that began with it resumes with it.
+    version: Literal[1, 2] = 2
+
+    def chat_template_text(self) -> str | None:
+        """`chat_template` is Jinja, or the name of a file that holds it."""
+        given = self.chat_template
+        if given is None or "{%" in given or "{{" in given:
+            return given
+        if not (path := Path(given).expanduser()).is_file():
+            raise ValueError(f"The chat template {given!r} is neither Jinja nor a file. Give one or the other.")
+        return path.read_text(encoding="utf-8-sig")
 
     def sources(self, part: str) -> list[Source]:
         """Those of "train", or of "eval"."""
@@ -215,6 +227,8 @@ class Recipe(Section):
         self.lora = _as_fields(self.lora, LoraConfig, "lora")
         self.training = _as_fields(self.training, TrainingArguments, "training", max_tokens=int | None)
         self._check_length()
+        if self.training.get("parallelism_config") is not None:
+            raise ValueError("A recipe takes no training.parallelism_config. Remove it, and launch with DDP or FSDP.")
         rate = self.training.get("learning_rate", 0)
         if not 0 <= rate < math.inf:
             raise ValueError(f"training.learning_rate must be a number such as 1e-4, not {rate!r}.")
@@ -234,19 +248,20 @@ class Recipe(Section):
             raise ValueError("A stream has no known length. Set training.max_tokens, or training.max_steps.")
 
     def save(self, path: Path) -> None:
-        """Write the recipe as YAML, without any access token."""
-        recipe_file.write_values(path, self.model_dump(exclude_none=True, exclude={"training": {"hub_token"}}))
+        """Write the recipe as YAML, without an access token, a checkpoint to resume, or a key that has no effect."""
+        values = self.model_dump(exclude_none=True, exclude={"training": {"hub_token", "resume_from_checkpoint"}})
+        for key in idle_keys(values):
+            recipe_file.set_value(values, key, None)
+        recipe_file.write_values(path, {key: value for key, value in values.items() if (key, value) != ("lora", {})})
 
-    def settings(self) -> dict[str, Any]:
-        """All that decides the result. A data file counts by its contents, so it may move."""
-        from hf_mhc.app.data import files
-
+    def settings(self, identify: Callable[[Source, bool], str]) -> dict[str, Any]:
+        """All that decides the result. `identify` gives what a source counts by, streamed or not."""
         values = self.model_dump(exclude={"training": {"output_dir", "hub_token", "resume_from_checkpoint"}})
         kept = _FIRST_DATA_KEYS | self.data.model_dump(exclude_defaults=True).keys()
         values["data"] = {key: value for key, value in values["data"].items() if key in kept}
         for part in ("train", "eval"):
             sources = self.data.sources(part)
-            found = [files.identity(source, self.data.streaming) for source in sources]
+            found = [identify(source, self.data.streaming) for source in sources]
             if isinstance(values["data"][part], list):
                 values["data"][part] = [
                     each.model_dump() | {"source": name} for each, name in zip(sources, found, strict=True)
@@ -259,11 +274,20 @@ class Recipe(Section):
 def load_recipe(path: Path, overrides: Sequence[str] = (), may_compare: bool = False) -> Recipe:
     """Read and check a recipe. Each override is `dotted.key=value`."""
     values = recipe_file.read_values(path, overrides)
-    if may_compare:
-        values.pop("compare", None)
-    if "compare" in values:
+    if (is_comparison := "compare" in values) and not may_compare:
         raise ValueError(f"{path} describes a comparison. Run hf-mhc compare, or remove the key compare.")
-    return validate(Recipe, values, str(path))
+    values.pop("compare", None)
+    recipe = validate(Recipe, values, str(path))
+    if not is_comparison and not migrations.may_have_idle_keys(values):
+        _refuse_idle_keys(values, recipe_file.read_values(path, ()), str(path))
+    return recipe
+
+
+def _refuse_idle_keys(values: dict[str, Any], in_file: dict[str, Any], where: str) -> None:
+    """An override such as tune=full may switch a part of the file off."""
+    for key, remedy in idle_keys(values).items():
+        if key in idle_keys(in_file) or value_at(in_file, key) != value_at(values, key):
+            raise ValueError(f"{where}: {key} would be ignored. {remedy}, or remove it.")
 
 
 def validate(section: type[_AnySection], values: Any, where: str) -> _AnySection:

@@ -1,4 +1,7 @@
-"""The values of a recipe: YAML within limits, and `key=value` overrides."""
+"""The values of a recipe: YAML within limits, and `key=value` overrides.
+
+OmegaConf would read a template as YAML, and take `${` in it for a reference.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -44,7 +44,8 @@ SAVING = ["training.save_steps=3", "training.save_total_limit=1"]
 )
 def test_a_run_killed_again_and_again_ends_with_the_weights_of_an_unbroken_one(tune, cli, plain_folder, tmp_path):
     command = ["train", f"recipes/smollm2-135m/{tune}.yaml", f"model.name_or_path={plain_folder}", *SAVING]
-    command += ["training.max_steps=12", "data.max_length=48", "training.use_cpu=true", "lora.lora_dropout=0.1"]
+    command += ["training.max_steps=12", "data.max_length=48", "training.use_cpu=true"]
+    command += ["lora.lora_dropout=0.1"] * (tune == "lora")
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     cli(*command, f"training.output_dir={unbroken}")
     command.append(f"training.output_dir={broken}")

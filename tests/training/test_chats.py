@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from importlib import resources
 
 import datasets
@@ -10,6 +11,7 @@ from tokenizers import processors
 
 from hf_mhc.app.data.encoding import Encoder
 from hf_mhc.app.data.tokenizer import set_chat_template
+from hf_mhc.app.recipe import DataSection
 from tests.support import data, models
 
 CHAT = [
@@ -31,6 +33,13 @@ WITH_TOOLS = [
 ]
 WHOLE = "user: Hi {x}<end>assistant: Ho<end>user: Tide?<end>assistant: Low<end>"
 SHAREGPT = [{"from": {"user": "human", "assistant": "gpt"}[turn["role"]], "value": turn["content"]} for turn in CHAT]
+AS_OTHERS_WRITE_IT = [
+    {"Role": " Human", "Content": [{"type": "text", "text": "Hi "}, {"type": "text", "text": "{x}"}]},
+    {"role": "GPT", "content": [{"type": "output_text", "text": "Ho"}]},
+    {"role": "USER", "content": ["Tide?"]},
+    {"role": "model", "content": {"type": "text", "text": "Low"}},
+]
+TURN = "{% for turn in messages %}{{ turn.role }}: CONTENT{% endfor %}"
 
 
 def with_template(name):
@@ -49,6 +58,9 @@ def with_template(name):
         ({"messages": CHAT, "text": "Not this."}, "{text}", WHOLE, "Ho<end>Low<end>"),
         ({"messages": json.dumps(CHAT)}, "{messages}", WHOLE, "Ho<end>Low<end>"),
         ({"conversations": SHAREGPT}, "{text}", WHOLE, "Ho<end>Low<end>"),
+        ({"messages": AS_OTHERS_WRITE_IT}, "{text}", WHOLE, "Ho<end>Low<end>"),
+        ({"messages": [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]}, "{text}", WHOLE, "Low<end>"),
+        ({"prompt": json.dumps(CHAT[:3]), "completion": CHAT[3]}, "{text}", WHOLE, "Low<end>"),
         ({"dialogue": CHAT}, "{dialogue}", WHOLE, "Ho<end>Low<end>"),
         ({"prompt": CHAT[:3], "completion": CHAT[3:]}, "{prompt}{completion}", WHOLE, "Low<end>"),
         ({"prompt": "Tide?", "completion": "Low"}, "{text}", "user: Tide?<end>assistant: Low<end>", "Low<end>"),
@@ -76,6 +88,44 @@ def test_all_is_scored_by_default_and_mistakes_are_named(tmp_path):
         data.write(tmp_path / "b.jsonl", [{"prompt": "a", "completion": "b"}]), tokenizer, replies=True
     )
     assert data.shown(row) == ("ab<end>", "b<end>")
+
+
+def scored_with(template, row, tmp_path, replies=True):
+    tokenizer = models.tokenizer()
+    tokenizer.chat_template = template
+    return data.shown(data.sequences(data.write(tmp_path / "a.jsonl", [row]), tokenizer, replies=replies)[0])
+
+
+def test_no_turn_vanishes_or_shows_as_python_writes_it(tmp_path):
+    known = "{% for turn in messages if turn.role != 'critic' %}{{ turn.content }};{% endfor %}"
+    result = {"role": "tool", "content": {"depth": None}}
+    assert scored_with(known, {"messages": [CHAT[2], result]}, tmp_path, False)[0] == 'Tide?;{"depth": null};'
+    for turn, message in [
+        ({"role": "critic", "content": "Wrong"}, "leaves out turn 2, whose role is 'critic'"),
+        (WITH_TOOLS[1], "leaves out the tool call of turn 2"),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}, "part that is not text"),
+    ]:
+        with pytest.raises(ValueError, match=f"Line 1 of.*{message}"):
+            scored_with(known, {"messages": [CHAT[2], turn]}, tmp_path, False)
+    of_parts = TURN.replace("CONTENT", "{% for part in turn.content %}{{ part.text }}{% endfor %}<end>")
+    assert scored_with(of_parts, {"messages": CHAT}, tmp_path) == (WHOLE, "Ho<end>Low<end>")
+
+
+def test_a_reply_of_weight_0_is_not_scored_where_all_else_is(tmp_path):
+    row = {"messages": [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]}
+    assert scored_with(models.tokenizer().chat_template, row, tmp_path, False)[1] == WHOLE.replace("Ho<end>", "")
+
+
+@pytest.mark.parametrize("gap", ["", " "])
+def test_the_end_token_is_scored_outside_the_marks_too_and_tools_get_their_template(gap, tmp_path):
+    reply = "{% generation %}{{ turn.content }}{% endgeneration %}"
+    marked = TURN.replace(
+        "CONTENT",
+        "{% if turn.role == 'assistant' %}" + reply + "{% else %}-{{ turn.content }}{% endif %}" + gap + "<end>",
+    )
+    templates = {"default": marked, "tool_use": "{{ tools[0].function.name }}" + marked}
+    whole, scored = scored_with(templates, {"messages": CHAT, "tools": TOOLS}, tmp_path)
+    assert whole.startswith("tideuser") and scored == f"Ho{gap}<end>Low{gap}<end>"
 
 
 def test_tools_give_the_same_tokens_in_every_spelling(tmp_path):
@@ -124,7 +174,7 @@ def test_labels_equal_trls(name, row, tmp_path, monkeypatch):
     assert data.sequences(path, tokenizer, replies=True)[0]["labels"].tolist() == expected
     # What finds the replies in a template that TRL does not know. TRL's copy of Qwen3's renders other text.
     if name != "qwen3":
-        monkeypatch.setattr(Encoder, "_marked_template", None)
+        monkeypatch.setattr(Encoder, "_marked", lambda *_: None)
         assert data.sequences(path, tokenizer, replies=True)[0]["labels"].tolist() == expected
 
 
@@ -149,19 +199,23 @@ def test_exactly_one_bos(template, tmp_path):
     tokenizer = with_template("smollm2")
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 258)])
     (tmp_path / "own.jinja").write_text(template)
-    set_chat_template(tokenizer, str(tmp_path / "own.jinja"))
+    set_chat_template(tokenizer, DataSection(train="a", chat_template=str(tmp_path / "own.jinja")).chat_template_text())
     rows = ["a", "<s>a", *({"messages": [{"role": "user", "content": text}]} for text in ("a<end>", "<s>a<end>"))]
     found = data.sequences(data.write(tmp_path / "a.jsonl", rows), tokenizer)
     assert [data.shown(row, tokenizer)[0] for row in found] == ["<s>a<end>"] * 4
 
 
-def test_a_recipes_template_is_previewed_trained_saved_and_used_to_chat(train, cli, plain_folder, tmp_path):
+def test_a_recipes_template_is_previewed_trained_and_saved_and_the_model_stops(train, cli, plain_folder, tmp_path):
+    base, tokenizer = shutil.copytree(plain_folder, tmp_path / "base"), models.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["~"]})
+    tokenizer.save_pretrained(base)
     template = (
-        "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }};{% endfor %}{{ '[a]' if add_generation_prompt }}"
+        "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}~{% endfor %}{{ '[a]' if add_generation_prompt }}"
     )
     path = data.write(tmp_path / "a.jsonl", [{"messages": CHAT}] * 4)
     keys = [f"data.train={path}", f"data.eval={path}", f"data.chat_template={template}", "data.loss_on=replies"]
-    shown = cli("preview", "recipes/smollm2-135m/full.yaml", f"model.name_or_path={plain_folder}", *keys)
-    assert "[u]Hi {x};[a]\u27e6Ho;\u27e7[u]Tide?;[a]\u27e6Low;\u27e7" in shown
+    keys.append(f"model.name_or_path={base}")
+    shown = cli("preview", "recipes/smollm2-135m/full.yaml", *keys)
+    assert "[u]Hi {x}~[a]\u27e6Ho~\u27e7[u]Tide?~[a]\u27e6Low~\u27e7" in shown
     train("smollm2-135m/full", *keys, "training.learning_rate=1e-2", "training.max_steps=30")
-    assert cli("generate", tmp_path / "out", "Hi {x}", "--chat", "--max-new-tokens", 3) == "Ho;\n"
+    assert cli("generate", tmp_path / "out", "Hi {x}", "--chat", "--max-new-tokens", 9) == "Ho\n"

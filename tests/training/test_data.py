@@ -1,16 +1,22 @@
+import itertools
 import json
 import math
 import os
+import random
 
 import datasets
 import fsspec
 import pandas
 import pytest
 import torch
+from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer, processors
+from transformers import PreTrainedTokenizerFast
 
+from hf_mhc.app.data import encoding, formats
+from hf_mhc.app.data.rows import Text
 from hf_mhc.app.data.sequences import collate, model_inputs, refuse_leaks
 from hf_mhc.app.training.evaluation import mean_loss
-from tests.support import data, families, models, training
+from tests.support import data, families, models, processes, training
 
 TABLE = pandas.DataFrame({"q": ['Say "007", {twice}', "Café?"], "a": ["007", "NA"]})
 EXPECTED = ['Say "007", {twice} -> 007', "Café? -> NA"]
@@ -20,6 +26,7 @@ WRITERS = {
     "csv": lambda path: TABLE.to_csv(path, index=False),
     "tsv": lambda path: TABLE.to_csv(path, index=False, sep="\t"),
     "parquet": TABLE.to_parquet,
+    "arrow": TABLE.to_feather,
 }
 
 
@@ -83,13 +90,13 @@ def test_the_documents_of_a_text(documents, expected, tmp_path):
 
 
 @pytest.mark.parametrize("pack", [False, True])
-def test_the_split_and_the_blocks_are_those_of_format_1(pack, plain_folder, tmp_path):
+def test_the_split_and_the_blocks_are_those_that_datasets_makes(pack, plain_folder, tmp_path):
     rows = [str(number**3) for number in range(2500)]
-    found = data.of_recipe(plain_folder, train=data.write(tmp_path / "a.jsonl", rows), max_length=9, pack=pack)
+    found = data.of_recipe(plain_folder, train=data.write(tmp_path / "a.jsonl", rows), max_length=12, pack=pack)
     actual = [
         [part[index]["input_ids"].tolist() for index in range(len(part))] for part in (found.train, found.held_out)
     ]
-    assert actual == data.as_the_first_release_had_it(rows, models.tokenizer(), 9, pack)
+    assert actual == data.as_the_first_release_had_it(rows, models.tokenizer(), 12, pack)
 
 
 def test_a_data_set_by_name_and_split(tmp_path):
@@ -125,6 +132,9 @@ def test_files_as_people_save_them(ending, text, line_end, mark, tmp_path):
         ("a.jsonl", '{"text": 1.50}\n{"text": true}\n{"text": ["é", null]}', ["1.50", "true", '["é", null]']),
         ("a.jsonl", '{" Text": "x"}\n\ufeff{"text": "y"}', ["x", "y"]),
         ("a.csv", "id, text\n1, spaced", ["spaced"]),
+        ("a.tsv", 'id\ttext\n1\t"two\nlines"\n2\tsix 6" long', ["two\nlines", 'six 6" long']),
+        ("a.json", '{\n"version": 1,\n"data": [{"text": "x"}, {"text": "y"}]\n}', ["x", "y"]),
+        ("a.json", '{\n"text": "x",\n"tags": [{"text": "y"}]\n}', ["x"]),
         *(
             ("a.csv", f"{title}\n\nId; TEXT \n1;x, y", ["x, y"])
             for title in ("My data", "Ships, 2024;", "Text", "sep=;")
@@ -163,9 +173,19 @@ def test_an_edited_file_is_read_again_even_with_its_old_date(plain_folder, tmp_p
         ("a.tsv", b'text\n"Hi," she said\n', "Line 2 has broken quoting"),
         ("a.csv", "text\nCafé".encode("cp1252"), "not in UTF-8"),
         ("a.txt", "Café".encode("utf-16"), "not in UTF-8"),
+        ("a.txt", b"Fog\n" + "Tide".encode("utf-16-le"), "Line 2 holds NUL bytes"),
+        ("a.tsv", b'text\tid\nok\t1\n"Fog\t2\nSix inches, 6"\t3\n', "Line 3 has broken quoting.*up to line 4"),
+        ("a.csv", b'text\nok\n"Fog\nTide\n', "Line 3 has broken quoting"),
+        ("a.json", TABLE.rename(columns={"q": "text"}).to_json().encode(), "holds columns"),
+        ("a.json", b'{"text": ["x", "y"]}', "holds columns"),
+        ("a.json", b'{"train": [{"text": "x"}], "test": [{"text": "y"}]}', "several tables"),
+        *(
+            pytest.param("a.jsonl", b'"x"\n{"a": %b}' % (b"[" * n + b"]" * n), "Line 2 is nested", id=f"{n} deep")
+            for n in (101, 100_000)
+        ),
         ("a.parquet", b"PAR1", "Cannot read"),
         *((f"a.{ending}", b"\n \n", "holds no text") for ending in ("txt", "csv", "json", "jsonl")),
-        ("a.docx", b"x", "Cannot tell the format"),
+        ("a.docx", b"x", "format is unknown"),
     ],
 )
 def test_bad_files_are_named(name, content, message, tmp_path):
@@ -175,11 +195,51 @@ def test_bad_files_are_named(name, content, message, tmp_path):
     assert name in str(error.value)
 
 
-def test_cutting_is_reported_and_packing_loses_nothing(caplog, tmp_path):
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_long_text_goes_on_and_only_a_prompt_with_its_completion_is_cut(streaming, plain_folder, tmp_path, caplog):
+    rows = ["abcdefghijklmnopqrstuvwxyz", "ab", {"prompt": "x", "completion": "y" * 30}, {"input_ids": [9] * 22}]
+    settings = {"eval": data.write(tmp_path / "b.jsonl", ["ok"]), "max_length": 20, "streaming": streaming}
+    found = data.of_recipe(plain_folder, train=data.write(tmp_path / "a.jsonl", rows), **settings).train
+    texts = sorted(data.shown(row)[0] for row in itertools.islice(found, 6))
+    nine = models.tokenizer().decode([9])
+    assert texts == sorted([rows[0][:20], "uvwxyz<end>", "ab<end>", "user: x<end>assistant: y", nine * 20, nine * 2])
+    found.warn()
+    assert "1 of 4 rows were cut to max_length, and lost 30 tokens" in caplog.text
+
+
+def test_packing_loses_nothing(tmp_path):
     path = data.write(tmp_path / "a.jsonl", ["abcdefgh", "ab"])
-    (cut := data.sequences(path, shape=(4,))).warn()
-    assert [data.shown(row)[0] for row in cut] == ["abcd", "ab<end>"] and "1 of 2 texts were cut" in caplog.text
     assert [data.shown(row)[0] for row in data.sequences(path, shape=(5, True))] == ["abcde", "fgh<end>a", "b<end>"]
+
+
+@pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
+def test_a_text_that_is_read_in_pieces_gets_the_tokens_of_the_whole(style, monkeypatch):
+    text = (processes.ROOT / "recipes/data/harbour-log-train.txt").read_text()
+    text += "".join(random.Random(0).choices("港口船霧ee", k=3000))
+    core = ByteLevelBPETokenizer(add_prefix_space=True) if style == "bytes" else SentencePieceBPETokenizer()
+    core.train_from_iterator([text], 500, special_tokens=["<s>", "</s>"], show_progress=False)
+    core.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, bos_token="<s>", eos_token="</s>")
+    monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(encoding, "_PIECE", 301)
+    monkeypatch.setattr(encoding, "_CONTEXT", 64)
+    [document] = encoding.Encoder(tokenizer).documents([("Line 1", Text(text))])
+    assert document.ids.tolist() == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize(("name", "documents"), [("a.txt", "lines"), ("a.txt", "files"), ("a.csv", "lines")])
+def test_a_row_over_the_limit_is_refused_with_its_line(name, documents, tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MOST_CHARACTERS", 100)
+    (tmp_path / name).write_text("text\n" + "x" * 90 + "\n" + "x" * (90 if documents == "files" else 200))
+    with pytest.raises(ValueError, match=f"{name}': Line 3 makes a row of over"):
+        data.texts(tmp_path / name, documents=documents)
+
+
+def test_a_cache_that_cannot_be_written_is_named(plain_folder, tmp_path, monkeypatch):
+    path = data.write(tmp_path / "a.jsonl", ["ab", "cd"])
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", path / "cache")
+    with pytest.raises(OSError, match=r"a\.jsonl/cache.*set HF_DATASETS_CACHE"):
+        data.of_recipe(plain_folder, train=path)
 
 
 def test_token_ids_are_used_as_they_are(tmp_path):

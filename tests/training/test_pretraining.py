@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 
 import pytest
@@ -10,7 +11,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mhc
-from hf_mhc.app.recipe import load_recipe
 from tests.support import models, processes, training
 from tests.support.models import assert_near
 
@@ -89,7 +89,12 @@ def test_a_preview_needs_no_weights(cli, plain_folder, tmp_path):
     base = shutil.copytree(plain_folder, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
     keys = [f"model.name_or_path={base}", "training.max_steps=null", "training.num_train_epochs=2", "data.max_length=9"]
     found = json.loads(cli("preview", "recipes/smollm2-135m/connections.yaml", *keys, "--json"))
-    assert [found[name] for name in ("files", "rows", "cut_rows", "tokens", "steps")] == [1, 48, 48, 48 * 9, 24]
+    lengths = [
+        len(line) + 1 for line in (processes.ROOT / "recipes/data/harbour-log-train.txt").read_bytes().splitlines()
+    ]
+    sequences, tokens = sum((each + 7) // 9 for each in lengths), sum(each - (each % 9 == 1) for each in lengths)
+    assert [found[name] for name in ("files", "rows", "cut_tokens", "tokens")] == [1, 48, 0, tokens]
+    assert (found["sequences"], found["steps"]) == (sequences, 2 * math.ceil(sequences / 4))
     assert found["parameters"] == models.moved(channel_gains=True).num_parameters()
 
 
@@ -170,22 +175,3 @@ def test_the_rates_for_pretraining_follow_the_bases(tmp_path):
         assert found == pytest.approx([1e-3, 7.5e-3, 2.5e-3])
     with pytest.raises(ValueError, match="Pass lr"):
         hf_mhc.param_groups(model, connection_lr="pretraining")
-
-
-@pytest.mark.parametrize(("is_of_format_1", "rate", "start"), [(False, 7.5e-3, "blocks"), (True, 3e-3, "equal")])
-def test_a_run_from_scratch_resumes_with_the_defaults_that_it_began_with(is_of_format_1, rate, start, train, tmp_path):
-    settings = (
-        "connection_lr=null",
-        "model.mhc.stream_start=null",
-        "training.learning_rate=2e-3",
-        "training.save_steps=1",
-    )
-    train("tiny-llama/from-scratch", *settings, "training.max_steps=1")
-    if is_of_format_1:
-        (tmp_path / "out/checkpoint-1/.written.json").write_text('{"found": []}')
-    for steps in (2, 3):
-        train(
-            "tiny-llama/from-scratch", *settings, f"training.max_steps={steps}", "training.resume_from_checkpoint=true"
-        )
-        saved = load_recipe(tmp_path / "out/recipe.yaml")
-        assert (saved.connection_lr["bias"], saved.model.mhc["stream_start"]) == (pytest.approx(rate), start)

@@ -46,6 +46,14 @@ def test_a_template_on_the_command_line_stays_text(load):
         (["training.max_step=2"], "Did you mean 'max_steps'"),
         (["training.learning_rate=fast"], "training.learning_rate is .fast."),
         (["lora.rank=2"], "Unknown key of lora"),
+        (["lora.r=2"], "lora would be ignored. Set tune to lora"),
+        (["lora.r=2", "tune=full"], "lora would be ignored"),
+        (["connection_lr.phi=1e-3"], "connection_lr would be ignored"),
+        (["data.eval_split=validation"], "data.eval_split would be ignored"),
+        ([f"data.train={__file__}", "data.subset=en"], "data.subset would be ignored"),
+        (["training.hub_model_id=me/model"], "Set training.push_to_hub"),
+        (["training.eval_steps=5"], "Set training.eval_strategy"),
+        (["training.parallelism_config={cp_size: 1}"], "no training.parallelism_config"),
         (["tune=connections"], "nothing would train"),
         (["tune=everything"], "'connections', 'lora' or 'full'"),
         (["model.config={model_type: llama}"], "either name_or_path"),
@@ -65,6 +73,15 @@ def test_mistakes_are_named(load, overrides, message):
 def test_a_saved_recipe_reads_back_without_its_token(load, tmp_path):
     load("model.use_mhc=true", "training.hub_token=hf_secret").save(tmp_path / "saved.yaml")
     assert load_recipe(tmp_path / "saved.yaml") == load("model.use_mhc=true")
+
+
+def test_an_override_may_switch_a_part_off_and_an_old_saved_recipe_opens(tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text(RECIPE + "tune: lora\nlora: {r: 2}")
+    load_recipe(path, ["tune=full"]).save(tmp_path / "saved.yaml")
+    assert load_recipe(tmp_path / "saved.yaml").lora == {}
+    old = RECIPE.replace("out}", "out, dataloader_pin_memory: false}") + "tune: full\nlora: {r: 2}\ndiagnostics: false"
+    path.write_text(old)
+    assert load_recipe(path).tune == "full"
 
 
 RECIPES = sorted(path for path in ROOT.glob("recipes/*/*.yaml") if path.parent.name != "launch")

@@ -63,11 +63,11 @@ def test_a_restored_stream_goes_on_without_the_earlier_rows(name, plain_folder, 
 
 
 def test_sources_are_mixed_by_weight_and_little_is_read_first(plain_folder, tmp_path):
-    small = data.write(tmp_path / "a.jsonl", ["aaa"] * 20)
+    small = data.write(tmp_path / "a.jsonl", [f"a{number}" for number in range(20)])
     large = data.write(tmp_path / "b.jsonl", [{"body": "bbb"}] * 5000 + [{"broken": 1}])
     sources = [{"source": small, "weight": 3}, {"source": large, "weight": 1, "template": "{body}"}]
     found = data.of_recipe(plain_folder, train=sources, streaming=True, shuffle_buffer=10)
-    assert collections.Counter(decoded(found, 2000))["aaa"] == pytest.approx(1500, abs=60)
+    assert collections.Counter(text[0] for text in decoded(found, 4000))["a"] == pytest.approx(3000, abs=85)
 
 
 @pytest.mark.parametrize("pack", [False, True])

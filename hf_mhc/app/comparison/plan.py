@@ -88,7 +88,7 @@ class Trial:
         """All that decides the figures."""
         from hf_mhc.app.data import files
 
-        values = self.recipe.settings()
+        values = self.recipe.settings(files.identity)
         if second := self.second_text:
             values["second_text"] = second.model_dump() | {"source": files.identity(second.as_source())}
         return values | ({"half": self.half} if self.half else {})

@@ -38,9 +38,9 @@ def check(plan: Plan) -> None:
 
 
 def _contents(source: Source) -> set[object]:
-    if files.identity(source, streaming=True) == source.source:
+    if files.is_on_hub(source):
         return {(source.source, source.subset, source.split)}
-    return {files.digest(part, is_quick=True) for part in files.find(source).parts}
+    return {files.digest(part) for part in files.find(source).parts}
 
 
 def tune(plan: Plan) -> dict[str, Losses]:

@@ -1,11 +1,11 @@
 """Sources with their files, and all their tokens in the cache of `datasets`."""
 
-import functools
+import contextlib
+import errno
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import datasets
 from datasets.fingerprint import Hasher
@@ -15,71 +15,80 @@ from hf_mhc.app.data.encoding import IGNORED_LABEL, Document, Encoder
 from hf_mhc.app.data.rows import Content, Template
 from hf_mhc.app.recipe import Source
 
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 500
+HELD_OUT_STEP, MOST_HELD_OUT = 10, 500
 
 _IDS = datasets.List(datasets.Value("int32"))
-_FEATURES = datasets.Features({"input_ids": _IDS, "labels": _IDS, "sizes": datasets.List(datasets.Value("int64"), 2)})
+# The facts of a document are its length, the place of its first predicted token, whether it goes on, and its hash.
+_FEATURES = datasets.Features({"input_ids": _IDS, "labels": _IDS, "facts": datasets.List(datasets.Value("int64"), 4)})
+# Another release may read the same file differently.
+_CODE = Hasher.hash([path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+@contextlib.contextmanager
+def naming_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, datasets.exceptions.DatasetGenerationError) as raised:
+        error = raised if isinstance(raised, OSError) else raised.__cause__ or raised
+        if getattr(error, "errno", 0) not in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR):
+            raise error from None
+        remedy = "Make room, or set HF_DATASETS_CACHE to another folder (HF_HOME moves the downloads too)."
+        raise OSError(f"Cannot write the cache {datasets.config.HF_DATASETS_CACHE}: {error}. {remedy}") from error
 
 
 class Corpus:
     """One source, whose files have been found."""
 
-    def __init__(self, source: Source, replies_only: bool = False, streaming: bool = False) -> None:
+    def __init__(
+        self, source: Source, replies_only: bool = False, streaming: bool = False, held_out: Sequence[Path] = ()
+    ) -> None:
         self.source, self.template = source, Template(source.template, replies_only)
-        self.found = files.find(source, streaming)
+        with naming_the_cache() if files.is_on_hub(source) else contextlib.nullcontext():
+            self.found = files.find(source, streaming, held_out)
+        self.local_parts = [] if files.is_on_hub(source) else self.found.parts
         files.report(source, self.found)
 
-    def reader(self, index: int, position: Sequence[int] = (0, 0, 0)) -> formats.Reader:
-        return formats.Reader(self.found.parts[index], self.template.headers, self.source.documents, position)
+    def reader(self, part: formats.Part, position: Sequence[int] = ()) -> formats.Reader:
+        return formats.Reader(part, self.template.headers, self.source.documents, position)
 
-    def contents(self) -> Iterator[tuple[str, Content]]:
-        rows = (self.template.contents(self.reader(index)) for index in range(len(self.found.parts)))
-        contents = itertools.chain.from_iterable(rows)
-        if (first := next(contents, None)) is None:
+    def contents(self, parts: Sequence[formats.Part] = ()) -> Iterator[tuple[str, Content]]:
+        """Each row that is not blank, with its place."""
+        content = None
+        for where, row in itertools.chain.from_iterable(map(self.reader, parts or self.found.parts)):
+            if found := self.template.content(row, where):
+                yield where, (content := found)
+        if content is None and not parts:
             raise ValueError(f"{self.source.source} holds no text. Give data with at least one row.")
-        return itertools.chain([first], contents)
 
-    def cache_key(self) -> list[Any]:
-        def key(part: Any) -> Any:
-            if not isinstance(part, str):
-                return Hasher.hash(part)
-            # A file's address on the Hub holds its commit.
-            return part if part.startswith("hf://") else (files.digest(part), Path(part).suffixes[-2:])
-
-        return [self.source.template, self.source.documents, *map(key, self.found.parts)]
+    def cache_key(self) -> list[object]:
+        # The address of a file on the Hub holds its commit.
+        known_by = [(files.digest(part), Path(part).suffixes[-2:]) for part in self.local_parts] or self.found.parts
+        return [self.source.template, self.source.documents, known_by]
 
 
 def tokenized(corpora: Sequence[Corpus], encoder: Encoder, most_rows: int | None = None) -> datasets.Dataset:
-    """A row for each document. Its `sizes` are its length, and the place of the first token that is predicted."""
+    """A row for each document."""
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[dict[str, object]]:
         contents = itertools.chain.from_iterable(corpus.contents() for corpus in corpora)
         return map(_row, encoder.documents(itertools.islice(contents, most_rows)))
 
-    keys = [corpus.cache_key() for corpus in corpora]
-    key = Hasher.hash([_code_digest(), keys, encoder.tokenizer, encoder.replies_only, most_rows])
-    try:
-        return datasets.Dataset.from_generator(rows, _FEATURES, fingerprint=key)
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
+    key = Hasher.hash([_CODE, *map(Corpus.cache_key, corpora), encoder.tokenizer, encoder.replies_only, most_rows])
+    with naming_the_cache():
+        return datasets.Dataset.from_generator(rows, _FEATURES, fingerprint=key, writer_batch_size=100)
 
 
 def in_memory(documents: Iterable[Document]) -> datasets.Dataset:
     """As `tokenized` gives them."""
-    if not (rows := list(map(_row, documents))):
-        raise ValueError("The first file has no row to hold out. Set data.eval.")
-    return datasets.Dataset.from_list(rows, _FEATURES)
+    return datasets.Dataset.from_list(list(map(_row, documents)), _FEATURES)
 
 
-def _row(document: Document) -> dict[str, Any]:
-    ids, labels = document
+def hash_of(content: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def _row(document: Document) -> dict[str, object]:
+    ids, labels, goes_on = document
     scored = [0] if labels is None else (labels[1:] != IGNORED_LABEL).nonzero()[0]
-    return {"input_ids": ids, "labels": labels, "sizes": [len(ids), 1 + int(scored[0]) if len(scored) else -1]}
-
-
-@functools.cache
-def _code_digest() -> str:
-    """Another release may read the same file differently."""
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    ).hexdigest()
+    facts = [len(ids), 1 + int(scored[0]) if len(scored) else -1, int(goes_on), hash_of(ids.data)]
+    return {"input_ids": ids, "labels": labels, "facts": facts}

@@ -1,108 +1,101 @@
 """Which files a source stands for: a file, a glob, a folder, or a data set on the Hub."""
 
+import collections
+import filecmp
+import functools
 import glob
 import hashlib
+import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import datasets
 from datasets.data_files import FILES_TO_IGNORE, SPLIT_KEYWORDS
 from huggingface_hub import DatasetCard
 
+from hf_mhc import migrations
+from hf_mhc.app import output
 from hf_mhc.app.data import formats
 from hf_mhc.app.recipe import Source
 
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?|state\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?|state\.json|(~\$|cache-).*", re.I)
+_SIGNS_OF_A_RUN = (output.LEDGER, ".in-use", "trainer_state.json")
 _SPLIT_OF = {keyword: str(split) for split, keywords in SPLIT_KEYWORDS.items() for keyword in keywords}
 _MOST_LISTED = 40
-_HEAD = 4096  # bytes
+_MOST_HASHED = 256 << 20  # Bytes of a stream, whose first step should not wait for all of it to be read.
 
 
 class Found(NamedTuple):
-    """A part is a path, the address of a file on the Hub, or a downloaded data set."""
-
-    parts: list[Any]
+    parts: list[formats.Part]
     passed_over: dict[str, str]  # with the reason
 
 
-def find(source: Source, streaming: bool = False) -> Found:
-    name, path = source.source, Path(source.source).expanduser()
+def is_on_hub(source: Source) -> bool:
+    name = source.source
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not formats.ending(name) and not Path(name).exists()
+
+
+def find(source: Source, streaming: bool = False, held_out: Sequence[Path] = ()) -> Found:
+    """In a folder or a glob, the files `held_out` are passed over, and so are their copies."""
+    name, path, split = source.source, Path(source.source).expanduser(), source.split
     if path.is_file():
-        if formats.ending(name) is None:
-            raise ValueError(f"Cannot tell the format of {name!r}. {formats.ENDINGS_RULE}")
         return Found([str(path)], {})
-    if path.is_dir():
-        return _in_folder(path, source)
-    if matches := [Path(each) for each in glob.glob(str(path), recursive=True)]:  # noqa: PTH207
-        below = [file for match in matches for file in (_below(match) if match.is_dir() else [match])]
-        return _sift(name, list(dict.fromkeys(below)), {})
-    if not _is_hub_name(name):
+    if is_on_hub(source):
+        parts = _declared(name, source) if streaming else [datasets.load_dataset(name, source.subset, split=split)]
+        return Found(parts, {})
+    matches = [path] if path.is_dir() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
         raise ValueError(f"There is no file or folder {name!r}. Paths are relative to the current folder.")
-    if not streaming:
-        return Found([datasets.load_dataset(name, source.subset, split=source.split)], {})
-    return Found(_declared(name, source), {})
+    is_run = functools.cache(lambda folder: any((folder / sign).is_file() for sign in _SIGNS_OF_A_RUN))
+    reasons = {
+        file: "a run's output" if any(map(is_run, set(file.parents) - {path, *path.parents})) else _reason(file)
+        for file in sorted(_below(matches))
+    }
+    data = [file for file, reason in reasons.items() if not reason]
+    sizes = {each.stat().st_size for each in held_out}
+    alike = (file for file in data if file.stat().st_size in sizes)
+    reasons |= {file: "held out" for file in alike if any(filecmp.cmp(file, each, False) for each in held_out)}
+    reasons |= dict.fromkeys(_other_splits(path, data, source) if path.is_dir() else (), f"not in {split}")
+    if not (read := [str(file) for file, reason in reasons.items() if not reason]):
+        why = "All of it is held out. Give data.eval other files." if held_out and data else formats.ENDINGS_RULE
+        raise ValueError(f"{name!r} holds no data file to read. {why}")
+    return Found(list(read), {str(file): reason for file, reason in reasons.items() if reason})
 
 
 def report(source: Source, found: Found) -> None:
     """Say which files are read, and which are not."""
-    read = [part for part in found.parts if isinstance(part, str)]
-    lines = [f"Reading {source.source}" + (f", {len(read)} in all:" if len(read) > 1 else "")]
-    lines += _listed(read) if read != [source.source] else []
+    read = [part for part in found.parts if isinstance(part, str) and part != source.source]
+    lines = [f"Reading {source.source}" + (f", {len(read)} in all:" if len(read) > 1 else ""), *_listed(read)]
     if found.passed_over:
         lines += ["Passing over:", *_listed([f"{name} ({reason})" for name, reason in found.passed_over.items()])]
     print(*lines, sep="\n", file=sys.stderr)
 
 
 def identity(source: Source, streaming: bool = False) -> str:
-    """Of local files, a hash of their contents, so that they may move. Of a data set on the Hub, its name."""
-    if _is_hub_name(source.source) and not Path(source.source).exists():
-        return source.source
-    digests = [digest(part, is_quick=streaming) for part in find(source).parts]
+    """Of local files, a hash of their contents, so that they may move. Of a data set on the Hub, its commit."""
+    if is_on_hub(source):
+        return f"{source.source}@{datasets.load_dataset_builder(source.source, source.subset).hash}"
+    states = {part: Path(part).stat() for part in find(source).parts}
+    if streaming and sum(state.st_size for state in states.values()) > _MOST_HASHED:
+        digests = [f"{state.st_size} bytes at {state.st_mtime_ns}" for state in states.values()]
+    else:
+        digests = list(map(digest, states))
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
-def digest(path: str, is_quick: bool = False) -> str:
-    """A quick one reads only the start and the size, so that a streamed corpus need not be read first."""
+def earlier_identity(source: Source, streaming: bool = False) -> str:
+    """That in the settings of runs with data of version 1."""
+    if is_on_hub(source):
+        return source.source
+    return migrations.streamed_identity(find(source).parts) if streaming else identity(source)
+
+
+def digest(path: str) -> str:
     with Path(path).open("rb") as file:
-        if is_quick:
-            return hashlib.sha256(file.read(_HEAD) + str(Path(path).stat().st_size).encode()).hexdigest()
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _is_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and formats.ending(name) is None
-
-
-def _in_folder(folder: Path, source: Source) -> Found:
-    files, card = _below(folder), folder / "README.md"
-    if source.subset or (card.is_file() and "configs:" in card.read_text("utf-8", "replace") and _has_configs(card)):
-        declared = {Path(each).resolve() for each in _declared(str(folder), source)}
-        return _sift(source.source, files, {file: "another split" for file in files if file.resolve() not in declared})
-    splits = {file: _named_split(file.relative_to(folder), source.split) for file in files if _reason(file) is None}
-    wanted = _SPLIT_OF.get(source.split, source.split)
-    if wanted not in splits.values():
-        if splits and None not in splits.values():
-            present = ", ".join(sorted(set(map(str, splits.values()))))
-            raise ValueError(f"The files in {source.source!r} are named for {present}. Set the split, or name a file.")
-        return _sift(source.source, files, {})
-    # Files that name no split go with the training data.
-    kept = {wanted, None} if wanted == "train" else {wanted}
-    others = {file: f"not in the split {source.split}" for file, split in splits.items() if split not in kept}
-    return _sift(source.source, files, others)
-
-
-def _has_configs(card: Path) -> bool:
-    return bool(DatasetCard.load(card).data.get("configs"))
-
-
-def _named_split(relative: Path, asked: str) -> str | None:
-    if asked not in _SPLIT_OF and re.search(rf"(^|/){re.escape(asked)}[-./]", relative.as_posix()):
-        return asked
-    words = re.split(r"[-._ 0-9/]", relative.as_posix().lower())
-    return next((_SPLIT_OF[word] for word in words if word in _SPLIT_OF), None)
 
 
 def _declared(name: str, source: Source) -> list[str]:
@@ -113,26 +106,59 @@ def _declared(name: str, source: Source) -> list[str]:
     return list(by_split[source.split])
 
 
-def _below(folder: Path) -> list[Path]:
-    """Through links, and without hidden files."""
-    names = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207
-    return [folder / name for name in names if not (folder / name).is_dir()]
+def _below(paths: list[Path]) -> Iterator[Path]:
+    """Each file that is not hidden, once. Links come last, so that a file goes by its own name."""
+    pending, seen = collections.deque(paths), set(paths[0].resolve().parents) - set(map(Path.resolve, paths))
+    while pending:
+        if (real := (path := pending.popleft()).resolve()) not in seen:
+            seen.add(real)
+            yield from () if path.is_dir() else [path]
+            for child in sorted(path.glob("[!.]*")):
+                pending.insert(len(pending) * child.is_symlink(), child)
 
 
 def _reason(file: Path) -> str | None:
-    if _NOT_DATA.fullmatch(file.name) or file.name in FILES_TO_IGNORE or file.name.startswith(("~$", "cache-")):
+    if _NOT_DATA.fullmatch(file.name) or file.name in FILES_TO_IGNORE:
         return "not data"
-    return "no known format" if formats.ending(file.name) is None else None
+    if file.suffix == ".arrow" and (state := file.with_name("state.json")).is_file():
+        shards = json.loads(state.read_bytes()).get("_data_files")
+        return "left from an earlier save" if shards and {"filename": file.name} not in shards else None
+    return None if formats.ending(file.name) else "no known format"
 
 
-def _sift(name: str, files: Sequence[Path], left_out: dict[Path, str]) -> Found:
-    reasons = {str(file): _reason(file) or left_out.get(file) for file in sorted(files)}
-    if not (read := [file for file, reason in reasons.items() if reason is None]):
-        raise ValueError(f"{name!r} holds no data file. {formats.ENDINGS_RULE}")
-    return Found(read, {file: reason for file, reason in reasons.items() if reason})
+def _other_splits(folder: Path, files: list[Path], source: Source) -> list[Path]:
+    card, wanted = folder / "README.md", _SPLIT_OF.get(source.split, source.split)
+    has_configs = card.is_file() and b"configs:" in card.read_bytes() and DatasetCard.load(card).data.get("configs")
+    if source.subset or has_configs:
+        declared = {Path(each).resolve() for each in _declared(str(folder), source)}
+        return [file for file in files if file.resolve() not in declared]
+    splits = _splits(folder, files, source.split)
+    # Files that name no split go with the training data.
+    others = [file for file in files if splits.get(file, "train") != wanted]
+    if files and others == files and (splits or wanted not in _SPLIT_OF):
+        named = ", ".join(sorted(set(splits.values()))) or "no split"
+        raise ValueError(f"The files in {source.source!r} are named for {named}, not {wanted}. Set it, or name a file.")
+    return others if splits else []
+
+
+def _splits(folder: Path, files: list[Path], asked: str) -> dict[Path, str]:
+    """The rule of `datasets` would take the book night-train.txt for a split, and drop the files that name none."""
+    words = "|".join(map(re.escape, [asked.lower(), *_SPLIT_OF]))
+    pattern, names = re.compile(rf"([^/]*?)(?<![^\W\d_])({words})(?![^\W\d_])([^/.]*)"), {}
+    for file in files:
+        if folder in file.parent.parents and (file.parent.parent / "dataset_dict.json").is_file():
+            names[file] = "", file.parent.name
+        elif found := pattern.search(file.relative_to(folder).as_posix().lower()):
+            split = asked if found[2] == asked.lower() else found[2]
+            names[file] = re.sub(r"-of-.*|[\W\d_]", "", found[1] + found[3]), split
+    # A title is no split. One stands alone, or beside another under one title, or in the name of every table.
+    titles = [title for title, _ in set(names.values())]
+    is_in_all = all(file in names and formats.ending(file.name) != ".txt" for file in files)
+    is_meant = "" in titles or len(set(titles)) < len(titles) or is_in_all or asked not in _SPLIT_OF
+    return {file: _SPLIT_OF.get(split, split) for file, (_, split) in names.items() if is_meant}
 
 
 def _listed(lines: list[str]) -> list[str]:
     rest = len(lines) - _MOST_LISTED
-    more = [f"and {rest} more, which `hf-mhc preview --json` lists"] if rest > 0 else []
+    more = [f"and {rest} more, which `hf-mhc preview --json` lists"] * (rest > 0)
     return [f"  {line}" for line in (*lines[:_MOST_LISTED], *more)]

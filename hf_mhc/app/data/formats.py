@@ -1,9 +1,8 @@
 """The rows of one file, with every value as it was typed, and from any place that an earlier reader had reached.
 
-The JSON and CSV loaders of `datasets` change values: "007" becomes 7, a date gains a time, and surplus cells vanish.
+`datasets` turns "007" into 7 and drops surplus cells. pandas and pyarrow tell neither a row's line nor its place.
 """
 
-import contextlib
 import csv
 import io
 import itertools
@@ -11,22 +10,26 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, Literal, Self, TextIO
+from typing import Any, BinaryIO, Self, TextIO, TypeAlias
 
+import datasets
 import fsspec
 import pyarrow
 import pyarrow.parquet
+import tenacity
 from fsspec.compression import compr, zstd
 
-Documents = Literal["lines", "paragraphs", "files"]
-# Each row comes with its place, such as "Line 3".
-Rows = Iterator[tuple[str, Any]]
+Part: TypeAlias = str | datasets.Dataset  # A path, the address of a file on the Hub, or a downloaded data set.
+Rows = Iterator[tuple[str, Any]]  # Each comes with its place, such as "Line 3".
 
+MOST_CHARACTERS, _MOST_DEPTH = 50_000_000, 100  # of a row
+TOO_LONG = f"makes a row of over {MOST_CHARACTERS:,} characters. Split it into shorter rows."
+_TOO_DEEP = f"is nested more than {_MOST_DEPTH} deep. Flatten or remove it."
+_QUOTING = "Put a cell in quotes if it holds a delimiter or a quote, and double the quotes within it."
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _DAMAGED = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, pyarrow.ArrowException)
-_LONGEST_CELL = 2**31 - 1
 _MOST_TITLE_LINES = 20
 _BATCH = 256  # rows
 
@@ -34,18 +37,26 @@ _BATCH = 256  # rows
 class _Decimal(float):
     """A number that a template shows as it was typed: 1.50 stays 1.50."""
 
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __str__(self) -> str:
         return self.text
 
 
+def _is_outage(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", 500)
+    return isinstance(error, Exception) and not isinstance(error, FileNotFoundError) and status not in range(400, 408)
+
+
 _JSON = json.JSONDecoder(parse_float=_Decimal)
+# `datasets` does not wait for a server that answers 502 or 503.
+_patiently = tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_outage),
+    wait=tenacity.wait_fixed(30),
+    stop=tenacity.stop_after_attempt(30),
+    reraise=True,
+)
 
 
 def ending(name: str) -> str | None:
@@ -61,23 +72,17 @@ def column_key(name: str) -> str:
 
 
 class Reader:
-    """An iterator of places and rows.
+    """An iterator of rows, each after where it stands.
 
-    Args:
-        part: A path, an address on the Hub, or a downloaded data set.
-        headers: Sets of columns. A table's header is the line that holds one of them.
-        documents: What a row of a `.txt` is.
-        position: That of an earlier reader, to go on from.
+    A table's header is the line that holds one of `headers`, and `documents` says what a row of a `.txt` is.
     """
 
-    def __init__(
-        self, part: Any, headers: Sequence[set[str]], documents: Documents, position: Sequence[int] = (0, 0, 0)
-    ) -> None:
+    def __init__(self, part: Part, headers: Sequence[set[str]], documents: str, position: Sequence[int] = ()) -> None:
         self.part, self.headers, self.documents = part, headers, documents
         self.name = part if isinstance(part, str) else f"{part.info.dataset_name}"
-        self.count, self.line, self._offset = position
+        self.count, self.line, self._offset = position or (0, 0, 0)
         self._text: TextIO | None = None
-        self._rows = self._read()
+        self._rows, self._room = self._read(), MOST_CHARACTERS
 
     @property
     def position(self) -> tuple[int, int, int]:
@@ -88,91 +93,86 @@ class Reader:
         return self
 
     def __next__(self) -> tuple[str, dict[str, Any]]:
-        place, row = next(self._rows)
-        self.count += 1
-        if not isinstance(row, dict | str):
-            raise ValueError(f'Cannot read {self.name!r}: {place} is not a row. Write it as {{"column": "value"}}.')
-        return place, {"text": row} if isinstance(row, str) else row
+        try:
+            place, row = next(self._rows)
+            if not isinstance(row, dict | str):
+                raise ValueError(f'{place} is not a row. Write it as {{"column": "value"}}.')
+            if _is_too_deep(row):
+                raise ValueError(f"{place} {_TOO_DEEP}")
+        except UnicodeError:
+            raise ValueError(f"Cannot read {self.name!r}: it is not in UTF-8. Save it again, as UTF-8.") from None
+        except (*_DAMAGED, ValueError) as error:
+            remedy = ". Check the file, or the connection to it." * isinstance(error, _DAMAGED)
+            raise ValueError(f"Cannot read {self.name!r}: {error}{remedy}") from error
+        self.count, self._room = self.count + 1, MOST_CHARACTERS
+        return f"{place} of {self.name}", {"text": row} if isinstance(row, str) else row
 
     def _read(self) -> Rows:
         if not isinstance(self.part, str):
-            yield from self._numbered(self.part.with_format("arrow").iter(_BATCH), 0)
+            yield from self._numbered(self.part.with_format("arrow").iter(_BATCH))
             return
-        try:
-            with self._open() as file:
-                yield from _READERS[ending(self.name) or ""](self, file)
-        except UnicodeDecodeError:
-            raise ValueError(f"Cannot read {self.name!r}: it is not in UTF-8. Save it again, as UTF-8.") from None
-        except _DAMAGED as error:
-            raise ValueError(f"Cannot read {self.name!r}: {error}. Check it, and copy or write it again.") from error
-        except ValueError as error:
-            raise ValueError(f"Cannot read {self.name!r}: {error}") from None
-
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[BinaryIO]:
-        if ending(self.name) is None:
+        if (known := ending(self.name)) is None:
             raise ValueError(f"its format is unknown. {ENDINGS_RULE}")
-        compression = _COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())
-        with fsspec.open(self.name) if self.name.startswith("hf://") else Path(self.name).open("rb") as file:
-            yield compr[compression](file, mode="rb")
+        with _on_hub(self.name) if self.name.startswith("hf://") else Path(self.name).open("rb") as file:
+            unpacked = compr[_COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())](file, mode="rb")
+            yield from _READERS[known](self, unpacked)
 
-    def _as_text(self, file: BinaryIO) -> TextIO:
+    def _decode(self, file: BinaryIO) -> TextIO:
         self._text = io.TextIOWrapper(file, encoding="utf-8-sig")
         return self._text
 
-    def _lines(self, text: TextIO) -> Iterator[str]:
-        """From the position. Iterating over the file itself would disable `tell`."""
+    def _from_position(self, text: TextIO) -> Iterator[str]:
         text.seek(self._offset)
-        for line in iter(text.readline, ""):
-            self.line += 1
-            yield line
+        for line in _lines(text):
+            self.line, self._room = self.line + 1, self._room - len(line)
+            if "\0" in line:
+                raise ValueError(f"Line {self.line} holds NUL bytes, as UTF-16 does. Save it again, as UTF-8.")
+            if self._room < 0:
+                raise ValueError(f"Line {self.line} {TOO_LONG}")
+            # Files that were joined with `cat` have byte-order marks within.
+            yield line.removeprefix("\ufeff")
 
-    def _numbered(self, batches: Iterator[Any], first: int) -> Rows:
+    def _numbered(self, batches: Iterable[pyarrow.RecordBatch], first: int = 0) -> Rows:
         rows = enumerate((row for batch in batches for row in batch.to_pylist()), first + 1)
         return ((f"Row {number}", _without_nulls(row)) for number, row in rows if number > self.count)
 
     def _txt(self, file: BinaryIO) -> Rows:
-        lines = self._lines(self._as_text(file))
-        if self.documents == "lines":
-            yield from ((f"Line {self.line}", line.removesuffix("\n")) for line in lines if line.strip())
-        elif self.documents == "files":
-            yield "The text", "".join(lines).strip("\n")
-        else:
-            for first in filter(str.strip, lines):
-                place, rest = f"Line {self.line}", itertools.takewhile(str.strip, lines)
-                yield place, "".join([first, *rest]).removesuffix("\n")
+        lines = self._from_position(self._decode(file))
+        for first in filter(str.strip, lines):
+            rest = {"lines": (), "paragraphs": itertools.takewhile(str.strip, lines), "files": lines}[self.documents]
+            yield f"Line {self.line}", "".join([first, *rest]).rstrip("\n")
 
     def _json(self, file: BinaryIO) -> Rows:
-        text = self._as_text(file)
+        text = self._decode(file)
+        top = [line.strip() for line in itertools.islice(filter(str.strip, _lines(text)), 2)]
         # `Dataset.to_json` writes JSON Lines under the ending .json.
-        first = next(filter(str.strip, iter(text.readline, "")), "")
-        if ending(self.name) == ".json" and first.lstrip().startswith("["):
+        if ending(self.name) != ".json" or not top or (top[1:] and top[0][0] != "[" and top[0][-1] in '}"'):
+            lines = filter(str.strip, self._from_position(text))
+            yield from ((f"Line {self.line}", _parsed(line, self.line)) for line in lines)
+        else:
             text.seek(0)
-            rows = enumerate(_parsed(text.read(), 0), 1)
+            rows = enumerate(_rows_in(_parsed(text.read()), self.headers), 1)
             yield from ((f"Row {number}", row) for number, row in rows if number > self.count)
-            return
-        # Files that were joined with `cat` have byte-order marks within.
-        for line in filter(str.strip, (line.removeprefix("\ufeff") for line in self._lines(text))):
-            yield f"Line {self.line}", _parsed(line, self.line)
 
     def _table(self, file: BinaryIO) -> Rows:
-        csv.field_size_limit(_LONGEST_CELL)
-        text = self._as_text(file)
-        top = list(itertools.islice(iter(text.readline, ""), _MOST_TITLE_LINES))
+        csv.field_size_limit(MOST_CHARACTERS + 1)
+        top = list(itertools.islice(_lines(text := self._decode(file)), _MOST_TITLE_LINES))
         index, header, dialect = _find_header(top, "\t" if ending(self.name) == ".tsv" else ",;\t|", self.headers)
         if twice := [name for name in header if name.strip() and header.count(name) > 1]:
             raise ValueError(f"Two columns are named {twice[0]!r}. Rename one.")
-        lines = itertools.islice(self._lines(text), 0 if self.count else index + 1, None)
-        remedy = "Put a cell in quotes if it holds a delimiter or a quote, and double the quotes within it."
+        first = self.line + 1 if self.count else index + 2
+        lines = itertools.islice(self._from_position(text), first - 1 - self.line, None)
         try:
             for cells in csv.reader(lines, strict=True, **dialect):
-                if not any(map(str.strip, cells)):
-                    continue
-                if any(header[len(cells) :]) or any(cells[len(header) :]):
-                    raise ValueError(f"Line {self.line} has {len(cells)} cells, and the header {len(header)}. {remedy}")
-                yield f"Line {self.line}", dict(zip(header, cells, strict=False))
+                if self.line > first and dialect["delimiter"] == "\t" and _joins_rows(cells):
+                    raise csv.Error(f"a quote joins it with the rows up to line {self.line}")
+                if any(map(str.strip, cells)):
+                    if any(header[len(cells) :]) or any(cells[len(header) :]):
+                        raise ValueError(f"Line {first} has {len(cells)} cells, not {len(header)}. {_QUOTING}")
+                    yield f"Line {first}", dict(zip(header, cells, strict=False))
+                first = self.line + 1
         except csv.Error as error:
-            raise ValueError(f"Line {self.line} has broken quoting ({error}). {remedy}") from None
+            raise ValueError(f"Line {first} has broken quoting ({error}). {_QUOTING}") from None
 
     def _parquet(self, file: BinaryIO) -> Rows:
         table, first = pyarrow.parquet.ParquetFile(file), 0
@@ -183,15 +183,56 @@ class Reader:
             first += size
 
     def _arrow(self, file: BinaryIO) -> Rows:
-        return self._numbered(pyarrow.ipc.open_stream(file), 0)
+        has_footer = file.read(6) == b"ARROW1"
+        file.seek(0)
+        table = pyarrow.ipc.open_file(file) if has_footer else pyarrow.ipc.open_stream(file)
+        return self._numbered(map(table.get_batch, range(table.num_record_batches)) if has_footer else table)
 
 
-def _parsed(text: str, line: int) -> Any:
+def _lines(text: TextIO) -> Iterator[str]:
+    """Iterating over the file itself would disable `tell`."""
+    return iter(lambda: text.readline(MOST_CHARACTERS + 1), "")
+
+
+def _on_hub(address: str) -> fsspec.spec.AbstractBufferedFile:
+    file = _patiently(fsspec.filesystem("hf").open)(address)
+    file.read = _patiently(file.read)
+    return file
+
+
+def _parsed(text: str, line: int = 0) -> Any:
     try:
         return _JSON.decode(text)
     except json.JSONDecodeError as error:
         where = f"Line {line or error.lineno} is not JSON ({error.msg}, at column {error.colno})"
         raise ValueError(f"{where}. Fix or remove it.") from None
+    except RecursionError:
+        raise ValueError(f"{f'Line {line}' if line else 'A row'} {_TOO_DEEP}") from None
+
+
+def _rows_in(document: Any, headers: Sequence[set[str]]) -> list[Any]:
+    """A JSON document is a list of rows, or has one under a key, or is a single row."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    lists = [each for each in document.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    if len(tables := [each for each in lists if _names(each[0], headers)]) == 1 and not _names(document, headers):
+        return tables[0]
+    is_single = "input_ids" in document or (lists and not tables)
+    if not is_single and all(isinstance(value, list | dict) for value in document.values()):
+        raise ValueError(
+            f"It holds columns or several tables, {list(document)[:5]}. Write one list of rows, as "
+            'DataFrame.to_json(orient="records") does.'
+        )
+    return [document]
+
+
+def _is_too_deep(row: Any) -> bool:
+    level = [row]
+    for _ in range(_MOST_DEPTH + 1):
+        if not (nested := [each for each in level if isinstance(each, dict | list)]):
+            return False
+        level = [child for each in nested for child in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 def _without_nulls(value: Any, is_row: bool = True) -> Any:
@@ -201,6 +242,11 @@ def _without_nulls(value: Any, is_row: bool = True) -> Any:
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
         return [_without_nulls(each, False) for each in value]
     return value
+
+
+def _joins_rows(cells: list[str]) -> bool:
+    """Many writers of TSV quote nothing. Then a text that begins with a quote swallows whole rows."""
+    return all(line.count("\t") == len(cells) - 1 for line in "\t".join(cells).split("\n") if line)
 
 
 def _find_header(top: list[str], delimiters: str, headers: Sequence[set[str]]) -> tuple[int, list[str], dict[str, Any]]:
@@ -214,26 +260,20 @@ def _find_header(top: list[str], delimiters: str, headers: Sequence[set[str]]) -
             for each in delimiters
         ]
         splits = [(next(csv.reader([line], **dialect)), dialect) for dialect in dialects]
-        cells, dialect = max(splits, key=lambda each: (_names(each[0], headers), len(each[0])))
-        candidates.append((index, cells, dialect))
+        candidates.append((index, *max(splits, key=lambda each: (_names(each[0], headers), len(each[0])))))
     named = [each for each in candidates if _names(each[1], headers)]
     # A title of one word may be a column's name too.
     wide = [each for each in named if sum(map(bool, each[1])) > 1]
     return next(iter(wide or named or candidates), (0, [], {}))
 
 
-def _names(cells: list[str], headers: Sequence[set[str]]) -> bool:
+def _names(cells: Iterable[str], headers: Sequence[set[str]]) -> bool:
     return any(header <= set(map(column_key, cells)) for header in headers)
 
 
 _READERS: dict[str, Callable[[Reader, BinaryIO], Rows]] = {
-    ".jsonl": Reader._json,
-    ".ndjson": Reader._json,
-    ".json": Reader._json,
-    ".csv": Reader._table,
-    ".tsv": Reader._table,
-    ".txt": Reader._txt,
-    ".parquet": Reader._parquet,
-    ".arrow": Reader._arrow,
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), Reader._json),
+    **dict.fromkeys((".csv", ".tsv"), Reader._table),
+    **{".txt": Reader._txt, ".parquet": Reader._parquet, ".arrow": Reader._arrow, ".feather": Reader._arrow},
 }
 ENDINGS_RULE = f"Data files end in {', '.join(_READERS)}, and then in .gz, .zst, .bz2 or .xz if they are compressed."

@@ -1,8 +1,8 @@
 """What a row stands for: a text, a conversation, or tokens."""
 
-import json
+import itertools
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from hf_mhc.app.data import chats, formats
@@ -16,7 +16,7 @@ class Text(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    ids: list[int]
+    input_ids: list[int]
     labels: list[int] | None
 
 
@@ -45,14 +45,8 @@ class Template:
             self.layouts = sorted(self.layouts, key=lambda layout: layout == ("text",))
         self.headers = [set(map(formats.column_key, layout)) for layout in self.layouts]
 
-    def contents(self, reader: formats.Reader) -> Iterator[tuple[str, Content]]:
-        """Each row that is not blank, with its place."""
-        for place, row in reader:
-            where = f"{place} of {reader.name}"
-            if (content := self.content(row, where)) is not None:
-                yield where, content
-
     def content(self, row: dict[str, Any], where: str) -> Content | None:
+        """None for a blank row."""
         if len(row) == 1 and self.is_default and type(text := row.get("text")) is str:
             return Text(text) if text.strip() else None
         present = [found for layout in self.layouts if (found := _columns(row, layout, where))]
@@ -86,11 +80,7 @@ class Template:
         for literal, field, spec, conversion in self.pieces:
             parts.append(literal)
             if field is not None:
-                prompt, value = "".join(parts), values[field]
-                if isinstance(value, bool | list | dict):
-                    value = json.dumps(value, ensure_ascii=False, default=str)
-                elif isinstance(value, bytes):
-                    raise ValueError(f"In {where}, {field!r} holds bytes. Store it as text.")
+                prompt, value = "".join(parts), chats.as_text(values[field], where)
                 parts.append(format(formatter.convert_field(value, conversion), spec or ""))
         return Text("".join(parts), prompt if len(self.fields) > 1 else None)
 
@@ -118,8 +108,6 @@ def _tokens(values: dict[str, Any], mask: Any, where: str) -> Tokens:
         if value is not None and not (is_ids and len(value) == len(lists["input_ids"])):
             raise ValueError(f"In {where}, {name} must be a list of whole numbers, one for each token. Fix it.")
 
-    def unpadded(numbers: Any) -> Any:
-        mask = lists["attention_mask"]
-        return [each for each, is_token in zip(numbers, mask, strict=True) if is_token] if numbers and mask else numbers
-
-    return Tokens(unpadded(lists["input_ids"]), unpadded(lists.get("labels")))
+    mask = lists["attention_mask"] or itertools.repeat(1)
+    ids, labels = (list(itertools.compress(lists.get(name) or (), mask)) for name in Tokens._fields)
+    return Tokens(ids, labels or None)

@@ -1,8 +1,7 @@
 """From documents to what the model gets: sequences that are cut or packed, and batches of them."""
 
-import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import datasets
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
 from hf_mhc.app.data.encoding import IGNORED_LABEL, Document
 
@@ -17,7 +17,7 @@ from hf_mhc.app.data.encoding import IGNORED_LABEL, Document
 Row = dict[str, Any]
 
 _LOGGER = logging.getLogger(__name__)
-# Documents are packed in groups of this many, and each group ends with a shorter block.
+# Documents are packed in groups of this many. TRL's packing would write a second copy, in another order.
 _GROUP = 1000
 
 
@@ -25,37 +25,40 @@ class Shape(NamedTuple):
     max_length: int
     pack: bool = False
     isolate_documents: bool = False
+    version: int = 2  # See `DataSection.version`.
+
+    def keeps_all(self, goes_on: Any) -> Any:
+        """Whether a long document, or each of many, goes on in the next sequence."""
+        return self.pack | (goes_on & (self.version > 1))
+
+
+def facts_of(documents: datasets.Dataset) -> np.ndarray:
+    return np.concatenate([each.flatten().to_numpy() for each in documents.data.column("facts").chunks]).reshape(-1, 4)
 
 
 class Sequences(torch.utils.data.Dataset[Row]):
-    """The documents that `order` names, each cut to `max_length`, or packed into blocks. Tokens stay on disk."""
+    """The documents that `order` names, in sequences of at most `max_length`. Tokens stay on disk."""
 
     def __init__(self, documents: datasets.Dataset, shape: Shape, order: np.ndarray | None = None) -> None:
-        self.documents, self.shape = documents, shape
+        self.documents, self.shape, most = documents, shape, shape.max_length
         self.order = np.arange(len(documents)) if order is None else order
-        sizes = [chunk.flatten().to_numpy() for chunk in documents.data.column("sizes").chunks]
-        lengths, first_scored = np.concatenate(sizes).reshape(-1, 2)[self.order].T
-        # Documents lie end to end, and a sequence is a range of that line.
+        lengths, first_scored, goes_on, self.hashes = facts_of(documents)[self.order].T
+        is_unscored = (first_scored < 0) | (first_scored >= (np.inf if shape.pack else most))
+        kept = np.where(shape.keeps_all(goes_on > 0), lengths, np.minimum(lengths, most))
+        self.losses = {"rows": len(kept), "without_reply": int(is_unscored.sum())}
+        self.losses |= {"cut": int((kept < lengths).sum()), "cut_tokens": int((lengths - kept).sum())}
+        # Documents lie end to end. A stretch of that line, one document or a group, is divided into sequences.
         self.edges = edges = np.concatenate([[0], np.cumsum(lengths)])
-        if shape.pack:
-            bounds = [*edges[:-1:_GROUP], edges[-1]]
-            ranges = [(np.arange(*group, shape.max_length), group[1]) for group in itertools.pairwise(bounds)]
-            starts = np.concatenate([each for each, _ in ranges])
-            stops = np.concatenate([np.minimum(each + shape.max_length, end) for each, end in ranges])
-        else:
-            starts, stops = edges[:-1], np.minimum(edges[1:], edges[:-1] + shape.max_length)
-        self.ranges = np.stack([starts, stops], 1)
-        is_unscored = (first_scored < 0) | (first_scored >= (np.inf if shape.pack else shape.max_length))
-        self.cut_rows = 0 if shape.pack else int((lengths > shape.max_length).sum())
-        self.rows_without_reply = int(is_unscored.sum())
-        # A single token predicts nothing, and neither does a sequence that is all prompt.
-        is_kept = stops - starts > 1
-        if not shape.pack:
-            is_kept &= ~is_unscored
-        elif documents.data.column("labels").null_count < len(documents):
-            is_kept &= [is_scored(self[index]) for index in range(len(self))]
-        self.ranges = self.ranges[is_kept]
-        if not len(self) and self.rows_without_reply:
+        firsts = edges[: -1 : _GROUP if shape.pack else 1]
+        lasts = np.append(firsts[1:], edges[-1]) if shape.pack else firsts + kept * ~is_unscored
+        counts = -((firsts - lasts) // most)
+        starts = np.repeat(firsts - most * (np.cumsum(counts) - counts), counts) + most * np.arange(counts.sum())
+        self.ranges = np.stack([starts, np.minimum(starts + most, np.repeat(lasts, counts))], 1)
+        # A single token predicts nothing, and neither does a block that is all prompt.
+        self.ranges = self.ranges[np.diff(self.ranges)[:, 0] > 1]
+        if shape.pack and documents.data.column("labels").null_count < len(documents):
+            self.ranges = self.ranges[[is_scored(self[index]) for index in range(len(self))]]
+        if not len(self) and self.losses["without_reply"]:
             raise ValueError("No row has a reply within max_length, so there is nothing to score. Raise max_length.")
         if not len(self):
             raise ValueError("No text has two tokens or more, so there is nothing to predict. Give longer texts.")
@@ -77,14 +80,14 @@ class Sequences(torch.utils.data.Dataset[Row]):
         return joined(pieces, self.shape)
 
     def warn(self) -> None:
-        warn_of_losses(len(self.order), self.cut_rows, self.rows_without_reply, self.shape)
+        warn_of_losses(self.losses)
 
 
-def warn_of_losses(rows: int, cut: int, without_reply: int, shape: Shape) -> None:
-    if cut:
-        _LOGGER.warning("%d of %d texts were cut to max_length, %d tokens.", cut, rows, shape.max_length)
-    if without_reply:
-        _LOGGER.warning("%d of %d rows are left out: their reply is cut off entirely, or missing.", without_reply, rows)
+def warn_of_losses(losses: Mapping[str, int]) -> None:
+    if losses["cut"]:
+        _LOGGER.warning("%(cut)d of %(rows)d rows were cut to max_length, and lost %(cut_tokens)d tokens.", losses)
+    if losses["without_reply"]:
+        _LOGGER.warning("%(without_reply)d of %(rows)d rows are left out: their reply is cut off, or missing.", losses)
 
 
 def joined(pieces: Sequence[Document], shape: Shape) -> Row:
@@ -125,7 +128,7 @@ def model_inputs(batch: dict[str, Tensor]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def refuse_leaks(model: Any) -> None:
+def refuse_leaks(model: PreTrainedModel) -> None:
     """Recurrent layers, and some families' masks, carry one packed document into the next."""
     was_training, ids = model.training, torch.tensor([[1, 2, 3, 4, 5, 6], [7, 8, 9, 4, 5, 6]], device=model.device)
     positions = (torch.arange(6, device=model.device) % 3).expand_as(ids)

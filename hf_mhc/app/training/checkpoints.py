@@ -5,36 +5,36 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback, TrainerState
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
+from hf_mhc import migrations
 from hf_mhc.app import output
 
-# Holds the settings of a run, from its first step until its result is saved.
-MARKER = ".unfinished.json"
+# In a checkpoint: the run's settings, what else a resume must know, and the files that the save found and wrote.
+RECORD = "run.json"
 
 
 class Keeper(TrainerCallback):
-    """Notes what each save writes, and prunes to `limit` checkpoints."""
+    """Writes each checkpoint's record, with any further `facts`, and prunes to `limit` checkpoints."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any], limit: int | None) -> None:
-        self.folder, self.settings, self.limit = folder, settings, limit
+    def __init__(self, folder: Path, settings: dict[str, Any], limit: int | None, **facts: object) -> None:
+        self.folder, self.facts, self.limit = folder, {"settings": settings, **facts}, limit
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         for path in set(_named(self.folder)) - set(own(self.folder)):
             is_reached = args.save_strategy != "no" and state.global_step < step(path) <= state.max_steps
             if is_reached and any(file.suffix in (".safetensors", ".bin", ".pt") for file in path.iterdir()):
                 raise ValueError(f"{str(path)!r} is not this run's, and a save could write over it. Move it elsewhere.")
 
     def before_save(self, checkpoint: Path) -> None:
-        found = _ledger(checkpoint).get("found", output.files_below(checkpoint))
-        _write_ledger(checkpoint, {"settings": self.settings, "found": found})
+        _write(checkpoint, self.facts | {"found": record(checkpoint).get("found", output.files_below(checkpoint))})
 
-    def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if not args.should_save:
             return
         newest = self.folder / f"checkpoint-{state.global_step}"
-        _write_ledger(newest, _ledger(newest) | {"written": _written(newest)})
+        _write(newest, record(newest) | {"written": _written(newest)})
         kept = {newest.name, Path(state.best_model_checkpoint or newest).name}
         others = [path for path in own(self.folder) if path.name not in kept]
         if self.limit and self.limit > 0:
@@ -44,18 +44,27 @@ class Keeper(TrainerCallback):
 
 def own(folder: Path) -> list[Path]:
     """From the earliest step."""
-    return [path for path in _named(folder) if (path / output.LEDGER).is_file() or _is_of_format_1(path)]
+    return [path for path in _named(folder) if "found" in record(path)]
 
 
 def adopt(checkpoint: Path) -> None:
-    """Give one of format 1 a ledger, while the files beside it still show whose it is."""
-    if not _ledger(checkpoint):
-        _write_ledger(checkpoint, {"found": []})
+    """Give an old one a record, while the files beside it still show whose it is."""
+    if not (checkpoint / RECORD).is_file():
+        _write(checkpoint, record(checkpoint))
+
+
+def record(checkpoint: Path) -> dict[str, Any]:
+    path = checkpoint / RECORD
+    return dict(json.loads(path.read_bytes())) if path.is_file() else migrations.checkpoint_record(checkpoint)
+
+
+def sequences_a_step(args: TrainingArguments) -> int:
+    return int(args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
 
 
 def remove(checkpoint: Path) -> None:
     # First what makes it whole, and last what makes it ours.
-    output.remove_files(checkpoint, [TRAINER_STATE_NAME, *_written(checkpoint), output.LEDGER])
+    output.remove_files(checkpoint, [TRAINER_STATE_NAME, *_written(checkpoint), output.LEDGER, RECORD])
     with contextlib.suppress(OSError):
         checkpoint.rmdir()
 
@@ -74,40 +83,20 @@ def is_whole(checkpoint: Path) -> bool:
     return True
 
 
-def settings(checkpoint: Path) -> dict[str, Any]:
-    """Those of the run that wrote it. Empty for one of format 1."""
-    return dict(_ledger(checkpoint).get("settings", {}))
-
-
-def began_in_format_1(checkpoint: Path) -> bool:
-    return not (earlier := settings(checkpoint)) or "began_in_format_1" in earlier
+def has_optimizer(checkpoint: Path) -> bool:
+    """DeepSpeed keeps it, with the schedule, in a folder of its own."""
+    return any(checkpoint.glob("global_step*")) or all(any(checkpoint.glob(x)) for x in ("optimizer*", "scheduler.pt"))
 
 
 def _named(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("checkpoint-*") if path.is_dir() and step(path) >= 0), key=step)
 
 
-def _is_of_format_1(checkpoint: Path) -> bool:
-    folder = checkpoint.parent
-    is_run = (folder / MARKER).is_file() or (folder / "recipe.yaml").is_file()
-    if not is_run or (folder / output.LEDGER).is_file():
-        return False
-    return is_whole(checkpoint) and json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()).get(
-        "global_step"
-    ) == step(checkpoint)
-
-
-def _ledger(checkpoint: Path) -> dict[str, Any]:
-    path = checkpoint / output.LEDGER
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-
-
-def _write_ledger(checkpoint: Path, content: dict[str, Any]) -> None:
-    output.write_file(checkpoint / output.LEDGER, json.dumps(content))
+def _write(checkpoint: Path, content: dict[str, Any]) -> None:
+    output.write_file(checkpoint / RECORD, json.dumps(content))
 
 
 def _written(checkpoint: Path) -> list[str]:
     """Of a save that was cut short, all that was not there before it."""
-    ledger = _ledger(checkpoint)
-    found = {*ledger.get("found", ()), output.LEDGER}
-    return list(ledger.get("written") or (name for name in output.files_below(checkpoint) if name not in found))
+    found = {*(stored := record(checkpoint)).get("found", ()), RECORD}
+    return list(stored.get("written") or (name for name in output.files_below(checkpoint) if name not in found))

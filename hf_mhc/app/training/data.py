@@ -1,99 +1,113 @@
 """A recipe's tokenizer, its training and held-out data, and the steps that its budget comes to."""
 
 import itertools
+import logging
 import math
 from pathlib import Path
-from typing import Any
 
+import datasets
 import numpy as np
-from transformers import TrainingArguments
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.tokenization_utils_base import FULL_TOKENIZER_FILE
 
 from hf_mhc.app import pretrained
-from hf_mhc.app.data import corpus, stream, tokenizer
-from hf_mhc.app.data.corpus import HELD_OUT_SHARE, MOST_HELD_OUT, Corpus
+from hf_mhc.app.data import corpus, tokenizer
+from hf_mhc.app.data.corpus import HELD_OUT_STEP, MOST_HELD_OUT, Corpus
 from hf_mhc.app.data.encoding import Encoder
-from hf_mhc.app.data.sequences import Sequences, Shape
+from hf_mhc.app.data.sequences import Sequences, Shape, facts_of
+from hf_mhc.app.data.stream import Feed, Stream
 from hf_mhc.app.recipe import Recipe
+from hf_mhc.app.training import checkpoints
+
+_LOGGER = logging.getLogger(__name__)
 
 
 class Data:
-    """A tokenizer that the recipe trains is taken from the folder `trained_earlier`, if that has one."""
+    """A tokenizer that the recipe trains, and the choice of held-out rows, come from the folder `earlier` if it can."""
 
-    train: Sequences | stream.Stream
-    held_out: Sequences
+    train: Sequences | Stream
 
-    def __init__(self, recipe: Recipe, args: TrainingArguments, trained_earlier: Path | None = None) -> None:
+    def __init__(self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None) -> None:
         self.section = data = recipe.data
-        self.shape, replies_only = Shape(data.max_length, data.pack, data.isolate_documents), data.loss_on == "replies"
-        self.corpora, self.eval_corpora = (
-            [Corpus(source, replies_only, data.streaming) for source in data.sources(part)]
-            for part in ("train", "eval")
-        )
-        self.tokenizer = _tokenizer(recipe, self.corpora, trained_earlier)
-        self.encoder = Encoder(self.tokenizer, replies_only)
-        if self.eval_corpora:
-            self.held_out = Sequences(corpus.tokenized(self.eval_corpora, self.encoder, data.max_eval_rows), self.shape)
-        if data.streaming:
-            self._stream(args)
-        else:
-            self._read()
+        self.shape = Shape(data.max_length, data.pack, data.isolate_documents, data.version)
+        self.eval_corpora = [Corpus(each, data.loss_on == "replies", data.streaming) for each in data.sources("eval")]
+        held_out = [Path(part).resolve() for each in self.eval_corpora for part in each.local_parts if data.version > 1]
+        apart = [each for each in data.sources("train") if Path(each.source).resolve() not in held_out]
+        sources = apart or data.sources("train")
+        self.corpora = [Corpus(each, data.loss_on == "replies", data.streaming, held_out) for each in sources]
+        self.tokenizer = _tokenizer(recipe, self.corpora, earlier)
+        self.encoder = Encoder(self.tokenizer, data.loss_on == "replies")
+        # The hashes of the rows that are held out of `data.train`, once they have been chosen.
+        chosen = checkpoints.record(earlier).get("held_out") if earlier and data.version > 1 else None
+        self.chosen: list[int] | None = [] if data.eval else chosen
+        documents, order = self._stream(args) if data.streaming else self._read()
+        if data.eval:
+            documents = corpus.tokenized(self.eval_corpora, self.encoder, data.max_eval_rows)
+            order = np.arange(len(documents))
+        elif not len(order):
+            raise ValueError(f"{data.train} has no row to hold out that the model has not seen. Set data.eval.")
+        self.held_out = Sequences(documents, self.shape, order[: data.max_eval_rows])
         self.held_out.warn()
+        ranges = [each.ranges for each in (self.train, self.held_out) if isinstance(each, Sequences)]
+        self.longest = data.max_length if data.streaming else int(np.diff(np.concatenate(ranges)).max())
+        if not apart or np.isin(self.held_out.hashes, getattr(self.train, "hashes", ())).any():
+            _LOGGER.warning("Some held-out rows are in data.train too, so the held-out loss will be too low.")
 
     def steps(self, args: TrainingArguments, budget: int | None) -> int:
         """Those of the whole run."""
-        if budget:
-            return math.ceil(budget / self.tokens_a_step(args))
-        if args.max_steps > 0:
-            return int(args.max_steps)
-        batches = math.ceil(len(self.train) / args.train_batch_size / args.world_size)
-        return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
+        if budget or args.max_steps > 0:
+            return math.ceil(budget / self.tokens_a_step(args)) if budget else int(args.max_steps)
+        return math.ceil(args.num_train_epochs * math.ceil(len(self.train) / checkpoints.sequences_a_step(args)))
 
     def tokens_a_step(self, args: TrainingArguments) -> float:
         """On average, without padding. It is the same in every process, and after a resume."""
-        rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        rows = checkpoints.sequences_a_step(args)
         if isinstance(self.train, Sequences):
             return self.train.tokens / math.ceil(len(self.train) / rows)
-        return float(rows * (self.shape.max_length if self.shape.pack else self._new_stream(0, 1, "").mean_length()))
+        sample = self._new_stream(0, 1, "")
+        for feed, own in zip(sample.feeds, self.train.feeds, strict=True):
+            feed.held_out = own.held_out
+        return float(rows * (self.shape.max_length if self.shape.pack else sample.mean_length()))
 
-    def _read(self) -> None:
-        documents, order = corpus.tokenized(self.corpora, self.encoder), None
-        if not self.eval_corpora:
-            if len(documents) < 2:
-                raise ValueError(
-                    f"{self.section.train} has a single row, so none can be held out. Add rows, or set data.eval."
-                )
-            size = max(1, min(MOST_HELD_OUT, int(HELD_OUT_SHARE * len(documents))))
-            held_out, order = np.split(np.random.default_rng(0).permutation(len(documents)), [size])
-            self.held_out = Sequences(documents, self.shape, held_out[: self.section.max_eval_rows])
-        self.train = Sequences(documents, self.shape, order)
+    def _read(self) -> tuple[datasets.Dataset, np.ndarray]:
+        """Sets `train`, and gives the rows that it leaves out."""
+        documents = corpus.tokenized(self.corpora, self.encoder)
+        hashes, order = facts_of(documents)[:, 3], np.arange(len(documents))
+        if len(documents) < 2 and not self.section.eval:
+            raise ValueError(f"{self.section.train} has one row, so none can be held out. Add rows, or set data.eval.")
+        # Copies of a row are held out with it, unless there is nothing else.
+        hashes = hashes if self.shape.version > 1 and len(set(hashes)) > 1 else order
+        order = order if self.section.eval else np.random.default_rng(0).permutation(order)
+        distinct = order[np.sort(np.unique(hashes[order], return_index=True)[1])]
+        if self.chosen is None:
+            self.chosen = hashes[distinct[: np.clip(len(distinct) // HELD_OUT_STEP, 1, MOST_HELD_OUT)]].tolist()
+        self.train = Sequences(documents, self.shape, order[~np.isin(hashes[order], self.chosen)])
         self.train.warn()
+        return documents, distinct[np.isin(hashes[distinct], self.chosen)]
 
-    def _stream(self, args: TrainingArguments) -> None:
+    def _stream(self, args: TrainingArguments) -> tuple[datasets.Dataset | None, np.ndarray]:
         seed = args.seed if args.data_seed is None else args.data_seed
         self.train = self._new_stream(args.process_index, args.world_size, f"{seed} {args.process_index}")
-        if not self.eval_corpora:
-            by_feed = itertools.zip_longest(*(stream.held_out_rows(group[0]) for group in self._groups()))
-            rows = itertools.islice(filter(None, itertools.chain.from_iterable(by_feed)), self.section.max_eval_rows)
-            self.held_out = Sequences(corpus.in_memory(self.encoder.documents(rows)), self.shape)
+        found = [feed.hold_out(self.chosen) for feed in self.train.feeds if not self.section.eval]
+        self.chosen = self.chosen or [key for rows in found for key in rows]
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*(rows.values() for rows in found)))
+        rows = list(filter(None, in_turn))[: self.section.max_eval_rows]
+        return corpus.in_memory(self.encoder.documents(rows)) if rows else None, np.arange(len(rows))
 
-    def _new_stream(self, rank: int, processes: int, seed: str) -> stream.Stream:
-        holds_out = not self.eval_corpora
-        feeds = [stream.Feed(group, self.encoder, self.shape, holds_out, rank, processes) for group in self._groups()]
-        return stream.Stream(feeds, self.section.shuffle_buffer, seed)
-
-    def _groups(self) -> list[list[Corpus]]:
-        return [[each] for each in self.corpora] if self.corpora[0].source.weight else [self.corpora]
+    def _new_stream(self, rank: int, processes: int, seed: str) -> Stream:
+        groups = [[each] for each in self.corpora] if self.corpora[0].source.weight else [self.corpora]
+        feeds = [Feed(group, self.encoder, self.shape, rank, processes) for group in groups]
+        return Stream(feeds, self.section.shuffle_buffer, seed)
 
 
-def _tokenizer(recipe: Recipe, corpora: list[Corpus], trained_earlier: Path | None) -> Any:
+def _tokenizer(recipe: Recipe, corpora: list[Corpus], earlier: Path | None) -> PreTrainedTokenizerBase:
     section = recipe.model
     if section.tokenizer or section.config is None:
         found = pretrained.load_tokenizer(str(section.tokenizer or section.name_or_path))
-    elif trained_earlier is not None and (trained_earlier / FULL_TOKENIZER_FILE).is_file():
-        found = pretrained.load_tokenizer(str(trained_earlier))
+    elif earlier is not None and (earlier / FULL_TOKENIZER_FILE).is_file():
+        found = pretrained.load_tokenizer(str(earlier))
     else:
         found = tokenizer.train(corpora, section.config["vocab_size"])
-    if recipe.data.chat_template is not None:
-        tokenizer.set_chat_template(found, recipe.data.chat_template)
+    if (template := recipe.data.chat_template_text()) is not None:
+        tokenizer.set_chat_template(found, template)
     return found

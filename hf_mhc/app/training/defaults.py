@@ -3,7 +3,6 @@
 from typing import Any
 
 from hf_mhc.app.recipe import Recipe
-from hf_mhc.connections import registry
 from hf_mhc.integrations import optim
 
 _LEARNING_RATES = {"connections": 3e-3, "lora": 3e-3, "full": 1e-4}
@@ -14,13 +13,11 @@ _TRAINING_DEFAULTS: dict[str, Any] = {
     "logging_steps": 10,
     "save_strategy": "steps",
     "save_total_limit": 2,
-    # Batches of token ids are too small to gain from it, and without a GPU it warns.
-    "dataloader_pin_memory": False,
 }
 
 
 def with_defaults(recipe: Recipe) -> Recipe:
-    """The recipe with every rate written out, so that its saved copy repeats the run."""
+    """The recipe with every rate written out."""
     recipe = recipe.model_copy(deep=True)
     rate = _RATE_FROM_SCRATCH if recipe.model.config is not None else _LEARNING_RATES[recipe.tune]
     recipe.training = _TRAINING_DEFAULTS | {"learning_rate": rate} | recipe.training
@@ -36,17 +33,4 @@ def with_defaults(recipe: Recipe) -> Recipe:
         if recipe.model.config is not None:
             rates |= optim.chosen_rates("pretraining", roles, recipe.training["learning_rate"]) or {}
         recipe.connection_lr = rates | recipe.connection_lr
-    return recipe
-
-
-def with_defaults_of_format_1(recipe: Recipe) -> Recipe:
-    """There, a model from scratch had a retrofit's start and rates."""
-    recipe = recipe.model_copy(deep=True)
-    if recipe.model.config is not None and recipe.model.mhc_enabled:
-        rates = {role.name: role.rate for role in optim.known_roles().values() if role.rate}
-        recipe.connection_lr = rates | recipe.connection_lr
-        if "mixing_init" in registry.in_effect(recipe.model.mhc_options):
-            recipe.model.mhc.setdefault("mixing_init", 2.0)
-        if "stream_start" in registry.in_effect(recipe.model.mhc_options):
-            recipe.model.mhc.setdefault("stream_start", "equal")
     return recipe

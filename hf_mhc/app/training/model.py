@@ -13,6 +13,7 @@ from hf_mhc.app.recipe import ModelSection, Recipe
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import roles_of
 from hf_mhc.integrations.adapter_files import describe_base
+from hf_mhc.integrations.merging import merged
 from hf_mhc.integrations.peft import get_peft_model
 from hf_mhc.models.loading import resolve_config
 
@@ -73,7 +74,7 @@ def _pretrained(section: ModelSection) -> PreTrainedModel:
         return pretrained.load_plain(str(section.name_or_path), dtype=section.dtype)
     source = str(section.name_or_path)
     model = pretrained.mhc_class(source).from_pretrained(source, dtype=section.dtype, **section.mhc_options)
-    return model.merge_and_unload().requires_grad_() if isinstance(model, peft.PeftModel) else model
+    return merged(model).requires_grad_() if isinstance(model, peft.PeftModel) else model
 
 
 def _new(section: ModelSection, fields: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:

@@ -3,6 +3,9 @@
 import itertools
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
+from hf_mhc.app import pretrained
 from hf_mhc.app.data.encoding import IGNORED_LABEL
 from hf_mhc.app.data.sequences import Row, Sequences
 from hf_mhc.app.recipe import Recipe
@@ -21,6 +24,7 @@ def preview(recipe: Recipe, count: int) -> dict[str, Any]:
     model.prepare(recipe)
     data = Data(recipe, args)
     skeleton, train = model.skeleton(recipe, data.tokenizer), data.train
+    pretrained.check_positions(skeleton.config, data.longest)
     if isinstance(train, Sequences):
         rows, sizes = [train[index] for index in range(min(count, len(train)))], _sizes(train)
     else:
@@ -56,15 +60,16 @@ def as_text(found: dict[str, Any]) -> str:
 
 def _sizes(sequences: Sequences) -> dict[str, Any]:
     return {
-        "rows": len(sequences.order),
+        "rows": sequences.losses["rows"],
         "sequences": len(sequences),
         "tokens": sequences.tokens,
-        "cut_rows": sequences.cut_rows,
-        "rows_without_a_reply": sequences.rows_without_reply,
+        "cut_rows": sequences.losses["cut"],
+        "cut_tokens": sequences.losses["cut_tokens"],
+        "rows_without_a_reply": sequences.losses["without_reply"],
     }
 
 
-def _runs(row: Row, tokenizer: Any) -> list[dict[str, Any]]:
+def _runs(row: Row, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
     """Stretches of tokens that are all scored, or all not. Nothing predicts the first."""
     ids, labels = row["input_ids"].tolist(), [IGNORED_LABEL, *row["labels"][1:].tolist()]
     runs, start, shown = [], 0, ""

@@ -5,20 +5,22 @@ import math
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+import numpy as np
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
 from hf_mhc.app import output, pretrained
 from hf_mhc.app.data import sequences
 from hf_mhc.app.data.sequences import Sequences
 from hf_mhc.app.data.stream import Stream
 from hf_mhc.app.recipe import Recipe
-from hf_mhc.app.training import evaluation, model
+from hf_mhc.app.training import checkpoints, evaluation, model
 from hf_mhc.app.training.data import Data
 from hf_mhc.app.training.defaults import with_defaults
 from hf_mhc.app.training.evaluation import mean_loss
 from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.connections import registry
 from hf_mhc.integrations.callbacks import DiagnosticsCallback, TemperatureSchedule
+from hf_mhc.integrations.merging import merged
 from hf_mhc.integrations.muon import muon
 from hf_mhc.integrations.trainer import prepare_trainer
 
@@ -34,7 +36,9 @@ _FIXED_ARGUMENTS = {
 
 def arguments(recipe: Recipe) -> TrainingArguments:
     """Without the keys and values that only a recipe has."""
-    values = {"include_num_input_tokens_seen": "non_padding"} | with_defaults(recipe).training | _FIXED_ARGUMENTS
+    # Batches of token ids are too small to gain from pinned memory, and without a GPU it warns.
+    values = {"include_num_input_tokens_seen": "non_padding", "dataloader_pin_memory": False}
+    values |= with_defaults(recipe).training | _FIXED_ARGUMENTS
     values.pop("max_tokens", None)
     if values.get("optim") == "muon":
         del values["optim"]
@@ -50,19 +54,25 @@ class DivergedError(ValueError):
 
 
 class Run:
-    """A tokenizer that the recipe trains is taken from the folder `tokenizer`, if that has one."""
+    """`earlier` is the checkpoint that the run goes on from, or a folder with a tokenizer that the recipe trained."""
 
-    def __init__(self, recipe: Recipe, args: TrainingArguments, tokenizer: Path | None = None) -> None:
+    def __init__(self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None) -> None:
+        self.named_rates = recipe.connection_lr
         self.recipe = recipe = with_defaults(recipe)
         lora = model.prepare(recipe)
         with args.main_process_first():
-            self.data = data = Data(recipe, args, tokenizer)
+            self.data = data = Data(recipe, args, earlier)
         self.tokenizer, self.held_out = data.tokenizer, data.held_out
         if budget := recipe.training.get("max_tokens"):
             args.max_steps = data.steps(args, budget)
 
         set_seed(args.seed)
         self.model = model.build(recipe, self.tokenizer, lora)
+        pretrained.check_positions(self.model.config, data.longest)
+        if self.tokenizer.chat_template is not None:
+            stops = np.ravel(self.model.generation_config.eos_token_id).tolist()
+            if missing := [each for each in data.encoder.ends if each not in stops]:
+                self.model.generation_config.eos_token_id = [each for each in stops if each is not None] + missing
         self.use_cache = getattr(self.model.config, "use_cache", True)
         if recipe.model.mhc_enabled:
             recipe.model.mhc |= registry.in_effect(self.model.config.mhc_options)
@@ -74,6 +84,9 @@ class Run:
             data_collator=sequences.collate,
             processing_class=self.tokenizer,
         )
+        if earlier and recipe.model.config is not None:
+            named = self.named_rates | checkpoints.record(earlier).get("settings", {}).get("connection_lr", {})
+            trainer.unnamed_roles = recipe.connection_lr.keys() - named.keys()
         self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         if recipe.data.isolate_documents and not trainer.is_deepspeed_enabled:
             sequences.refuse_leaks(self.model)
@@ -109,8 +122,8 @@ class Run:
 
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
         trainer = self.trainer
-        if checkpoint and isinstance(self.data.train, Stream):
-            trainer.restore_stream(checkpoint)
+        if checkpoint and not trainer.first_step:
+            trainer.go_on_from(checkpoint)
         try:
             metrics = dict(trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint)).metrics)
         except Exception as error:
@@ -121,7 +134,7 @@ class Run:
             self.data.train.warn()
         # Shards cannot be merged, so there the result is the adapter.
         if self.recipe.tune == "lora" and not self.is_sharded:
-            self.model = self.model.merge_and_unload()
+            self.model = merged(self.model)
         return metrics
 
     def export(self, folder: Path, metrics: dict[str, Any]) -> None:
@@ -132,10 +145,12 @@ class Run:
             return
         # Trainer turns the cache off in the config, where it would be saved.
         self.model.config.use_cache = self.use_cache
+        # Rates that follow learning_rate stay unsaid, so that they follow another.
+        if self.recipe.model.config is not None or self.recipe.tune == "connections":
+            self.recipe.connection_lr = {**self.named_rates, **trainer.kept_rates}
         with output.staged(folder, replaces_result=True) as scratch:
             self.model.save_pretrained(scratch, state_dict=weights)
-            pretrained.copy_processor(self.model, scratch)
-            self.tokenizer.save_pretrained(scratch)
+            pretrained.save_preprocessors(self.model, self.tokenizer, scratch)
             self.recipe.save(scratch / "recipe.yaml")
             (scratch / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
 
@@ -147,12 +162,14 @@ class _StopOnDivergence(TrainerCallback):
         # In fp16 the gradients overflow now and then, and the step is skipped.
         self.watched = ("loss",) if mixed_precision == "fp16" else ("loss", "grad_norm")
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_log |= control.should_save
 
     on_epoch_end = on_step_end
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, *_: object, logs: dict[str, float], **__: object
+    ) -> None:
         if not all(math.isfinite(logs.get(name, 0)) for name in self.watched):
             raise DivergedError(state.global_step)
 
@@ -163,5 +180,5 @@ class _LossBefore(TrainerCallback):
     def __init__(self, trainer: Trainer, held_out: Sequences, metrics: dict[str, Any]) -> None:
         self.trainer, self.held_out, self.metrics = trainer, held_out, metrics
 
-    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: object, **__: object) -> None:
         self.metrics["eval_loss_before"] = mean_loss(self.trainer.model, self.held_out, args.per_device_eval_batch_size)

@@ -1,20 +1,31 @@
 """The Trainer of a recipe: streams, packed documents, and a resume that runs what the recipe says."""
 
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainerState
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_mhc.app.data.sequences import collate, model_inputs
 from hf_mhc.app.data.stream import Stream
+from hf_mhc.app.training import evaluation
+from hf_mhc.connections.base import roles_of
 
 _CHOSEN = ("initial_lr", "weight_decay", "betas", "eps")
 
 
 class RecipeTrainer(Trainer):
-    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return super().compute_loss(model, model_inputs(inputs), *args, **kwargs)
+    unnamed_roles: Container[str] = ()  # A resume leaves their rates as they were, unless the base's rate has changed.
+    first_step = 0
+    kept_rates: Mapping[str, float] = {}  # Those of them that differ from the defaults.
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
+        if model.training:
+            return super().compute_loss(model, model_inputs(inputs), return_outputs, **kwargs)
+        loss = evaluation.text_loss(model, inputs)
+        return (loss, {}) if return_outputs else loss
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader[Any]:
         stream, args = self.train_dataset, self.args
@@ -39,13 +50,21 @@ class RecipeTrainer(Trainer):
             self.accelerator.wait_for_everyone()
         super().save_model(output_dir, *args, **kwargs)
 
-    def restore_stream(self, checkpoint: Path) -> None:
+    def go_on_from(self, checkpoint: Path, has_other_data: bool = False) -> None:
+        self.first_step = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME).global_step
+        if not isinstance(self.train_dataset, Stream):
+            return
         if not (path := self._stream_file(checkpoint)).is_file():
             raise ValueError(
                 f"{str(checkpoint)!r} was not streamed by as many processes as these {self.args.world_size}, so its "
                 "place in the data is unknown. Resume it as it began, or give it as model.name_or_path of a new run."
             )
-        self.train_dataset.restore(torch.load(path, weights_only=True))
+        self.train_dataset.restore(torch.load(path, weights_only=True), has_other_data)
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """From a run's last checkpoint, Trainer would take one step more."""
+        epochs, *others, steps = super().set_initial_training_values(*args, **kwargs)
+        return epochs * (self.first_step < steps), *others, steps
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         scheduler = super().create_scheduler(num_training_steps, optimizer)
@@ -60,20 +79,25 @@ class RecipeTrainer(Trainer):
 class _RecipeOverCheckpoint(TrainerCallback):
     """Trainer takes the rates and the intervals from a checkpoint, whatever its arguments say."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: RecipeTrainer) -> None:
         self.trainer, groups = trainer, trainer.optimizer.param_groups
         for group in groups:
             group.setdefault("initial_lr", group["lr"])
         self.chosen = [{key: group[key] for key in _CHOSEN if key in group} for group in groups]
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if not state.global_step:
             return
         state.compute_steps(args, state.max_steps)
-        scheduler = getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler)
-        for index, (group, chosen) in enumerate(zip(self.trainer.optimizer.param_groups, self.chosen, strict=True)):
-            old, new = group.get("initial_lr", chosen["initial_lr"]), chosen["initial_lr"]
-            group.update(chosen)
+        scheduler: Any = getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler)
+        groups, by_parameter = self.trainer.optimizer.param_groups, roles_of(self.trainer.model)
+        roles = [by_parameter.get(group["params"][0]) if group["params"] else None for group in groups]
+        rates = [((own | each)["initial_lr"], own["initial_lr"]) for each, own in zip(groups, self.chosen, strict=True)]
+        is_base_same = all(role or old == new for role, (old, new) in zip(roles, rates, strict=True))
+        for index, (group, role, (old, new)) in enumerate(zip(groups, roles, rates, strict=True)):
+            if old != new and is_base_same and role and role.name in self.trainer.unnamed_roles:
+                new, self.trainer.kept_rates = old, {**self.trainer.kept_rates, role.name: old / role.factor}
+            group.update(self.chosen[index], initial_lr=new)
             if old != new and hasattr(scheduler, "lr_lambdas"):
                 scheduler.base_lrs[index] = new
                 group["lr"] = new * scheduler.lr_lambdas[index](scheduler.last_epoch)
