@@ -15,6 +15,7 @@ nav:
   - How to:
       - models.md
       - training.md
+      - own-code.md
       - recipes.md
       - data.md
       - comparing.md

@@ -5,6 +5,8 @@ from typing import Any
 
 import wrapt
 
+from hf_mhc.integrations import patching
+
 # Each name is imported at its first use, so that the command line and vLLM can start without PyTorch.
 _HOMES = {
     "classes": """
@@ -12,7 +14,7 @@ _HOMES = {
     """,
     "checks": "check_connection check_layout",
     "config": "MHCConfig",
-    "connections": "Connection Role register_connection",
+    "connections": "Connection ConnectionModule Role Site StreamConnection register_connection",
     "diagnostics": "inspect",
     "integrations.callbacks": "DiagnosticsCallback TemperatureSchedule",
     "integrations.muon": "muon",
@@ -41,10 +43,10 @@ def __dir__() -> list[str]:
     return __all__
 
 
-def _on_import(outside: str, own: str) -> None:
-    wrapt.register_post_import_hook(lambda _: importlib.import_module(own), outside)
+def _register_models_with(config: Any) -> None:
+    config.before_use.append(lambda: importlib.import_module("hf_mhc.classes"))
 
 
-_on_import("transformers", "hf_mhc.config")
-_on_import("peft", "hf_mhc.integrations.peft")
-_on_import("trl", "hf_mhc.integrations.trl")
+wrapt.register_post_import_hook(_register_models_with, "hf_mhc.config")
+wrapt.register_post_import_hook(lambda _: importlib.import_module("hf_mhc.config"), "transformers")
+patching.install()

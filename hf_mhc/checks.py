@@ -1,7 +1,9 @@
 """Tests for users' own layouts and kinds of connection."""
 
+import contextlib
 import copy
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,47 +19,49 @@ _TOLERANCE = 1e-4
 
 @torch.no_grad()
 def check_layout(model: PreTrainedModel) -> None:
-    """Raise a ValueError unless a retrofit of this plain causal model would compute what the model does.
+    """Raise a ValueError unless a retrofit of this plain model would compute what the model does.
 
     Args:
         model: It is left as it is, and its matrices are not copied.
     """
+    if not isinstance(model, PreTrainedModel):
+        raise ValueError(f"check_layout takes a loaded Transformers model, not a {type(model).__name__}.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError(
             "check_layout needs every weight in memory. Give a model that is not offloaded, however small."
         )
     generator = torch.Generator().manual_seed(0)
-    plain = copy.deepcopy(model, {id(p): p for p in model.parameters() if p.ndim > 1}).eval()
-    # At their initial values, norms and gains can be swapped or skipped without a trace.
-    for parameter in plain.parameters():
-        if parameter.ndim <= 1:
-            parameter.add_(torch.randn(parameter.shape, generator=generator).to(parameter), alpha=0.2)
-    ids = torch.randint(plain.config.vocab_size, (2, 8), generator=generator).to(plain.device)
-    problem = f"The layout of the model type {plain.config.model_type!r} is wrong"
-    remedy = "Compare it with the decoder layer's forward method."
+    with _explained("The plain model cannot be copied and run", "Give one that takes token ids alone"):
+        plain = copy.deepcopy(model, {id(p): p for p in model.parameters() if p.ndim > 1}).eval()
+        # At their initial values, norms and gains can be swapped or skipped without a trace.
+        for parameter in plain.parameters():
+            if parameter.ndim <= 1:
+                parameter.add_(torch.randn(parameter.shape, generator=generator).to(parameter), alpha=0.2)
+        ids = torch.randint(plain.config.get_text_config().vocab_size, (2, 8), generator=generator).to(plain.device)
+        expected = _outputs(plain, ids)
 
-    expected = _logits(plain, ids)
-    mhc = retrofit(plain, expansion_rate=2)
-    try:
-        actual = _logits(mhc, ids)
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        raise ValueError(f"{problem}: the retrofitted model fails with {error!r}. {remedy}") from error
-    difference = (actual - expected).abs().max()
+    problem = f"The layout of the model type {plain.config.model_type!r} is wrong"
+    remedy = "Compare it with the decoder layer's forward method"
+    with _explained(problem, remedy, passing=ValueError):
+        mhc = retrofit(plain, expansion_rate=2)
+    with _explained(problem, remedy):
+        difference = (_outputs(mhc, ids) - expected).abs().max()
     if not difference <= _TOLERANCE * expected.abs().max():
-        raise ValueError(f"{problem}: it moves the logits by up to {difference:.3g}. {remedy}")
+        raise ValueError(f"{problem}: it moves the logits by up to {difference:.3g}. {remedy}.")
 
 
 def check_connection(name: str, **options: Any) -> None:
     """Raise a ValueError that says what is wrong, unless a registered kind of connection works in a tiny Llama.
 
     It tests the exact start if the kind claims one. Then, with the connections moved from their start, it tests the
-    gradients, cached against uncached decoding, and a save and reload.
+    gradients, a row alone against that row in a batch, cached against uncached decoding, and a save and reload.
 
     Args:
         name: That of `register_connection`. For a manifold of your own, give "streams" and `manifold=`.
         **options: Other mHC options.
     """
-    with torch.random.fork_rng([]), torch.device("cpu"):
+    explained = _explained(f"The connection {name!r} does not run", "Its traceback is above", passing=ValueError)
+    with explained, torch.random.fork_rng([]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4, "num_attention_heads": 2}
         plain = LlamaForCausalLM(LlamaConfig(vocab_size=32, initializer_range=0.3, eos_token_id=None, **sizes)).eval()
@@ -70,7 +74,8 @@ def check_connection(name: str, **options: Any) -> None:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
         _check_pending(name, model, ids)
         _check_gradients(name, model, ids)
-        expected = _logits(model, ids)
+        expected, alone = _logits(model, ids), torch.cat([_logits(model, row) for row in ids.split(1)])
+        _compare(name, alone, expected, "must treat each row of a batch by itself, but the other rows move the logits")
         problem = "must treat each token by itself, but decoding with the cache moves the logits"
         _compare(name, expected, _logits(model, ids, use_cache=False), problem)
         with tempfile.TemporaryDirectory() as folder:
@@ -106,8 +111,13 @@ def _check_gradients(name: str, model: PreTrainedModel, ids: Tensor) -> None:
         return each(ids, use_cache=False).logits.sin().mean()
 
     parameters, wide = named(model), copy.deepcopy(model).double()
+    remedy = (
+        "Its parameters stay in fp32 whatever the state's dtype, so cast to theirs in read, and cast the results back"
+    )
+    with _explained(f"The connection {name!r} does not run in a model of another dtype", remedy), torch.no_grad():
+        loss(wide)
     gradients = torch.autograd.grad(loss(model), list(parameters.values()), allow_unused=True)
-    scale = max(float(each.norm()) for each in gradients if each is not None)
+    scale = max((float(each.norm()) for each in gradients if each is not None), default=0.0)
     for (key, parameter), gradient in zip(named(wide).items(), gradients, strict=True):
         if gradient is None:
             raise ValueError(f"In {name!r}, {key} gets no gradient, which stops DDP. Use it in read, or remove it.")
@@ -129,6 +139,22 @@ def _check_gradients(name: str, model: PreTrainedModel, ids: Tensor) -> None:
                 f"In {name!r}, the gradient of {key} gives a slope of {claimed:.3g}, and the loss has "
                 f"{slopes[-1]:.3g}. Look for a detach, or a wrong backward method."
             )
+
+
+@contextlib.contextmanager
+def _explained(problem: str, remedy: str, passing: Any = ()) -> Iterator[None]:
+    """Users' code may raise anything."""
+    try:
+        yield
+    except passing:
+        raise
+    except Exception as error:
+        raise ValueError(f"{problem}: it fails with {error!r}. {remedy}.") from error
+
+
+def _outputs(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    """Of an encoder, or of a model with another head, the last hidden state."""
+    return _logits(model, ids) if model.can_generate() else model.base_model(input_ids=ids)[0].float()
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor, problem: str) -> None:

@@ -27,6 +27,7 @@ from transformers import (
 from hf_mhc import options as mhc_options
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.config import MHCConfig
+from hf_mhc.integrations import vllm
 from hf_mhc.integrations.adapters import Adaptable
 from hf_mhc.integrations.fsdp import Shardable
 from hf_mhc.integrations.hub import Publishable
@@ -39,7 +40,7 @@ from hf_mhc.models.layer import MHCLayer
 _PUBLIC: list[Any] = []
 
 
-class MHCPreTrainedModel(Adaptable, Publishable, Shardable, Watched):
+class MHCPreTrainedModel(Publishable, Adaptable, Shardable, Watched):
     """What the mHC classes share."""
 
     def __init_subclass__(cls, auto: Any = None, like: Any = None, **kwargs: Any) -> None:
@@ -50,7 +51,7 @@ class MHCPreTrainedModel(Adaptable, Publishable, Shardable, Watched):
 
         @functools.wraps(like.forward, assigned=())
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return self.host_class.forward(self, *args, **kwargs)
+            return super(cls, self).forward(*args, **kwargs)
 
         answers = upstream.capabilities(like) | {"forward": forward}
         for name, answer in answers.items():
@@ -60,6 +61,10 @@ class MHCPreTrainedModel(Adaptable, Publishable, Shardable, Watched):
         auto.register(MHCConfig, cls)
         upstream.expose(cls)
         _PUBLIC.append(cls)
+
+    def complete(self, config: MHCConfig) -> None:
+        vllm.require_fit()
+        super().complete(config)
 
 
 class MHCModel(MHCPreTrainedModel, auto=AutoModel, like=LlamaModel):
@@ -115,7 +120,7 @@ def retrofit(model: PreTrainedModel, **options: Any) -> MHCPreTrainedModel:
     pass `copy.deepcopy(model)`.
 
     Args:
-        model: A Transformers model of a supported family.
+        model: A Transformers model of a supported family, or of your subclass of one.
         **options: The mHC options.
     """
     if not isinstance(model, nn.Module):
@@ -129,9 +134,8 @@ def retrofit(model: PreTrainedModel, **options: Any) -> MHCPreTrainedModel:
     config = MHCConfig(model.config, loading.public_name(model.name_or_path), **mhc_options.validate(options))
     layout_of(model.config)
     for public in reversed(_PUBLIC):
-        family = public.family_classes.get(type(model.config), None)
-        # FSDP puts a class of its own in front.
-        if family and isinstance(model, family) and type(model).__name__.removeprefix("FSDP") == family.__name__:
+        family = loading.class_for(model.config, public.family_classes)
+        if family and isinstance(model, family):
             public.retrofit(model, config)
             return model
     raise ValueError(

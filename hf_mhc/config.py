@@ -1,10 +1,9 @@
 """`MHCConfig`: the mHC options around a base model's config, and their stored form."""
 
-import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, LlamaConfig, PreTrainedConfig
@@ -36,6 +35,10 @@ _OWN = _STATE.union(
 # Transformers passes these to any config, although a config need not have them as attributes.
 _COMMON_ARGUMENTS = frozenset({"name_or_path", "attn_implementation", "experts_implementation", "quantization_config"})
 
+# Called whenever a config is made or unpickled. An Auto class looks for a model only once it has a config, so the
+# package registers the models here, and those who use none never import them.
+before_use: list[Callable[[], object]] = []
+
 
 class MHCConfig(PreTrainedConfig):
     """The config of an mHC model.
@@ -52,14 +55,17 @@ class MHCConfig(PreTrainedConfig):
     # TRL reads this of any class that Transformers lacks. Once this package is imported, there is no code to fetch.
     auto_map: ClassVar[dict[str, str]] = {}
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        for prepare in before_use:
+            prepare()
+        return super().__new__(cls)
+
     def __init__(
         self,
         text_config: PreTrainedConfig | dict[str, Any] | None = None,
         base_model_name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        # An Auto class looks for a model only once it has a config, so the models need not be imported earlier.
-        importlib.import_module("hf_mhc.classes")
         check_format(kwargs.pop("format_version", FORMAT_VERSION))
         self.base_config = _as_config(kwargs.pop("base_config", text_config))
         self.base_model_name, self.architectures, self.has_plain_base = base_model_name, None, False
@@ -107,9 +113,7 @@ class MHCConfig(PreTrainedConfig):
             setattr(self.base_config, name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A worker process may get a config before it has imported any model.
-        importlib.import_module("hf_mhc.classes")
-        self.__dict__.update({"is_loaded": True} | state)
+        self.__dict__.update(state)
 
     def __delattr__(self, name: str) -> None:
         delattr(self.base_config, name)

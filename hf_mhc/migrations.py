@@ -1,10 +1,13 @@
-"""What stored data needs in order to open in a later release. It works on files and plain values alone."""
+"""What stored data needs in order to open in a later release. Recipes read it before PyTorch is imported."""
 
 import hashlib
 import json
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _HIDDEN_RECORD, _MARKER, _STATE = ".written.json", ".unfinished.json", "trainer_state.json"
 
@@ -72,6 +75,20 @@ def comparison_settings(settings: dict[str, Any]) -> list[dict[str, Any]]:
 def comparison_figures(stored: dict[str, Any]) -> dict[str, Any]:
     """At first, a comparison did not count a run's tokens."""
     return {"steps": None, "tokens": None, "held_out": [], "repeats": False, "steps_a_pass": None} | stored
+
+
+def has_earlier_muon_groups(optimizer_state: dict[str, Any]) -> bool:
+    """Only PyTorch's Muon, which ours once held, wrote this key."""
+    return any("adjust_lr_fn" in group for group in optimizer_state["param_groups"])
+
+
+def earlier_muon_matrices(model: "nn.Module") -> "set[nn.Parameter]":
+    """In such a state, Muon has every weight of two dimensions but embeddings and the heads that it knew by name."""
+    from torch import nn
+
+    heads = ("lm_head", "embed_out", "score", "classifier")
+    ends = [m for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name.rpartition(".")[2] in heads]
+    return {p for p in model.parameters() if p.ndim == 2} - {p for module in ends for p in module.parameters()}
 
 
 def _read(path: Path) -> dict[str, Any]:

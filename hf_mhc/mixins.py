@@ -1,7 +1,7 @@
 """Give one object new behaviour on top of its own class, leaving that class and its other instances alone."""
 
+import codecs
 import functools
-import inspect
 from types import MethodType
 from typing import Any, Self
 
@@ -35,7 +35,14 @@ class Alias(str):
         return isinstance(part, str) and (part in self.family or part in str(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Alias, (str(self), self.family)
+        """It is stored as a plain string. Of the calls that `torch.load` allows, only this one gives a string."""
+        return codecs.encode, (codecs.encode(str(self), "rot13"), "rot13")
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
 
     def lower(self) -> str:
         return Alias(super().lower(), self.family.lower())
@@ -47,7 +54,7 @@ class Alias(str):
 def combine(mixin: type, host: type, name: str | None = None) -> type:
     """The class that puts `mixin` in front of `host`, by default under the host's name. Its instances pickle.
 
-    What the mixin lists in `placeholders` stays the host's.
+    What a class lists in its `placeholders` gives way to the next class that has it.
     """
     name = str(name or host.__name__)
     if (mixin, host, name) in _classes:
@@ -56,8 +63,7 @@ def combine(mixin: type, host: type, name: str | None = None) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (_parts(type(self)),), self.__getstate__()
 
-    namespace = {each: inspect.getattr_static(host, each, None) for each in getattr(mixin, "placeholders", ())}
-    namespace |= {
+    namespace: dict[str, Any] = {
         "__module__": mixin.__module__,
         # Transformers keys its output recorders by the qualified name, so each host needs its own.
         "__qualname__": f"{mixin.__name__}[{host.__name__}]",
@@ -72,12 +78,27 @@ def combine(mixin: type, host: type, name: str | None = None) -> type:
 
         namespace["forward"] = forward
     shown = name if name == host.__name__ else Alias(name, host.__name__)
-    return _classes.setdefault((mixin, host, name), type(shown, (mixin, host), namespace))
+    combined = type(shown, (mixin, host), namespace)
+    for each in getattr(mixin, "placeholders", ()):
+        owners = [vars(base) for base in combined.__mro__ if each in vars(base)]
+        if "placeholders" in owners[0]:
+            setattr(combined, each, next((own[each] for own in owners if "placeholders" not in own), None))
+    return _classes.setdefault((mixin, host, name), combined)
+
+
+def innermost_host(kind: type) -> Any:
+    """The class that `kind` was before anything was combined with it."""
+    return innermost_host(kind.host_class) if hasattr(kind, "host_class") else kind
 
 
 def mix_into(instance: Any, mixin: type, name: str | None = None) -> None:
     """Change the class of `instance` in place."""
     _set_class(instance, combine(mixin, type(instance), name))
+
+
+def mix_behind(instance: Any, mixin: type, host: type) -> None:
+    """Put `mixin` right in front of `host`, one of the instance's base classes, so that subclasses still come first."""
+    _set_class(instance, combine(type(instance), combine(mixin, host), type(instance).__name__))
 
 
 def unmix(instance: Any) -> None:
@@ -93,12 +114,12 @@ def _set_class(instance: Any, kind: type) -> None:
 
 
 def _parts(kind: type) -> Any:
-    """A combined class cannot be imported by its name, and neither can its host, if that is one too."""
-    return (kind.__bases__[0], _parts(kind.__bases__[1]), str(kind.__name__)) if "host_class" in vars(kind) else kind
+    """A combined class cannot be imported by its name, and its parts may be combined ones too."""
+    return (*map(_parts, kind.__bases__), str(kind.__name__)) if "host_class" in vars(kind) else kind
 
 
 def _assembled(parts: Any) -> type:
-    return combine(parts[0], _assembled(parts[1]), parts[2]) if isinstance(parts, tuple) else parts
+    return combine(_assembled(parts[0]), _assembled(parts[1]), parts[2]) if isinstance(parts, tuple) else parts
 
 
 def _blank(parts: Any) -> Any:

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import json
 import os
 from unittest import mock
@@ -22,6 +23,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each run of a Trainer collects garbage, which takes up to a second with all the libraries' objects in view."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -12,16 +12,13 @@ USED = """
     torch:_C._autograd._top_saved_tensors_default_hooks torch:Tensor._version torch:nn.Module._apply
     torch:_C._FunctionBase._raw_saved_tensors torch.autograd.forward_ad:_current_level
     torch.distributed.fsdp:FSDPModule._get_fsdp_state
-    torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState.init
-    torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup
-    transformers:PreTrainedModel._init_weights transformers:PreTrainedModel._upload_modified_files
+    transformers:PreTrainedModel._initialize_weights transformers:PreTrainedModel._keys_to_ignore_on_load_missing
+    transformers:PreTrainedModel._init_weights transformers:Trainer._push_from_checkpoint
     transformers:PreTrainedModel._can_set_attn_implementation transformers:PreTrainedModel._can_record_outputs
     transformers:PreTrainedModel._can_set_experts_implementation transformers:PreTrainedModel._hf_peft_config_loaded
     transformers:PreTrainedModel._keep_in_fp32_modules_strict transformers.utils.output_capturing:_CAN_RECORD_REGISTRY
-    peft:PeftModel._enable_peft_forward_hooks peft:PeftModel._upload_modified_files
+    peft:PeftModel._enable_peft_forward_hooks
     peft.utils.constants:DUMMY_TARGET_MODULES peft.utils.other:set_additional_trainable_modules
-    peft.tuners.tuners_utils:BaseTuner.get_model_config peft.utils.hotswap:hotswap_adapter_from_state_dict
-    peft.tuners.shadow:ShadowModel
 """
 # Those that are only ever set on an object, or read from a dictionary, with a module that must mention them.
 MENTIONED = {
@@ -30,6 +27,8 @@ MENTIONED = {
     "_raise_exceptions_for_missing_entries": "transformers.utils.hub",
     "_pp_stage": "transformers.distributed.pipeline_parallel",
     "_fsdp_param_group": "torch.distributed.fsdp._fully_shard._fsdp_state",
+    "_last_lr": "torch.optim.lr_scheduler",
+    "_internal_call": "transformers.trainer",
     "_hf_hook": "accelerate.hooks",
     "_old_forward": "accelerate.hooks",
 }

@@ -1,13 +1,12 @@
 """PEFT's private names."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import peft
-import wrapt
-from peft.utils.constants import DUMMY_TARGET_MODULES
-from peft.utils.other import set_additional_trainable_modules
 from torch import nn
+
+from hf_mhc._upstream.patches import leaning_on
 
 
 class AdapterModel:
@@ -18,39 +17,33 @@ class AdapterModel:
     def before_mixed_batch(self) -> None:
         """A call has named an adapter for each row."""
 
-    def before_upload(self, folder: str, repo_id: str) -> None:
-        """The folder is saved, with its card."""
-
     def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("adapter_names") is not None:
             self.before_mixed_batch()
         return self.host_class._enable_peft_forward_hooks(self, *args, **kwargs)
 
-    def _upload_modified_files(self, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        self.before_upload(working_dir, repo_id)
-        return self.host_class._upload_modified_files(self, working_dir, repo_id, *args, **kwargs)
 
-
-def empty_lora() -> peft.LoraConfig:
+@leaning_on("peft")
+def empty_lora() -> "peft.LoraConfig":
     """An adapter with no layers of its own."""
+    from peft.utils.constants import DUMMY_TARGET_MODULES
+
     return peft.LoraConfig(target_modules=DUMMY_TARGET_MODULES)
 
 
+@leaning_on("peft")
 def add_modules_to_save(model: nn.Module, names: Iterable[str], adapter: str, inference_mode: bool) -> None:
+    from peft.utils.other import set_additional_trainable_modules
+
     addition = peft.LoraConfig(modules_to_save=list(names), inference_mode=inference_mode)
     set_additional_trainable_modules(model, addition, {}, adapter)
 
 
-INTERCEPTED = {
-    "config": ("peft.tuners.tuners_utils", "BaseTuner.get_model_config"),
-    "wrap": ("peft.peft_model", "PeftModel.__init__"),
-    "load": ("peft.peft_model", "PeftModel.load_adapter"),
-    "swap": ("peft.utils.hotswap", "hotswap_adapter_from_state_dict"),
-    "shadow": ("peft.tuners.shadow", "ShadowModel.__init__"),
-}
-
-
-def intercept(**wrappers: Callable[..., Any]) -> None:
-    """PEFT has no hook at these places, and TRL and users call them directly."""
-    for name, wrapper in wrappers.items():
-        wrapt.wrap_function_wrapper(*INTERCEPTED[name], wrapper)
+@leaning_on("peft")
+def remove_module_to_save(parent: nn.Module, name: str, adapter: str) -> None:
+    """Drop an adapter's copy of a child, and with the last copy, PEFT's wrapper."""
+    wrapper = getattr(parent, name)
+    if set(wrapper.modules_to_save) == {adapter}:
+        setattr(parent, name, wrapper.original_module.requires_grad_(False))
+    else:
+        wrapper.delete_adapter(adapter, None)

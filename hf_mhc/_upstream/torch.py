@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-FSDP_PACKAGE = "torch.distributed.fsdp._fully_shard"
+from hf_mhc._upstream.patches import leaning_on
 
 
 def is_watched() -> bool:
@@ -85,19 +84,20 @@ class KeepsItsDtype(nn.Module):
         return super()._apply(keep_dtype, recurse)
 
 
-def intercept_fully_shard(on_state: Callable[..., Any], on_group: Callable[..., Any]) -> None:
-    """Wrap the two constructors that `fully_shard` calls. It offers no hook, and users hold the function itself."""
-
-    def wrap(package: Any) -> None:
-        wrapt.wrap_function_wrapper(package._fsdp_state, "FSDPState.init", on_state)
-        wrapt.wrap_function_wrapper(package._fsdp_param_group, "FSDPParamGroup.__init__", on_group)
-
-    wrapt.register_post_import_hook(wrap, FSDP_PACKAGE)
+def is_sharded_class(kind: type) -> bool:
+    """Whether `fully_shard` made it. Importing FSDP to ask would take a second."""
+    return any(base.__name__ == "FSDPModule" for base in kind.__mro__)
 
 
+@leaning_on("torch")
 def fsdp_settings(model: nn.Module) -> dict[str, Any]:
     """The arguments of `fully_shard` that shard another module like those of `model`. Empty if none is sharded."""
     for module in model.modules():
-        if hasattr(type(module), "_get_fsdp_state") and (group := module._get_fsdp_state()._fsdp_param_group):  # type: ignore[operator]
+        if is_sharded_class(type(module)) and (group := module._get_fsdp_state()._fsdp_param_group):  # type: ignore[operator]
             return {"mesh": group.mesh_info.mesh, "offload_policy": group.offload_policy}
     return {}
+
+
+def stored_rates(scheduler_state: dict[str, Any]) -> list[float]:
+    """One for each group of the optimizer that a scheduler's state was saved with."""
+    return scheduler_state.get("base_lrs") or scheduler_state.get("_last_lr") or []

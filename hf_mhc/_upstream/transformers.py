@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import cached_file, output_capturing
 
+from hf_mhc.mixins import innermost_host
+
+_LIBRARIES = ("hf_mhc.", "transformers.", "torch.", "builtins")
+
 
 class FamilyModel(PreTrainedModel):
     """Goes in front of a family's class, `host_class`, and gives the private hooks that we need public names."""
@@ -20,29 +24,30 @@ class FamilyModel(PreTrainedModel):
         """Initialise `module` and return True, or leave it to the family."""
         raise NotImplementedError
 
-    def before_upload(self, folder: str | os.PathLike[str], repo_id: str) -> None:
-        """Both `push_to_hub` and `save_pretrained(push_to_hub=True)` come through here, after writing their card."""
+    @classmethod
+    def is_users_class(cls) -> bool:
+        return any(not base.__module__.startswith(_LIBRARIES) for base in cls.__mro__)
 
     def _init_weights(self, module: nn.Module) -> None:
         if not self.start_module(module):
             super()._init_weights(module)
 
-    def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        self.before_upload(working_dir, repo_id)
-        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)
+    def _initialize_weights(self, module: nn.Module, is_custom_code: bool = False) -> None:
+        """The flag keeps loaded weights from an `_init_weights` that writes to `.data`, as users' own often do."""
+        super()._initialize_weights(module, is_custom_code or self.is_users_class())
 
     # Transformers answers these from the module or the name of the class.
     @classmethod
     def _can_set_attn_implementation(cls) -> bool:
-        return not hasattr(cls, "host_class") or bool(cls.host_class._can_set_attn_implementation())
+        return not hasattr(cls, "host_class") or bool(innermost_host(cls)._can_set_attn_implementation())
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
-        return hasattr(cls, "host_class") and bool(cls.host_class._can_set_experts_implementation())
+        return hasattr(cls, "host_class") and bool(innermost_host(cls)._can_set_experts_implementation())
 
     @classmethod
     def is_custom_code(cls) -> bool:
-        return hasattr(cls, "host_class") and bool(cls.host_class.is_custom_code())
+        return hasattr(cls, "host_class") and bool(innermost_host(cls).is_custom_code())
 
 
 class FamilyDecoder(nn.Module):
@@ -83,10 +88,15 @@ def has_native_adapter(model: Any) -> bool:
     return isinstance(model, PreTrainedModel) and bool(model._hf_peft_config_loaded)
 
 
-def pop_adapter_from_auto_class(kwargs: dict[str, Any]) -> tuple[str | None, str | None]:
-    """Given an adapter, an Auto class calls `from_pretrained` with its base. Returns the adapter and its revision."""
-    passed = kwargs.pop("adapter_kwargs", None) or {}
-    return passed.get("_adapter_model_path"), passed.get("revision")
+def expect_missing(model: PreTrainedModel, pattern: str) -> None:
+    """Keeps the keys that match out of the report on a checkpoint."""
+    model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), pattern}
+
+
+def pop_adapter_arguments(kwargs: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+    """Given an adapter, an Auto class calls `from_pretrained` with its base. Returns the adapter and its arguments."""
+    passed = dict(kwargs.pop("adapter_kwargs", None) or {})
+    return passed.pop("_adapter_model_path", None), passed
 
 
 def optional_file(source: str | os.PathLike[str], name: str, **hub_arguments: Any) -> str | None:

@@ -19,8 +19,8 @@ VERDICTS = {
     ),
     "not_moved": (
         "The connections have not moved.",
-        "The model still mixes as at its start. Train it with hf_mhc.prepare_trainer or hf_mhc.param_groups, leave the "
-        "connections unfrozen, and raise connection_lr if they still stand.",
+        "The model still mixes as at its start. Leave the connections unfrozen, train with Trainer or "
+        "hf_mhc.param_groups, and raise connection_lr if they still stand.",
     ),
     "collapsed": (
         "The streams have collapsed into one.",

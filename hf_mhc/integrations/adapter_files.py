@@ -1,13 +1,16 @@
 """What an adapter's folder says about its mHC base."""
 
+import functools
 import json
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import huggingface_hub
 import torch
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -17,18 +20,19 @@ from hf_mhc._upstream.transformers import optional_file
 from hf_mhc.config import FORMAT_VERSION, check_format, is_multimodal
 from hf_mhc.connections import ConnectionModule
 from hf_mhc.connections.base import connection_modules
+from hf_mhc.integrations.patching import BASE_GUARD as PLAIN_BASE_GUARD
+from hf_mhc.integrations.patching import SIDECAR
+from hf_mhc.models import origin
 from hf_mhc.models.loading import HUB_ARGUMENTS
 
 Source = str | os.PathLike[str]
 
-# Under the name config.json, loaders would take the folder for a whole model.
-SIDECAR = "mhc_config.json"
 # Connections that the adapter does not hold, and that are no longer as the base's checkpoint has them.
 CHANGED = "mhc_changed_connections.safetensors"
-# Stands for a plain base in adapter_config.json. Auto classes would load that without connections; they stop at this.
-PLAIN_BASE_GUARD = "(this is an mHC adapter: load it with hf_mhc.MHCForCausalLM.from_pretrained)"
 
 _SETTINGS = ("id2label", "label2id", "pad_token_id", "problem_type")
+# How many of the base's weights the sidecar has a sample of.
+_SAMPLED = 12
 
 
 def refuse_model_folder(folder: Source) -> None:
@@ -57,19 +61,35 @@ def complete(folder: Path, base: PreTrainedModel, adapter: str, state_dict: Mapp
     if changed:
         save_file(changed, folder / CHANGED)
     write_sidecar(folder, base, bool(changed))
-    # Auto classes would also miss a temperature other than the base's.
+    base_name, arguments = _base_name(base)
+    if base_name is None:
+        warnings.warn(
+            f"The adapter in {str(folder)!r} cannot name its base: no checkpoint is known to hold these weights, as "
+            "after a merge, after training, or in a model from a config. Save the base as well, and later pass it to "
+            "peft.PeftModel.from_pretrained with this adapter.",
+            stacklevel=1,
+        )
+    # Auto classes would miss the connections of a plain base, a temperature other than the base's, and a subfolder.
     temperatures = {getattr(module.site.options, "mixing_temperature", 1) for _, module in connection_modules(base)}
-    source = PLAIN_BASE_GUARD if base.config.has_plain_base or len(temperatures) > 1 else base.name_or_path or None
+    is_missed = base.config.has_plain_base or len(temperatures) > 1 or arguments.keys() - {"revision"}
     stored = json.loads((folder / ADAPTER_CONFIG_NAME).read_text(encoding="utf-8"))
-    _write(folder / ADAPTER_CONFIG_NAME, stored | {"base_model_name_or_path": source})
+    stored["base_model_name_or_path"] = PLAIN_BASE_GUARD if is_missed or base_name is None else base_name
+    _write(folder / ADAPTER_CONFIG_NAME, stored | {"revision": arguments.get("revision", stored.get("revision"))})
+
+
+def _base_name(base: PreTrainedModel) -> tuple[str | None, dict[str, str]]:
+    return (None, {}) if base.origin is None else (base.name_or_path, base.origin.arguments or {})
 
 
 def write_sidecar(folder: Path, base: PreTrainedModel, has_changed: bool = False) -> None:
     config = base.config
     settings = {name: getattr(config, name, None) for name in _SETTINGS if hasattr(config, name)}
+    (name, arguments), sample = _base_name(base), list(base.origin.sample.items()) if base.origin else []
     sidecar = {
         "format_version": FORMAT_VERSION,
-        "base_model_name_or_path": base.name_or_path,
+        "base_model_name_or_path": name,
+        "base_arguments": arguments,
+        "base_sample": dict(sample[:: len(sample) // _SAMPLED + 1]),
         "options": config.mhc_options,
         "settings": settings | {"dtype": str(base.dtype).removeprefix("torch.")},
         "vocab_size": config.get_text_config().vocab_size,
@@ -97,8 +117,8 @@ def restore_changed(base: PreTrainedModel, source: Source, kwargs: dict[str, Any
 
 
 def describe_base(source: Source, kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """If `source` is an adapter, how to load its base: the sidecar's content, and PEFT's `revision`."""
-    adapter = _read(source, ADAPTER_CONFIG_NAME, kwargs)
+    """If `source` is an adapter, how to load its base: the sidecar's content."""
+    adapter = read_config(source, kwargs)
     if adapter is None:
         return None
     # An adapter that was trained without mHC has no sidecar.
@@ -106,12 +126,25 @@ def describe_base(source: Source, kwargs: dict[str, Any]) -> dict[str, Any] | No
     found = read_sidecar(source, kwargs) or {"base_model_name_or_path": base, "options": {}, "settings": {}}
     if found["base_model_name_or_path"] in (PLAIN_BASE_GUARD, "", None):
         raise ValueError(
-            f"The adapter {str(source)!r} has no {SIDECAR} that names its base. Restore that file, or load the mHC "
-            "base yourself and pass it to peft.PeftModel.from_pretrained."
+            f"The adapter {str(source)!r} has no {SIDECAR} that names its base, as when that was a local folder or "
+            "a merged model. Load the mHC base yourself, and pass it to peft.PeftModel.from_pretrained."
         )
     if Path(found["base_model_name_or_path"]).resolve() == Path(source, kwargs.get("subfolder") or "").resolve():
         raise ValueError(f"The adapter {str(source)!r} lies in its base's folder. Move its files to one of their own.")
-    return found | {"revision": adapter.get("revision")}
+    return found | {"base_arguments": {"revision": adapter.get("revision")} | found.get("base_arguments", {})}
+
+
+def refuse_other_base(source: Source, described: dict[str, Any], base: PreTrainedModel) -> None:
+    if origin.differs_clearly(described.get("base_sample", {}), base.origin.sample):
+        raise ValueError(
+            f"The adapter {str(source)!r} was trained on other weights than {base.name_or_path!r} holds now. Restore "
+            "those, or load the base that you want and pass it to peft.PeftModel.from_pretrained."
+        )
+
+
+def read_config(source: Source, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """PEFT's own file. None if `source` is no adapter."""
+    return _read(source, ADAPTER_CONFIG_NAME, kwargs)
 
 
 def read_sidecar(source: Source, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -138,7 +171,31 @@ def _has_changed(module: ConnectionModule) -> bool:
 
 
 def _find(source: Source, name: str, kwargs: dict[str, Any]) -> str | None:
-    return optional_file(source, name, **{key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs})
+    """None if the file is missing. Transformers says the same when the Hub fails, so we ask for a true answer."""
+    where = {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
+    path = optional_file(source, name, **where)
+    if path is not None or Path(source).is_dir() or where.get("local_files_only") or huggingface_hub.is_offline_mode():
+        return path
+    # The cache notes each file that the Hub has called missing.
+    in_cache = functools.partial(
+        huggingface_hub.try_to_load_from_cache,
+        str(source),
+        cache_dir=where.get("cache_dir"),
+        revision=where.get("revision"),
+    )
+    folder = PurePosixPath(where.get("subfolder") or "")
+    is_cached_model = name == ADAPTER_CONFIG_NAME and isinstance(in_cache(str(folder / CONFIG_NAME)), str)
+    if is_cached_model or in_cache(str(folder / name)) is not None:
+        return None
+    try:
+        huggingface_hub.hf_hub_download(str(source), name, **{key: value for key, value in where.items() if value})
+    except RemoteEntryNotFoundError:
+        return None
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        raise OSError(
+            f"The Hub did not answer for {name} of {str(source)!r} ({error.__cause__ or error}). Try again later."
+        ) from error
+    return optional_file(source, name, **where)
 
 
 def _read(source: Source, name: str, kwargs: dict[str, Any]) -> dict[str, Any] | None:

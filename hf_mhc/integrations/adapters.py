@@ -20,47 +20,50 @@ class Adaptable(Retrofitted):
     peft_task_type: ClassVar[str]
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: loading.Source, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: loading.Source, *args: Any, **kwargs: Any) -> Any:
         """Load an mHC checkpoint, retrofit a plain one, or load an adapter on its base as a PeftModel.
 
         Args:
             pretrained_model_name_or_path: A Hub name or a folder.
+            *args: For the constructor of a subclass.
             **kwargs: The mHC options, the arguments of `PreTrainedModel.from_pretrained`, and for an adapter
                 `is_trainable`.
         """
-        source = pretrained_model_name_or_path
-        adapter, revision = upstream.pop_adapter_from_auto_class(kwargs)
-        if adapter:
-            source, kwargs["revision"] = adapter, revision
-        base = None if source is None else adapter_files.describe_base(source, kwargs)
+        adapter, own_arguments = upstream.pop_adapter_arguments(kwargs)
+        source = adapter or pretrained_model_name_or_path
+        where = {name: value for name, value in (kwargs | own_arguments).items() if name in loading.HUB_ARGUMENTS}
+        base = None if source is None else adapter_files.describe_base(source, where)
         if source is None or base is None:
-            return super().from_pretrained(source, **kwargs)
+            return super().from_pretrained(source, *args, **kwargs)
 
-        from hf_mhc.integrations import peft
+        import peft
 
+        for_adapter = where | {name: kwargs.pop(name) for name in ("is_trainable", "adapter_name") if name in kwargs}
+        with_report = kwargs.pop("output_loading_info", False)
         chosen = options.pop_options(dict(kwargs), base["options"].get("connection"))
         registry.refuse_contradiction(source, base["options"], chosen)
-        for_adapter = {name: kwargs[name] for name in (*loading.HUB_ARGUMENTS, "is_trainable") if name in kwargs}
-        for_base = {name: value for name, value in kwargs.items() if name not in ("subfolder", "is_trainable")}
-        for_base = base["options"] | base["settings"] | for_base | {"revision": base["revision"]}
+        given = {name: value for name, value in kwargs.items() if name not in ("subfolder", "revision")}
+        for_base = base["options"] | base["settings"] | base["base_arguments"] | given
         # A schedule may have left the adapter at another temperature than its base.
         temperature = for_base.pop("mixing_temperature", None)
-        model = cls.from_pretrained(base["base_model_name_or_path"], **for_base)
+        model, report = cls.from_pretrained(
+            base["base_model_name_or_path"], *args, output_loading_info=True, **for_base
+        )
+        adapter_files.refuse_other_base(source, base, model)
         vocabulary = model.config.get_text_config().vocab_size
         if base.get("vocab_size", vocabulary) != vocabulary:
             model.resize_token_embeddings(base["vocab_size"])
         with loading.naming_damage(source):
-            adapted = peft.load_adapter(model, source, **for_adapter)
+            adapted = peft.PeftModel.from_pretrained(model, source, **for_adapter)
         if temperature is not None and "mixing_temperature" in registry.in_effect(model.config.mhc_options):
             set_temperature(adapted, temperature)
-        return adapted
+        return (adapted, report) if with_report else adapted
 
     def add_adapter(self, adapter_config: Any, adapter_name: str | None = None) -> None:
         from hf_mhc.integrations import peft
 
-        config = peft.with_connections(adapter_config, self) if peft.holds_connections(self) else adapter_config
-        super().add_adapter(config, adapter_name)
-        peft.settle(self)
+        with peft.joined(self, adapter_config) as config:
+            super().add_adapter(config, adapter_name)
 
     def load_adapter(self, peft_model_id: Any = None, adapter_name: Any = None, *args: Any, **kwargs: Any) -> Any:
         from hf_mhc.integrations import peft
@@ -85,12 +88,6 @@ class Adaptable(Retrofitted):
         if _is_writer(kwargs):
             adapter_files.complete(Path(save_directory), self, self.active_adapters()[0], kwargs.get("state_dict"))
         return result
-
-    def before_upload(self, folder: str | os.PathLike[str], repo_id: str) -> None:
-        # `save_pretrained(push_to_hub=True)` uploads before it returns.
-        if upstream.has_native_adapter(self) and not Path(folder, adapter_files.SIDECAR).is_file():
-            adapter_files.complete(Path(folder), self, self.active_adapters()[0], None)
-        super().before_upload(folder, repo_id)
 
 
 def _is_writer(kwargs: dict[str, Any]) -> bool:

@@ -1,12 +1,13 @@
 """Under FSDP2, each connection is a shard group of its own, because a group has one dtype and theirs is fp32."""
 
-import inspect
+import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
+from hf_mhc._upstream import patches
 from hf_mhc._upstream import torch as upstream
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections import ConnectionModule
@@ -15,6 +16,12 @@ from hf_mhc.models.base import Retrofitted
 
 
 class Shardable(Retrofitted):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """`fully_shard` makes a subclass. It shows that FSDP is at work, even if none of our patches fits any more."""
+        super().__init_subclass__(**kwargs)
+        if upstream.is_sharded_class(cls):
+            patches.require("FSDP")
+
     def complete(self, config: MHCConfig) -> None:
         """A base that is sharded already, as by `distributed_config`, would leave new connections unsynchronised."""
         super().complete(config)
@@ -25,10 +32,11 @@ class Shardable(Retrofitted):
 def _shard(connections: Iterable[ConnectionModule], **settings: Any) -> None:
     from torch.distributed.fsdp import fully_shard
 
-    # A connection passes the streams on as a view, which nothing changes in place.
-    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w+\) returned a view")
     for connection in connections:
         fully_shard(connection, reshard_after_forward=True, **settings)
+        # A connection passes the streams on as a view, which nothing changes in place.
+        name = re.escape(type(connection).__name__)
+        warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({name}\) returned a view")
 
 
 def _connections_in(modules: Iterable[nn.Module]) -> list[ConnectionModule]:
@@ -44,21 +52,19 @@ def _without_casts(arguments: dict[str, Any]) -> bool:
     return True
 
 
-def _on_state(init: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
-    arguments = inspect.signature(init).bind(*args, **kwargs).arguments
-    _without_casts(arguments)
-    init(**arguments)
+def on_state(call: patches.Call) -> None:
+    _without_casts(call.arguments)
+    call.proceed()
 
 
-def _on_group(init: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
-    arguments = inspect.signature(init).bind(*args, **kwargs).arguments
+def on_group(call: patches.Call) -> None:
+    arguments = call.arguments
     if not _without_casts(arguments):
         claimed = set(arguments["params"])
         inside = [each for each in _connections_in(arguments["modules"]) if claimed.intersection(each.parameters())]
         own = {parameter for connection in inside for parameter in connection.parameters()}
         arguments["params"] = [parameter for parameter in arguments["params"] if parameter not in own]
-        _shard(inside, mesh=arguments["mesh_info"].mesh, offload_policy=arguments["offload_policy"])
-    init(**arguments)
-
-
-upstream.intercept_fully_shard(_on_state, _on_group)
+        with patches.leaning_on("torch"):
+            mesh = arguments["mesh_info"].mesh
+        _shard(inside, mesh=mesh, offload_policy=arguments["offload_policy"])
+    call.proceed()

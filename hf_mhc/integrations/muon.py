@@ -1,13 +1,25 @@
-"""PyTorch's Muon for the layers' matrices and its AdamW for the rest, as one optimizer."""
+"""Muon for the layers' matrices and AdamW for the rest, as one optimizer.
 
-from collections.abc import Callable
+PyTorch's Muon takes one matrix at a time, always in bf16, and no stack of experts. This takes the same steps.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from hf_mhc import migrations
 from hf_mhc.connections.base import roles_of
 from hf_mhc.integrations import optim
+
+_MUON = {"momentum": 0.95, "ns_steps": 5, "ns_coefficients": (3.4445, -4.775, 2.0315), "eps": 1e-7}
+# Of the matrices that are orthogonalised together. It bounds the temporary memory.
+_BATCH_ELEMENTS = 2**24
+_NO_MATRICES = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d)
 
 
 def muon(
@@ -18,10 +30,10 @@ def muon(
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
 ) -> torch.optim.Optimizer:
-    """An optimizer with Muon for the layers' matrices, and AdamW for the embeddings, the head, norms and connections.
+    """An optimizer with Muon for the layers' matrices, and AdamW for the embeddings, heads, norms and connections.
 
-    Muon's steps are scaled to the size of AdamW's, so one rate serves both. Experts that are stacked into one tensor
-    get AdamW, because PyTorch's Muon takes only matrices.
+    Muon's steps are scaled to the size of AdamW's, so one rate serves both. Of stacked experts, each is a matrix.
+    A group that is added later gets AdamW.
 
     Args:
         model: A plain model, or one with mHC.
@@ -31,40 +43,118 @@ def muon(
         betas: Of AdamW.
         eps: Of AdamW.
     """
-    ends = [module for name, module in model.named_modules() if isinstance(module, nn.Embedding) or _is_head(name)]
-    others = {p for module in ends for p in module.parameters()} | roles_of(model).keys()
-    groups = optim.param_groups(model, weight_decay, connection_lr, lr)
-    matrices = {p: None for group in groups for p in group["params"] if p.ndim == 2 and p not in others}
-    groups = [group | {"params": [p for p in group["params"] if p not in matrices]} for group in groups]
-    parts: list[torch.optim.Optimizer] = []
-    if matrices:
-        parts.append(torch.optim.Muon(list(matrices), lr, weight_decay, adjust_lr_fn="match_rms_adamw"))
-    if groups := [group for group in groups if group["params"]]:
-        parts.append(torch.optim.AdamW(groups, lr, betas, eps))
-    return Muon(parts)
+    return Muon(model, connection_lr, lr=lr, weight_decay=weight_decay, betas=betas, eps=eps)
 
 
 class Muon(torch.optim.Optimizer):
-    """It holds the groups and the state of its parts, so that schedulers and checkpoints see one optimizer."""
+    """A group with `ns_steps` is Muon's."""
 
-    def __init__(self, parts: list[torch.optim.Optimizer]) -> None:
-        self.parts = parts
-        super().__init__([group for part in parts for group in part.param_groups], {})
+    def __init__(self, model: nn.Module, connection_lr: optim.Choice, **adamw: Any) -> None:
+        groups = optim.param_groups(model, adamw["weight_decay"], connection_lr, adamw["lr"])
+        connections = roles_of(model).keys()
+        self.connection_lr, self.adamw = connection_lr, torch.optim.AdamW([{"params": []}], **adamw)
+        self.earlier_groups = _split(groups, migrations.earlier_muon_matrices(model) - connections)
+        super().__init__(_split(groups, layer_matrices(model) - connections), self.adamw.defaults)
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        for group in self.param_groups:
+            if "ns_steps" in group:
+                self._step_matrices(group)
         # Loading a checkpoint replaces the groups and the state.
-        for part in self.parts:
-            is_muon = isinstance(part, torch.optim.Muon)
-            part.param_groups = [group for group in self.param_groups if ("ns_steps" in group) == is_muon]
-            part.state = self.state
-            part.step()
+        self.adamw.param_groups = [group for group in self.param_groups if "ns_steps" not in group]
+        self.adamw.state = self.state
+        self.adamw.step()
         return loss
 
+    @torch.no_grad()
+    def _step_matrices(self, group: dict[str, Any]) -> None:
+        alike = defaultdict(list)
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                alike[parameter.shape, parameter.dtype, parameter.device].append(parameter)
+        for (shape, _, _), parameters in alike.items():
+            count, rate = max(1, _BATCH_ELEMENTS // shape.numel()), group["lr"] * (0.2 * math.sqrt(max(shape[-2:])))
+            for start in range(0, len(parameters), count):
+                batch = parameters[start : start + count]
+                updates = torch.stack([self._nesterov(parameter, group["momentum"]) for parameter in batch])
+                updates = _orthogonalised(updates.flatten(0, -3), group).reshape(updates.shape)
+                for parameter, update in zip(batch, updates, strict=True):
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+
+    def _nesterov(self, parameter: Any, momentum: float) -> Tensor:
+        state = self.state[parameter]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(parameter.grad)
+        return parameter.grad.lerp(state["momentum_buffer"].lerp_(parameter.grad, 1 - momentum), momentum)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A run goes on with the matrices that it began with."""
+        if migrations.has_earlier_muon_groups(state_dict):
+            placed = {p for group in self.earlier_groups for p in group["params"]}
+            added = [group for group in self.param_groups if group["params"][0] not in placed]
+            self.param_groups = [*self.earlier_groups, *added]
+        super().load_state_dict(state_dict)
+
+    def groups_for_new_connections(self, model: nn.Module) -> list[dict[str, Any]]:
+        """For those that have begun to train since this optimizer was built."""
+        new = roles_of(model).keys() - {p for group in self.param_groups for p in group["params"]}
+        groups = optim.param_groups(model, self.defaults["weight_decay"], self.connection_lr, self.defaults["lr"])
+        return _with_only(groups, new)
+
+    def keep_only(self, parameters: Collection[Tensor]) -> None:
+        self.param_groups = _with_only(self.param_groups, parameters)
+        self.earlier_groups = _with_only(self.earlier_groups, parameters)
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"parts": self.parts}
+        own = {name: getattr(self, name) for name in ("adamw", "connection_lr", "earlier_groups")}
+        return super().__getstate__() | own
 
 
-def _is_head(name: str) -> bool:
-    return name.rpartition(".")[2] in ("lm_head", "embed_out", "score", "classifier")
+def layer_matrices(model: nn.Module) -> set[nn.Parameter]:
+    """The weights that multiply a vector inside one of the backbone's layers. Tables and heads lie outside those."""
+    outermost = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    backbone = model if outermost is None else outermost.base_model
+    stacks = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
+    parts = {part for stack in stacks for part in stack.modules() if not isinstance(part, _NO_MATRICES)}
+    return {
+        parameter
+        for part in parts
+        for name, parameter in part.named_parameters(recurse=False)
+        if _is_matrix(parameter, name, type(part).__name__)
+    }
+
+
+def _is_matrix(parameter: Tensor, name: str, owner: str) -> bool:
+    # A bias may have a row for each expert, a norm one for each head, and Mamba's A_log has one for each channel.
+    is_elementwise = "bias" in name or "Norm" in owner or name == "A_log"
+    return parameter.ndim in (2, 3) and min(parameter.shape[-2:]) > 1 and not is_elementwise
+
+
+def _split(groups: list[dict[str, Any]], matrices: set[nn.Parameter]) -> list[dict[str, Any]]:
+    everything = [p for group in groups for p in group["params"]]
+    return _with_only([_MUON | {"params": everything}], matrices) + _with_only(groups, set(everything) - matrices)
+
+
+def _with_only(groups: list[dict[str, Any]], parameters: Collection[Tensor]) -> list[dict[str, Any]]:
+    kept = (group | {"params": [p for p in group["params"] if p in parameters]} for group in groups)
+    return [group for group in kept if group["params"]]
+
+
+def _orthogonalised(matrices: Tensor, group: dict[str, Any]) -> Tensor:
+    """Newton and Schulz's iteration, which takes every singular value of each matrix close to 1."""
+    linear, cubic, quintic = group["ns_coefficients"]
+    is_tall = matrices.shape[-2] > matrices.shape[-1]
+    wide = (matrices.mT if is_tall else matrices).to(_product_dtype(matrices.device))
+    wide = wide / torch.linalg.vector_norm(wide, dim=(-2, -1), keepdim=True).clamp(min=group["eps"])
+    for _ in range(group["ns_steps"]):
+        gram = wide @ wide.mT
+        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
+    return wide.mT if is_tall else wide
+
+
+def _product_dtype(device: torch.device) -> torch.dtype:
+    """A CPU without instructions for bf16 emulates them, several times slower than it multiplies in fp32."""
+    is_emulated = device.type == "cpu" and not any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    return torch.float32 if is_emulated else torch.bfloat16

@@ -27,19 +27,50 @@ def param_groups(
     Args:
         model: An mHC model, however it is wrapped.
         weight_decay: For the matrices alone.
-        connection_lr: Rates by role, such as `{"phi": 1e-3}`, in place of the defaults, or "pretraining" for a model
-            from scratch. The base's weights get the optimizer's `lr`.
-        lr: The optimizer's `lr`, which the rates for "pretraining" follow.
+        connection_lr: Rates by role, such as `{"phi": 1e-3}`, in place of the defaults, or "pretraining" for those of
+            a model from scratch. The base's weights get the optimizer's `lr`.
+        lr: The optimizer's `lr`. "pretraining" needs it.
     """
-    connection_lr = chosen_rates(connection_lr, roles_of(model).values(), lr)
-    settings = connection_settings(model, weight_decay, connection_lr)
+    follows_optimizer = lr is None and connection_lr != "pretraining"
+    rates = rates_for(model, connection_lr, 1.0 if follows_optimizer else lr)
+    settings = connection_settings(model, weight_decay, rates)
     others = [p for p in model.parameters() if p.requires_grad and p not in settings]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in others if p.ndim > 1], "weight_decay": weight_decay},
         {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0},
         *_grouped(settings, {}),
     ]
+    if follows_optimizer:
+        relative = rates.keys() - dict(connection_lr or {})  # type: ignore[arg-type]
+        groups[2:] = [
+            _Relative(each) if settings[each["params"][0]][0].name in relative else each for each in groups[2:]
+        ]
     return [group for group in groups if group["params"]]
+
+
+class _Relative(dict[str, Any]):
+    """A group whose rate is a multiple of the optimizer's, which the optimizer offers to each group as a default."""
+
+    def __init__(self, group: dict[str, Any]) -> None:
+        super().__init__(group)
+        self.multiple = self.pop("lr", None)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        return super().setdefault(key, self.multiple * default if key == "lr" and default is not None else default)
+
+
+def rates_for(model: nn.Module, connection_lr: Choice, lr: float | None) -> Rates:
+    """The rates that are chosen, over those for pretraining if that is what `model` is about to do."""
+    roles = roles_of(model)
+    chosen = chosen_rates(connection_lr, roles.values(), lr) or {}
+    check_rates(chosen, roles.values())
+    base = (p for p in model.parameters() if p not in roles)
+    is_pretraining = (
+        any(getattr(module, "is_from_scratch", False) for module in model.modules())
+        and not getattr(model, "peft_config", None)
+        and any(p.requires_grad for p in base)
+    )
+    return {**(chosen_rates("pretraining", roles.values(), lr) or {}), **chosen} if is_pretraining else chosen
 
 
 def regroup(optimizer: Any, model: nn.Module, weight_decay: float, connection_lr: Rates | None) -> None:
@@ -63,7 +94,6 @@ def connection_settings(
 ) -> dict[nn.Parameter, tuple[Role, dict[str, float]]]:
     """For each trainable parameter of a connection, its role, and its decay and rate unless that is the base's."""
     roles = roles_of(model)
-    check_rates(connection_lr or {}, roles.values())
     base = [parameter.requires_grad for parameter in model.parameters() if parameter not in roles]
     settings = {}
     for parameter, role in roles.items():

@@ -2,24 +2,27 @@
 
 import contextlib
 import copy
-import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from hf_mhc._upstream import patches
 from hf_mhc._upstream import peft as upstream
 from hf_mhc.config import has_mhc, require_mhc
-from hf_mhc.connections import is_connection_key, registry
+from hf_mhc.connections import ConnectionModule, is_connection_key, registry
 from hf_mhc.connections.base import SUFFIX, connection_modules, roles_of
-from hf_mhc.integrations import adapter_files, hub, quantization
+from hf_mhc.integrations import adapter_files, cards, hub, merging, quantization
 from hf_mhc.mixins import mix_into
+from hf_mhc.models import origin
 from hf_mhc.models.decoder import decoder_of, set_temperature
+from hf_mhc.models.layer import MHCLayer
 from hf_mhc.models.loading import HUB_ARGUMENTS
 from hf_mhc.models.wiring import connection_names
 
@@ -27,7 +30,7 @@ from hf_mhc.models.wiring import connection_names
 def get_peft_model(
     model: PreTrainedModel, peft_config: peft.PeftConfig | None = None, adapter_name: str = "default", **kwargs: Any
 ) -> peft.PeftModel:
-    """`peft.get_peft_model`, with the connections in the adapter, so that they train and are saved with it.
+    """`peft.get_peft_model`, with the connections in the adapter even if they have been trained before.
 
     Args:
         model: An mHC model.
@@ -44,14 +47,6 @@ def get_peft_model(
     return peft.get_peft_model(model, config, adapter_name, **kwargs)
 
 
-def load_adapter(model: PreTrainedModel, source: str | os.PathLike[str], **kwargs: Any) -> peft.PeftModel:
-    wrapped = peft.PeftModel.from_pretrained(model, source, **kwargs)
-    wrapped.adds_connections = True
-    if kwargs.get("is_trainable"):
-        include_connections(wrapped)
-    return wrapped
-
-
 def load_connections(model: nn.Module, source: Any, keys: set[str], kwargs: dict[str, Any]) -> None:
     """Fill these parameters from an adapter. Raises a KeyError if it lacks one."""
     hub_arguments = {name: kwargs[name] for name in HUB_ARGUMENTS if name in kwargs}
@@ -61,18 +56,75 @@ def load_connections(model: nn.Module, source: Any, keys: set[str], kwargs: dict
         model.get_parameter(key).data.copy_(stored[re.sub(r"\.modules_to_save\.[^.]+", "", key)])
 
 
-def include_connections(model: Any) -> None:
-    """Add the connections to the active adapter, if its method can hold them. Otherwise they train in the base."""
-    is_wrapped = isinstance(model, peft.PeftModel)
-    name = (model.active_adapters if is_wrapped else model.active_adapters())[0]
-    config, base = model.peft_config[name], model.get_base_model() if is_wrapped else model
+def include_connections(model: Any, adapter: str | None = None) -> None:
+    """Add the connections to an adapter, by default the active one. If it cannot hold them, they train in the base."""
+    name, base = adapter or _active_adapter(model), _base_of(model)
+    config = model.peft_config[name]
     if not _can_hold(config):
         for parameter in roles_of(model):
             parameter.requires_grad_(True)
     elif missing := [each for each in connection_names(base) if each not in (config.modules_to_save or ())]:
-        config.modules_to_save = [*(config.modules_to_save or ()), *missing]
+        # The user may go on to use this config for another model.
+        model.peft_config[name] = with_connections(config, base)
         upstream.add_modules_to_save(base, missing, name, config.inference_mode)
-    settle(base)
+    refresh(base)
+
+
+def _exclude_connections(model: Any, adapter: str) -> None:
+    config = model.peft_config[adapter]
+    held = [name for name in config.modules_to_save if name.endswith(SUFFIX)]
+    config.modules_to_save = [name for name in config.modules_to_save if name not in held] or None
+    for layer in [module for module in model.modules() if isinstance(module, MHCLayer)]:
+        for name in held & dict(layer.named_children()).keys():
+            upstream.remove_module_to_save(layer, name, adapter)
+    refresh(_base_of(model))
+
+
+def follow_stored_run(model: Any, checkpoint: Path) -> None:
+    """Freeze the connections if the run did not train them. Its optimizer has no place for them."""
+    for name, config in model.peft_config.items():
+        folder = checkpoint / ("" if name == "default" else name)
+        if _can_hold(config):
+            if _holds(config) and _lacks_connections(folder, {}):
+                _exclude_connections(model, name)
+        elif (sidecar := adapter_files.read_sidecar(folder, {})) and not sidecar.get("has_changed_connections"):
+            for parameter in roles_of(model):
+                parameter.requires_grad_(False)
+
+
+@contextlib.contextmanager
+def joined(model: Any, config: peft.PeftConfig) -> Iterator[peft.PeftConfig]:
+    """Around the making of a new adapter, whose config it gives. Frozen at their start, connections would only cost."""
+    base, is_first = _base_of(model), not getattr(model, "peft_config", None)
+    patches.require("PEFT")
+    if is_first and has_mhc(base):
+        base.origin = origin.confirmed(base, base.origin)
+    is_config = isinstance(config, peft.PeftConfig)
+    joins = is_config and (holds_connections(model) or (not config.inference_mode and _want_training(base)))
+    yield with_connections(config, base) if joins and _can_hold(config) else config
+    if joins and not _can_hold(config):
+        for parameter in roles_of(base):
+            parameter.requires_grad_(True)
+    refresh(base)
+
+
+def _want_training(model: nn.Module) -> bool:
+    """Those that the user has frozen beside other weights stay so. Freezing a whole model, as QLoRA does, says less."""
+    trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    if trainable and trainable.isdisjoint(roles_of(model)):
+        return False
+    is_retrofit = decoder_of(model).mhc_config.has_plain_base
+    return all(_is_untrained(module, is_retrofit) for _, module in connection_modules(model))
+
+
+def _is_untrained(module: ConnectionModule, is_retrofit: bool) -> bool:
+    checksum = module.checksum()
+    # Sharded or offloaded weights cannot be read.
+    if checksum is None or (is_retrofit and checksum == module.checksum_as_loaded):
+        return is_retrofit
+    # Another machine may have computed the start, and rounded differently.
+    start = module.initial_values()
+    return all(torch.allclose(getattr(module, name).cpu().float(), start[name], 1e-6, 1e-7) for name in start)
 
 
 def with_connections(config: peft.PeftConfig, model: nn.Module) -> peft.PeftConfig:
@@ -87,7 +139,7 @@ def holds_connections(model: Any) -> bool:
     return any(map(_holds, getattr(model, "peft_config", {}).values()))
 
 
-def settle(base: PreTrainedModel) -> None:
+def refresh(base: nn.Module) -> None:
     """After any change of adapters."""
     for name, module in connection_modules(base):
         # What PEFT keeps for when its adapter is disabled stays at the base's temperature.
@@ -95,7 +147,7 @@ def settle(base: PreTrainedModel) -> None:
     decoder_of(base).follow_config()
     for config in getattr(base, "peft_config", {}).values():
         # PEFT reads the base's config while saving.
-        config.base_model_name_or_path = base.name_or_path or None
+        config.base_model_name_or_path = getattr(base, "name_or_path", None) or None
     if getattr(base, "is_quantized", False):
         quantization.hold_in_fp32(roles_of(base))
 
@@ -103,13 +155,20 @@ def settle(base: PreTrainedModel) -> None:
 @contextlib.contextmanager
 def checked_load(model: Any, source: Any, adapter: str, kwargs: dict[str, Any]) -> Iterator[None]:
     """Around the loading of an adapter's tensors. It must fit the model, and be whole."""
-    base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    base = _base_of(model)
+    patches.require("PEFT")
+    if not getattr(model, "peft_config", None):
+        base.origin = origin.confirmed(base, base.origin)
     saved = {} if source is None else adapter_files.read_sidecar(source, kwargs).get("options", {})
     wanted, is_alone = base.config.mhc_options, set(getattr(model, "peft_config", ())) <= {adapter}
     # Where it is the only adapter, as in a resumed run, it brings its temperature along.
     if "mixing_temperature" in saved and is_alone:
         wanted["mixing_temperature"] = saved["mixing_temperature"]
     registry.refuse_contradiction(source, saved, wanted)
+    # Connections that have joined this adapter stay in it, as the stored one left them: in the base.
+    rejoins = _holds(getattr(model, "peft_config", {}).get(adapter)) and _lacks_connections(source, kwargs)
+    if rejoins:
+        _exclude_connections(model, adapter)
     if saved:
         adapter_files.restore_changed(base, source, kwargs, is_alone)
     try:
@@ -118,22 +177,30 @@ def checked_load(model: Any, source: Any, adapter: str, kwargs: dict[str, Any]) 
         if not is_connection_key(str(error)):
             raise
         raise ValueError(f"The adapter {str(source)!r} lacks {error}. Copy or download it again, whole.") from error
-    settle(base)
+    if rejoins:
+        include_connections(model, adapter)
+    refresh(base)
     set_temperature(base, wanted["mixing_temperature"])
 
 
-class _MHCAdapters(upstream.AdapterModel):
+class _MHCAdapters(hub.Pushable, upstream.AdapterModel):
     """Goes in front of a PeftModel's class."""
 
-    adds_connections = False
     is_loading = False
 
     def add_adapter(self: Any, adapter_name: str, peft_config: peft.PeftConfig, *args: Any, **kwargs: Any) -> None:
         # A stored adapter without connections, which is being loaded, runs on the base's.
-        if not self.is_loading and (self.adds_connections or holds_connections(self)):
-            peft_config = with_connections(peft_config, self)
-        self.host_class.add_adapter(self, adapter_name, peft_config, *args, **kwargs)
-        settle(self.get_base_model())
+        with contextlib.nullcontext(peft_config) if self.is_loading else joined(self, peft_config) as config:
+            self.host_class.add_adapter(self, adapter_name, config, *args, **kwargs)
+
+    def merge_and_unload(self: Any, *args: Any, **kwargs: Any) -> PreTrainedModel:
+        changes_base = any(hasattr(module, "merged_adapters") for module in self.modules())
+        merging.untie_adapted(self)
+        merged = self.base_model.merge_and_unload(*args, **kwargs)
+        # The change may be confined to a few rows, which a sample of the weights would miss.
+        if changes_base:
+            merged.origin = None
+        return merged
 
     def load_adapter(self: Any, model_id: str | os.PathLike[str], adapter_name: str, *args: Any, **kwargs: Any) -> Any:
         self.is_loading = True
@@ -163,10 +230,7 @@ class _MHCAdapters(upstream.AdapterModel):
 
     def create_or_update_model_card(self: Any, output_dir: str) -> None:
         self.host_class.create_or_update_model_card(self, output_dir)
-        self.before_upload(output_dir, Path(output_dir).name)
-
-    def before_upload(self: Any, folder: str, repo_id: str) -> None:
-        hub.update_card_file(folder, self.config, repo_id, self.get_base_model().public_class().__name__)
+        cards.update_card_file(output_dir, self.config, Path(output_dir).name, self.public_class().__name__)
 
     def before_mixed_batch(self) -> None:
         if holds_connections(self):
@@ -196,50 +260,54 @@ def _holds(config: Any) -> bool:
     return any(name.endswith(SUFFIX) for name in getattr(config, "modules_to_save", None) or ())
 
 
-def _on_config(read: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def _lacks_connections(source: Any, kwargs: dict[str, Any]) -> bool:
+    stored = None if source is None else adapter_files.read_config(source, kwargs)
+    return stored is not None and not any(name.endswith(SUFFIX) for name in stored.get("modules_to_save") or ())
+
+
+def _base_of(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def _active_adapter(model: Any) -> str:
+    return (model.active_adapters() if callable(model.active_adapters) else model.active_adapters)[0]
+
+
+def on_config(call: patches.Call) -> dict[str, Any]:
     """PEFT takes default targets and tied weights from the config's dictionary, which for us is the base's."""
-    model = args[0] if args else kwargs["model"]
-    return model.config.base_config.to_dict() if has_mhc(model) else read(model)
+    return call.arguments["model"].config.base_config.to_dict()
 
 
-def _on_shadow(init: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
-    if any(map(has_mhc, (*args, *kwargs.values()))):
-        raise ValueError("ShadowPEFT edits the one residual stream between layers, and mHC has several. Use LoRA.")
-    init(*args, **kwargs)
+def on_shadow(call: patches.Call) -> None:
+    raise ValueError("ShadowPEFT edits the one residual stream between layers, and mHC has several. Use LoRA.")
 
 
-def _on_swap(swap: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
-    arguments = inspect.signature(swap).bind(*args, **kwargs).arguments
-    model = arguments["model"]
-    if has_mhc(model) and (holds_connections(model) or any(map(is_connection_key, arguments["state_dict"]))):
+def on_swap(call: patches.Call) -> Any:
+    if holds_connections(call.arguments["model"]) or any(map(is_connection_key, call.arguments["state_dict"])):
         raise ValueError("Adapters with mHC connections cannot be hot-swapped. Use load_adapter and set_adapter.")
-    swap(*args, **kwargs)
+    return call.proceed()
 
 
-def _on_wrap(init: Callable[..., None], wrapped: peft.PeftModel, args: Any, kwargs: Any) -> None:
-    init(*args, **kwargs)
-    if has_mhc(wrapped.get_base_model()) and not isinstance(wrapped, _MHCAdapters):
+def on_wrap(call: patches.Call) -> None:
+    wrapped, model = call.instance, call.arguments["model"]
+    with joined(model, call.arguments["peft_config"]) as call.arguments["peft_config"]:
+        call.proceed()
+    if has_mhc(model) and isinstance(wrapped, peft.PeftModel) and not isinstance(wrapped, _MHCAdapters):
         mix_into(wrapped, _MHCAdapters)
         if hasattr(type(wrapped.base_model), "add_weighted_adapter"):
             mix_into(wrapped.base_model, _MHCTuner)
-        settle(wrapped.get_base_model())
 
 
-def _on_load(load: Callable[..., Any], wrapped: peft.PeftModel, args: Any, kwargs: Any) -> Any:
+def on_load(call: patches.Call) -> None:
     """On a plain model, PEFT would pass over the connections without a word."""
-    result = load(*args, **kwargs)
-    if isinstance(wrapped, _MHCAdapters):
-        return result
-    arguments = inspect.signature(load).bind(*args, **kwargs).arguments
-    config, source = wrapped.peft_config.get(arguments["adapter_name"]), arguments["model_id"]
-    if _holds(config) or getattr(config, "base_model_name_or_path", None) == adapter_files.PLAIN_BASE_GUARD:
-        sidecar = adapter_files.read_sidecar(source, kwargs)
-        if sidecar and (_holds(config) or sidecar.get("has_changed_connections")):
-            raise ValueError(
-                f"The adapter {str(source)!r} holds mHC connections, and this model has none. "
-                "Load the adapter with hf_mhc.MHCForCausalLM.from_pretrained."
-            )
-    return result
-
-
-upstream.intercept(config=_on_config, wrap=_on_wrap, load=_on_load, swap=_on_swap, shadow=_on_shadow)
+    wrapped, source = call.instance, call.arguments["model_id"]
+    if roles_of(wrapped):
+        return
+    sidecar = adapter_files.read_sidecar(source, call.bound.kwargs)
+    if sidecar and (
+        _holds(wrapped.peft_config[call.arguments["adapter_name"]]) or sidecar.get("has_changed_connections")
+    ):
+        raise ValueError(
+            f"The adapter {str(source)!r} holds mHC connections, and this model has none. "
+            "Load the adapter with hf_mhc.MHCForCausalLM.from_pretrained."
+        )

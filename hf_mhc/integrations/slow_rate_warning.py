@@ -1,4 +1,4 @@
-"""Tell the user, at an optimizer's first step, when it leaves the connections out, or is too slow to move them."""
+"""Tell the user, at an optimizer's first step, when it is too slow to move the connections."""
 
 import functools
 import warnings
@@ -37,15 +37,6 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     _checked.add(optimizer)
     connections = {id(parameter) for model in _models for parameter in roles_of(model) if parameter.requires_grad}
-    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    for model in _models:
-        own = {id(parameter): name for name, parameter in model.named_parameters()}
-        if not connections & own.keys() and any(".lora_" in own[key] for key in trained & own.keys()):
-            warnings.warn(
-                "LoRA trains, but the mHC connections are frozen. Call "
-                "hf_mhc.prepare_trainer(trainer) before training, or wrap the model with hf_mhc.get_peft_model.",
-                stacklevel=1,
-            )
     # During warm-up, "lr" is below the peak that schedulers keep as "initial_lr".
     rates = [
         group.get("max_lr", group.get("initial_lr", group.get("lr")))
@@ -57,7 +48,6 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if 0 < fastest < _SLOWEST_USEFUL_RATE:
         warnings.warn(
             f"The mHC connections have a learning rate of {fastest:g}, at which they hardly move. Give them rates of "
-            "their own: call hf_mhc.prepare_trainer(trainer) before training, or build your optimizer from "
-            "hf_mhc.param_groups(model).",
+            "their own: leave the optimizer to Trainer, or build yours from hf_mhc.param_groups(model).",
             stacklevel=1,
         )

@@ -4,65 +4,59 @@ Every vLLM process calls `register`, whatever it serves. So the models are impor
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
+from hf_mhc._upstream import patches
 from hf_mhc._upstream import vllm as upstream
+from hf_mhc.mixins import innermost_host
 
 _MERGE = "Merge it with merge_and_unload(), save that model, and serve it."
 
 
 def register() -> None:
-    """The entry point in `vllm.general_plugins`."""
-    upstream.intercept("choose_class", _choose_class)
-    upstream.intercept("check_parallelism", _refuse_pipelines)
-    upstream.intercept("compile_class", _compile_the_familys_class)
-    upstream.intercept("load_adapter", _refuse_lost_connections)
+    """The entry point in `vllm.general_plugins`. Importing the package has done all that is needed."""
 
 
-def _has_mhc(config: Any) -> bool:
-    return type(config).__name__ == "MHCConfig"
+def require_fit() -> None:
+    """As an mHC model is built. It shows that vLLM serves one, even if none of our patches fits any more."""
+    if "vllm.model_executor.models.transformers" in sys.modules:
+        patches.require("vLLM")
+        patches.require("vLLM worker")
 
 
-def _choose_class(choose: Any, model_config: Any, args: Any, kwargs: Any) -> str:
+def on_choose_class(call: patches.Call) -> str:
     """vLLM takes any config with a text config inside it for a multimodal one."""
-    name, config = choose(*args, **kwargs), model_config.hf_config
-    return name.replace("MultiModal", "") if _has_mhc(config) and config.text_config is config.base_config else name
+    name, config = call.proceed(), call.instance.hf_config
+    return name.replace("MultiModal", "") if config.text_config is config.base_config else name
 
 
-def _refuse_pipelines(verify: Any, model_config: Any, args: Any, kwargs: Any) -> Any:
-    if _has_mhc(model_config.hf_config):
-        parallel = args[0] if args else kwargs["parallel_config"]
-        if parallel.pipeline_parallel_size > 1:
-            raise ValueError(
-                "Pipeline parallelism sends one residual stream between its stages, and an mHC model has several. "
-                "Leave pipeline_parallel_size at 1, and use tensor_parallel_size."
-            )
-        if upstream.moved:
-            raise ValueError(f"hf-mhc does not know this version of vLLM, which lacks {upstream.moved[0]}. Upgrade it.")
-    return verify(*args, **kwargs)
+def on_check_parallelism(call: patches.Call) -> Any:
+    with patches.leaning_on("vllm"):
+        stages = call.arguments["parallel_config"].pipeline_parallel_size
+    if stages > 1:
+        raise ValueError(
+            "Pipeline parallelism sends one residual stream between its stages, and an mHC model has several. "
+            "Leave pipeline_parallel_size at 1, and use tensor_parallel_size."
+        )
+    return call.proceed()
 
 
-def _compile_the_familys_class(decorate: Any, _: Any, args: Any, kwargs: Any) -> Any:
+def on_compile_class(call: patches.Call) -> Any:
     """vLLM sets compilation up in a class's constructor, and our classes are put in front after that has run."""
-    while hasattr(kwargs.get("cls"), "host_class"):
-        kwargs["cls"] = kwargs["cls"].host_class
-    return decorate(*args, **kwargs)
+    call.arguments["cls"] = innermost_host(call.arguments["cls"])
+    return call.proceed()
 
 
-def _refuse_lost_connections(load: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+def on_load_adapter(call: patches.Call) -> Any:
     """vLLM would apply an adapter's LoRA matrices, and pass over all else."""
-    from vllm.lora.utils import get_adapter_absolute_path
-
-    request = args[0] if args else kwargs["lora_request"]
-    if getattr(request, "lora_path", None):
-        check_adapter(Path(get_adapter_absolute_path(request.lora_path)), upstream.served_config(manager))
-    return load(*args, **kwargs)
+    _check_adapter(upstream.adapter_folder(call.arguments["lora_request"]), upstream.served_config(call.instance))
+    return call.proceed()
 
 
-def check_adapter(folder: Path, served: Any) -> None:
-    if not (folder / "mhc_config.json").is_file():
-        return
+def _check_adapter(folder: Path, served: Any) -> None:
+    from hf_mhc.config import MHCConfig
     from hf_mhc.connections import registry
     from hf_mhc.integrations import adapter_files
 
@@ -70,7 +64,7 @@ def check_adapter(folder: Path, served: Any) -> None:
     is_held = any(name.endswith("_hc") for name in adapter.get("modules_to_save") or ())
     if is_held or sidecar.get("has_changed_connections"):
         raise ValueError(f"The adapter {str(folder)!r} holds mHC connections, which vLLM cannot swap. {_MERGE}")
-    if not _has_mhc(served):
+    if not isinstance(served, MHCConfig):
         raise ValueError(f"The adapter {str(folder)!r} was trained on an mHC model, and this one is plain. {_MERGE}")
     try:
         registry.refuse_contradiction(folder, sidecar["options"], served.mhc_options)

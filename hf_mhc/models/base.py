@@ -3,21 +3,25 @@
 So masks, caches, heads, losses, generation and checkpoint conversions are all the family's own.
 """
 
+import copy
 import os
-from typing import Any, ClassVar, Self
+from collections.abc import Collection
+from typing import Any, ClassVar
 
+import torch
 from torch import nn
 from transformers import MODEL_MAPPING, PreTrainedModel
 
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import ConnectionModule, registry
-from hf_mhc.connections.base import connection_modules
-from hf_mhc.mixins import combine, mix_into
-from hf_mhc.models import loading, wiring
+from hf_mhc.connections import ConnectionModule, is_connection_key, registry
+from hf_mhc.connections.base import SUFFIX, connection_modules
+from hf_mhc.mixins import combine, mix_behind, mix_into
+from hf_mhc.models import loading, obstacles, token_ids, wiring
 from hf_mhc.models.decoder import MHCDecoder, decoder_of
 from hf_mhc.models.families import WRAPPERS, layout_of
 from hf_mhc.models.layout import first_present
+from hf_mhc.models.origin import Origin, origin_of_loaded, origin_of_retrofitted
 
 
 class Retrofitted(upstream.FamilyModel):
@@ -27,39 +31,47 @@ class Retrofitted(upstream.FamilyModel):
     config: MHCConfig
     family_classes: ClassVar[Any]
     has_new_head: ClassVar[bool] = False
+    # Whether the weights are a config's random ones, which training starts from.
+    is_from_scratch = False
+    # The checkpoint that the base's weights came from.
+    origin: Origin | None = None
 
-    def __new__(cls, config: MHCConfig | None = None, *args: Any, **kwargs: Any) -> Self:
-        if hasattr(cls, "host_class"):
-            return object.__new__(cls)
+    def __init__(self, config: MHCConfig, *args: Any, **kwargs: Any) -> None:
         if not isinstance(config, MHCConfig):
             raise ValueError(
-                f"{cls.__name__} takes an MHCConfig, not a {type(config).__name__}. Pass MHCConfig(text_config=...), "
-                "or use from_pretrained for a checkpoint."
+                f"{type(self).__name__} takes an MHCConfig, not a {type(config).__name__}. "
+                "Pass MHCConfig(text_config=...), or use from_pretrained for a checkpoint."
             )
-        return object.__new__(combine(cls, cls.family_class(config), cls.__name__))
-
-    def __init__(self, config: MHCConfig) -> None:
-        config = loading.narrowed(config, self.family_classes)
+        # A schedule changes a model's options, so no two models share them.
+        config = copy.copy(loading.narrowed(config, self.family_classes))
+        self.__class__ = self.class_for(config)
         if not config.is_loaded:
             config.set_options(registry.CONNECTIONS[config.connection].from_scratch(registry.typed(config.mhc_options)))
         # The family builds the base first, so it gets the weights that a plain model would from the same seed.
-        super().__init__(config.base_config)
+        super().__init__(config.base_config, *args, **kwargs)
         _add_connections(self, config)
         self.complete(config)
+        # accelerate builds an empty model from a checkpoint's config, and then fills it.
+        self.is_from_scratch = not (config.is_loaded and next(self.parameters()).is_meta)
+        if config.has_plain_base:
+            upstream.expect_missing(self, rf"{SUFFIX}\.")
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: loading.Source, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: loading.Source, *args: Any, **kwargs: Any) -> Any:
         source, with_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
         config, has_connections = loading.resolve_config(source, kwargs, cls.family_classes)
-        public, family = cls.public_class(), cls.family_class(config)
-        if has_connections:
-            load = super(Retrofitted, combine(public, family, public.__name__)).from_pretrained  # type: ignore[misc]
-            model, report = loading.read(load, source, config, **kwargs)
+        # A user's constructor must run. Without one, the family loads a plain checkpoint as it always does.
+        if has_connections or cls.is_users_class():
+            config.has_plain_base = not has_connections
+            load = super(Retrofitted, cls.class_for(config)).from_pretrained
+            model, report = loading.read(load, source, config, *args, **kwargs)
         else:
-            model, report = loading.read(family.from_pretrained, source, config.base_config, **kwargs)
+            load = cls.family_class(config).from_pretrained
+            model, report = loading.read(load, source, config.base_config, *args, **kwargs)
             config.base_config = model.config
-            public.retrofit(model, config)
-        loading.refuse_incomplete(source, model, report, cls.has_new_head)
+            cls.public_class().retrofit(model, config)
+        loading.refuse_incomplete(source, model, report, model.new_among(report["missing_keys"]))
+        model.is_from_scratch, model.origin = False, origin_of_loaded(model, source, kwargs)
         _note_checksums(model)
         return (model, report) if with_report else model
 
@@ -71,7 +83,17 @@ class Retrofitted(upstream.FamilyModel):
         upstream.register_recorders(model)
         config.has_plain_base = True
         model.complete(config)
+        model.origin = origin_of_retrofitted(model)
         _note_checksums(model)
+
+    def new_among(self, keys: Collection[str]) -> set[str]:
+        """Those tensors that a checkpoint may lack: of a new head, or of what a subclass has added."""
+        new = {key for key in keys if self.has_new_head and not key.startswith(f"{self.base_model_prefix}.")}
+        if keys and self.is_users_class():
+            with torch.device("meta"):
+                usual = self.family_class(self.config)(copy.deepcopy(self.config.base_config)).state_dict()
+            new |= {key for key in keys if key not in usual and not is_connection_key(key)}
+        return new
 
     def complete(self, config: MHCConfig) -> None:
         """The last step of making a model, once its layers have their connections."""
@@ -82,10 +104,11 @@ class Retrofitted(upstream.FamilyModel):
             mix_into(backbone, named, named.__name__)
         self.config = config
         if not isinstance(stack, MHCDecoder):
-            mix_into(stack, MHCDecoder)
+            _make_decoder(stack)
         stack.mhc_config, stack.mhc_followed = config, config.option_values
         stack.mhc_layers_name = layout_of(config.base_config).layers
         for part in (self, backbone, stack):
+            token_ids.pass_down(part, stack)
             upstream.register_recorders(part)
             upstream.keep_in_fp32(part, wiring.connection_names(stack))
         if config.checkpoint:
@@ -108,16 +131,24 @@ class Retrofitted(upstream.FamilyModel):
         return next(base for base in cls.__mro__ if issubclass(base, Retrofitted) and not hasattr(base, "host_class"))
 
     @classmethod
+    def class_for(cls, config: MHCConfig) -> Any:
+        """This class, in front of the family's."""
+        family = cls.family_class(config)
+        if hasattr(cls, "host_class") and issubclass(cls, family):
+            return cls
+        return combine(cls.public_class(), family, cls.public_class().__name__)
+
+    @classmethod
     def family_class(cls, config: MHCConfig) -> type[PreTrainedModel]:
         base = config.base_config
         layout_of(base)
-        if type(base) not in cls.family_classes:
+        if (family := loading.class_for(base, cls.family_classes)) is None:
             usual = "MHCForImageTextToText" if base.model_type in WRAPPERS else "MHCForCausalLM"
             raise ValueError(
                 f"Transformers has no class like {cls.__name__} for the model type {base.model_type!r}. "
                 f"Use {usual}, or put your own head on MHCModel."
             )
-        return cls.family_classes[type(base)]
+        return family
 
     def start_module(self, module: nn.Module) -> bool:
         if isinstance(module, ConnectionModule):
@@ -135,6 +166,15 @@ def _stack(model: PreTrainedModel) -> Any:
     return _backbone(_backbone(model).get_decoder())
 
 
+def _make_decoder(stack: nn.Module) -> None:
+    """A user's own `forward` stays outermost, and gets the family's outputs from `super()`, with one stream."""
+    family = obstacles.overridden_by_user(type(stack))
+    if family is None:
+        mix_into(stack, MHCDecoder)
+    else:
+        mix_behind(stack, MHCDecoder, family)
+
+
 def _add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
     # Options that were set one by one have not been checked as a whole.
     config.set_options({})
@@ -147,7 +187,9 @@ def _add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
             f"full_prec_under_bitnet=False is for BitNet models, and this is a {base.model_type}. Leave it out."
         )
     layout = layout_of(base)
-    wiring.add_connections(getattr(stack, first_present(stack, layout.layers)), layout, config)
+    layers = getattr(stack, first_present(stack, layout.layers))
+    obstacles.refuse_own_layers(base.model_type, list(layers)[config.first_layer :])
+    wiring.add_connections(layers, layout, config)
 
 
 def _note_checksums(model: nn.Module) -> None:

@@ -97,10 +97,15 @@ def resolve_config(source: Source, kwargs: dict[str, Any], family_classes: Any) 
     return config, has_connections or any(map(is_connection_key, kwargs.get("state_dict") or ()))
 
 
+def class_for(config: PreTrainedConfig, family_classes: Any) -> Any:
+    """The family's class, or None. A user's subclass of a config has that of the config which it extends."""
+    return next((family_classes[kind] for kind in type(config).__mro__ if kind in family_classes), None)
+
+
 def narrowed(config: MHCConfig, family_classes: Any) -> MHCConfig:
     """As the Auto classes do: a class that takes only a multimodal model's text config gets that."""
     base = config.base_config
-    text_class, family = base.sub_configs.get("text_config"), family_classes.get(type(base), None)
+    text_class, family = base.sub_configs.get("text_config"), class_for(base, family_classes)
     if text_class is None or getattr(family, "config_class", None) is not text_class:
         return config
     narrow = copy.deepcopy(config)
@@ -111,11 +116,13 @@ def narrowed(config: MHCConfig, family_classes: Any) -> MHCConfig:
     return narrow
 
 
-def read(load: Callable[..., Any], source: Source, config: PreTrainedConfig, **kwargs: Any) -> tuple[Any, Any]:
+def read(
+    load: Callable[..., Any], source: Source, config: PreTrainedConfig, *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
     """The model that `load`, a `from_pretrained` of Transformers, gives, and its report."""
     try:
         with naming_damage(source):
-            return load(source, config=config, output_loading_info=True, **kwargs)
+            return load(source, *args, config=config, output_loading_info=True, **kwargs)
     except TypeError as error:
         # What Transformers does not know, it passes to the constructor.
         for name in kwargs.keys() & re.findall(r"unexpected keyword argument '(\w+)'", str(error)):
@@ -123,11 +130,9 @@ def read(load: Callable[..., Any], source: Source, config: PreTrainedConfig, **k
         raise
 
 
-def refuse_incomplete(source: Source, model: PreTrainedModel, report: dict[str, Any], has_new_head: bool) -> None:
-    """With a new head, the checkpoint need hold only the backbone."""
-    needed_prefix = f"{model.base_model_prefix}." if has_new_head else ""
+def refuse_incomplete(source: Source, model: PreTrainedModel, report: dict[str, Any], new: set[str]) -> None:
     misshapen = [key for key, *_ in report["mismatched_keys"] if is_connection_key(key)]
-    if missing := [key for key in (*report["missing_keys"], *misshapen) if key.startswith(needed_prefix)]:
+    if missing := [key for key in (*report["missing_keys"], *misshapen) if key not in new]:
         raise ValueError(
             f"{str(source)!r} lacks {_some(missing)}, which would silently get fresh values. "
             "Copy or download the whole checkpoint again."

@@ -1,5 +1,8 @@
-"""Why a model type cannot be retrofitted."""
+"""Why a model cannot be retrofitted."""
 
+from collections.abc import Iterable
+
+from torch import nn
 from transformers import CONFIG_MAPPING
 
 _NATIVE = ("deepseek_v4", "glm5_next", "hy_v4", "qwen4")
@@ -48,3 +51,27 @@ def refusal(model_type: str) -> ValueError:
         f"{refused}: no layout says how its layers add to the residual. {others}, or describe its layers with "
         "hf_mhc.register_layout."
     )
+
+
+def overridden_by_user(kind: type) -> type | None:
+    """The class of Transformers whose `forward` a user's subclass, `kind`, overrides."""
+    owners = [base for base in kind.__mro__ if "forward" in vars(base) and not _is_ours(base)]
+    family = next((base for base in owners if base.__module__.startswith("transformers.models.")), owners[0])
+    return None if family is owners[0] else family
+
+
+def _is_ours(kind: type) -> bool:
+    return "host_class" in vars(kind) or kind.__module__.startswith("hf_mhc.")
+
+
+def refuse_own_layers(model_type: str, layers: Iterable[nn.Module]) -> None:
+    """A layer with connections follows its family's layout, so it would pass over a subclass's `forward`."""
+    if model_type not in CONFIG_MAPPING or not CONFIG_MAPPING[model_type].__module__.startswith("transformers.models."):
+        return
+    for layer in layers:
+        if family := overridden_by_user(type(layer)):
+            raise ValueError(
+                f"{type(layer).__name__} overrides the forward method of {family.__name__}, which connections replace. "
+                "Move your change into its attention, FFN or norms, or into a hook. Or give the model a type of its "
+                "own, and describe its layers with hf_mhc.register_layout."
+            )

@@ -148,10 +148,50 @@ def test_wrong_arguments_are_refused():
         hf_mhc.get_peft_model(hf_mhc.get_peft_model(models.moved()))
 
 
-def test_frozen_connections_beside_lora_draw_a_warning(tmp_path):
-    model = peft.get_peft_model(retrofit(models.plain()), LoraConfig(task_type="CAUSAL_LM"))
-    with pytest.warns(UserWarning, match="connections are frozen"):
-        training.trainer(model, tmp_path, max_steps=1).train()
+def native(model, config):
+    model.add_adapter(config)
+    return model
+
+
+METHODS = {
+    "LoRA": lambda model: peft.get_peft_model(model, LoraConfig(task_type="CAUSAL_LM")),
+    "IA3": lambda model: peft.get_peft_model(model, peft.IA3Config(task_type="CAUSAL_LM")),
+    "prompt tuning": lambda model: peft.get_peft_model(
+        model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    ),
+    "after freezing all": lambda model: peft.get_peft_model(model.requires_grad_(False), LoraConfig()),
+    "add_adapter": lambda model: native(model, LoraConfig()),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("base", ["plain", "untrained", "trained"])
+def test_connections_join_any_adapter_unless_they_have_been_trained(method, base, plain_folder, moved_folder, tmp_path):
+    retrofit(models.plain()).save_pretrained(tmp_path / "untrained")
+    folder = {"plain": plain_folder, "trained": moved_folder}.get(base, tmp_path / "untrained")
+    model = METHODS[method](MHCForCausalLM.from_pretrained(folder))
+    before = {name: p.clone() for name, p in models.connections(model).items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(connections|its base)")
+        training.trainer(model, tmp_path, max_steps=2, learning_rate=2e-5).train()
+        model.eval().save_pretrained(tmp_path / "adapter")
+    moves = [(p - before[name]).abs().max() for name, p in models.connections(model).items()]
+    assert max(moves) == 0 if base == "trained" else max(moves) > 1e-3
+    assert_near(logits(MHCForCausalLM.from_pretrained(tmp_path / "adapter")), logits(model))
+
+
+def test_connections_join_a_mixed_model_and_an_adapter_of_the_users_own_module_and_the_config_is_left_alone():
+    config = LoraConfig(target_modules=["q_proj"])
+    for model, mixed in ((retrofit(models.plain()), True), (torch.nn.Sequential(retrofit(models.plain())), False)):
+        assert any("_hc." in name for name in trained(peft.get_peft_model(model, config, mixed=mixed)))
+    assert config.modules_to_save is None
+
+
+def test_connections_that_the_user_froze_stay_frozen():
+    model = retrofit(models.plain())
+    for parameter in models.connections(model).values():
+        parameter.requires_grad_(False)
+    assert not any("_hc." in name for name in trained(peft.get_peft_model(model, LoraConfig())))
 
 
 @pytest.mark.parametrize("kind", ["lora", "connections", "whole mixtral"])

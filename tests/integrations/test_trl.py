@@ -15,7 +15,7 @@ def test_the_connections_train_and_the_result_reloads(job, adapter, plain_folder
     kind, head = (MHCForSequenceClassification, {"num_labels": 1}) if job == "Reward" else (MHCForCausalLM, {})
     model, lora = kind.from_pretrained(plain_folder, **head), LoraConfig(r=2, task_type=kind.peft_task_type)
     model = hf_mhc.get_peft_model(model, lora) if adapter == "get_peft_model" else model
-    run = hf_mhc.prepare_trainer(trainer(job, model, tmp_path, peft_config=lora if adapter == "peft_config" else None))
+    run = trainer(job, model, tmp_path, peft_config=lora if adapter == "peft_config" else None)
     run.train()
     run.save_model()
     assert (
@@ -39,7 +39,9 @@ def test_the_reference_equals_the_starting_policy(job, origin, plain_folder, mov
 def test_a_peft_config_adapts_the_experts_that_it_would_in_the_plain_model(tmp_path):
     def adapted(model):
         run = trainer("SFT on chats", model, tmp_path, peft_config=LoraConfig(target_modules="all-linear"))
-        return {name for name, parameter in run.model.named_parameters() if parameter.requires_grad}
+        return {
+            name for name, parameter in run.model.named_parameters() if parameter.requires_grad and "_hc." not in name
+        }
 
     expected = adapted(families.plain("mixtral"))
     assert any("experts" in name for name in expected)

@@ -1,6 +1,5 @@
 """A tokenizer from the data, a budget in tokens, Muon, and the preview of it all."""
 
-import copy
 import json
 import math
 import shutil
@@ -96,31 +95,6 @@ def test_a_preview_needs_no_weights(cli, plain_folder, tmp_path):
     assert [found[name] for name in ("files", "rows", "cut_tokens", "tokens")] == [1, 48, 0, tokens]
     assert (found["sequences"], found["steps"]) == (sequences, 2 * math.ceil(sequences / 4))
     assert found["parameters"] == models.moved(channel_gains=True).num_parameters()
-
-
-def test_muon_steps_as_pytorchs_two_optimizers_do_also_after_loading_its_state():
-    model = models.moved()
-    twin = copy.deepcopy(model)
-    matrices = [p for name, p in twin.named_parameters() if name.endswith("_proj.weight")]
-    groups = hf_mhc.param_groups(twin, 0.1, {"bias": 0.02})
-    groups = [group | {"params": [p for p in group["params"] if p not in set(matrices)]} for group in groups]
-    parts = [torch.optim.Muon(matrices, 8e-3, adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(groups, 8e-3)]
-    state = None
-    for _ in range(3):
-        optimizer = hf_mhc.muon(model, 8e-3, connection_lr={"bias": 0.02})
-        optimizer.load_state_dict(state or optimizer.state_dict())
-        models.gradients(model), models.gradients(twin)
-        for each in (optimizer, *parts):
-            each.step()
-        state = optimizer.state_dict()
-    models.assert_same(model.state_dict(), twin.state_dict())
-
-
-def test_a_prepared_trainer_takes_muon(tmp_path):
-    trainer = training.trainer(model := models.moved(), tmp_path)
-    trainer.optimizer, before = hf_mhc.muon(model, 1e-2), trainer.evaluate()["eval_loss"]
-    hf_mhc.prepare_trainer(trainer).train()
-    assert trainer.evaluate()["eval_loss"] < before - 0.1
 
 
 def test_a_model_from_a_config_gives_each_stream_a_block_of_layers():

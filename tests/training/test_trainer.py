@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 from accelerate import Accelerator
+from transformers import Trainer
 
 import hf_mhc
 from hf_mhc import retrofit
@@ -33,19 +34,67 @@ def test_rates_can_be_chosen(tmp_path):
         hf_mhc.param_groups(model, connection_lr={"biases": 0.5})
 
 
-def test_prepared_connections_learn_whatever_the_trainers_rate(tmp_path):
-    model, stock = (models.freeze_base(retrofit(models.plain())) for _ in range(2))
+def rates_of(optimizer, model):
+    return {name: group["lr"] for name, group in settings_of(optimizer, model).items()}
+
+
+def test_connections_learn_whatever_the_trainers_rate_and_a_users_optimizer_is_left_alone(tmp_path):
+    model, slow = (models.freeze_base(retrofit(models.plain())) for _ in range(2))
     batch, start = collate(list(training.rows())), {name: p.clone() for name, p in model.named_parameters()}
-    before = model(**batch).loss
-    with pytest.warns(UserWarning, match="prepare_trainer"):
-        training.trainer(stock, tmp_path, learning_rate=2e-5, max_steps=30).train()
+    before, own = model(**batch).loss, training.trainer(slow, tmp_path, max_steps=30)
+    own.optimizer = torch.optim.AdamW(models.connections(slow).values(), 2e-5)
+    with pytest.warns(UserWarning, match="hardly move"):
+        own.train()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*mHC")
-        hf_mhc.prepare_trainer(training.trainer(model, tmp_path, learning_rate=2e-5, max_steps=30)).train()
-    assert before - model(**batch).loss > 100 * (before - stock(**batch).loss) > 0
+        training.trainer(model, tmp_path, learning_rate=2e-5, max_steps=30).train()
+    assert before - model(**batch).loss > 100 * (before - slow(**batch).loss) > 0
     changed = {name for name, p in model.named_parameters() if not torch.equal(p, start[name])}
     assert changed <= models.connections(model).keys()
     assert {name for name in start if name.startswith("model.layers.1.") and "_hc." in name} <= changed
+
+
+def test_the_connections_inside_the_users_own_module_get_their_rates(tmp_path):
+    model = torch.nn.Sequential(models.moved())
+    rates = rates_of(training.trainer(model, tmp_path, learning_rate=2e-5).create_optimizer(), model)
+    assert (rates["0.lm_head.weight"], rates["0.model.layers.0.attn_hc.bias"]) == (2e-5, 3e-3)
+
+
+def test_an_optimizer_that_a_subclass_builds_gets_rates_only_on_request(tmp_path):
+    class WithOwnOptimizer(Trainer):
+        def create_optimizer(self):
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 2e-5)
+            return self.optimizer
+
+    model, args = models.moved(), training.trainer(models.plain(), tmp_path).args
+    assert set(rates_of(WithOwnOptimizer(model, args).create_optimizer(), model).values()) == {2e-5}
+    prepared = hf_mhc.prepare_trainer(WithOwnOptimizer(model, args))
+    assert set(rates_of(prepared.create_optimizer(), model).values()) == {2e-5, 1e-3, 3e-3}
+
+
+OPTIMIZERS = {
+    "Trainer": lambda model, folder, **rates: training.trainer(model, folder, learning_rate=8e-3).create_optimizer(),
+    "prepare_trainer": lambda model, folder, **rates: hf_mhc.prepare_trainer(
+        training.trainer(model, folder, learning_rate=8e-3), **rates
+    ).create_optimizer(),
+    "muon": lambda model, _, **rates: hf_mhc.muon(model, 8e-3, **rates),
+    "groups": lambda model, _, **rates: torch.optim.AdamW(hf_mhc.param_groups(model, **rates), 8e-3),
+    "groups with lr": lambda model, _, **rates: torch.optim.AdamW(hf_mhc.param_groups(model, lr=8e-3, **rates), 8e-3),
+}
+
+
+@pytest.mark.parametrize("way", OPTIMIZERS)
+def test_a_model_from_a_config_gets_the_rates_for_pretraining_and_a_loaded_one_does_not(way, moved_folder, tmp_path):
+    def rates(model, **chosen):
+        found = rates_of(OPTIMIZERS[way](model, tmp_path, **chosen), model)
+        return [found[f"model.layers.1.ffn_hc.{name}"] for name in ("phi", "bias", "rmsnorm_alpha")]
+
+    for config in (hf_mhc.MHCConfig(models.config()), hf_mhc.MHCConfig.from_pretrained(moved_folder)):
+        model = hf_mhc.MHCForCausalLM(config)
+        assert rates(model) == pytest.approx([4e-3, 3e-2, 1e-2])
+    if way != "Trainer":
+        assert rates(model, connection_lr={"bias": 0.5}) == pytest.approx([4e-3, 0.5, 1e-2])
+    assert rates(hf_mhc.MHCForCausalLM.from_pretrained(moved_folder)) == [1e-3, 3e-3, 1e-3]
 
 
 def test_a_plain_accelerate_loop():
@@ -96,14 +145,14 @@ def test_evaluation_and_prediction(tmp_path):
 
 def test_resuming_in_a_new_process_equals_an_unbroken_run(tmp_path):
     model = models.moved()
-    hf_mhc.prepare_trainer(training.trainer(model, tmp_path, save_strategy="steps", save_steps=2)).train()
+    training.trainer(model, tmp_path, save_strategy="steps", save_steps=2).train()
     processes.python(
         """
         import sys, hf_mhc
         from tests.support import models, training
 
         model = hf_mhc.retrofit(models.plain())
-        hf_mhc.prepare_trainer(training.trainer(model, sys.argv[1])).train(sys.argv[1] + "/checkpoint-2")
+        training.trainer(model, sys.argv[1]).train(sys.argv[1] + "/checkpoint-2")
         model.save_pretrained(sys.argv[1] + "/resumed")
         """,
         tmp_path,

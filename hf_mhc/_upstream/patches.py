@@ -1,0 +1,160 @@
+"""The places where another library has no hook, and the one way in which we wrap them.
+
+A patch passes on every call that is not about an mHC model, untouched. Where a newer library no longer fits a patch,
+only mHC models get an error. Nothing is imported here: a place is wrapped once its module has been.
+"""
+
+import contextlib
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import wrapt
+
+
+class Place(NamedTuple):
+    """A function in another library."""
+
+    # The patches of one feature need each other: if one does not fit, none is used.
+    feature: str
+    module: str
+    function: str
+    # The arguments that the wrapper uses by name.
+    arguments: tuple[str, ...] = ()
+
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
+# Those with a reference model, and the argument by which users give their own.
+TRL_METHODS = {"DPO": ("ref_model",), "KTO": ("ref_model",), "GRPO": (), "RLOO": ()}
+
+PLACES = {
+    "trainer.init": Place("Trainer", "transformers.trainer", "Trainer.__init__"),
+    "trainer.train": Place("Trainer", "transformers.trainer", "Trainer.train", ("resume_from_checkpoint",)),
+    "trainer.optimizer": Place("Trainer", "transformers.trainer", "Trainer.create_optimizer"),
+    "peft.config": Place("PEFT", "peft.tuners.tuners_utils", "BaseTuner.get_model_config", ("model",)),
+    "peft.wrap": Place("PEFT", "peft.peft_model", "PeftModel.__init__", ("model", "peft_config")),
+    "peft.mix": Place("PEFT", "peft.mixed_model", "PeftMixedModel.__init__", ("model", "peft_config")),
+    "peft.load": Place("PEFT", "peft.peft_model", "PeftModel.load_adapter", ("model_id", "adapter_name")),
+    "peft.swap": Place("PEFT", "peft.utils.hotswap", "hotswap_adapter_from_state_dict", ("model", "state_dict")),
+    "peft.shadow": Place("PEFT", "peft.tuners.shadow", "ShadowModel.__init__"),
+    "fsdp.state": Place("FSDP", f"{_FSDP}._fsdp_state", "FSDPState.init", ("modules", "mp_policy")),
+    "fsdp.group": Place(
+        "FSDP",
+        f"{_FSDP}._fsdp_param_group",
+        "FSDPParamGroup.__init__",
+        ("params", "modules", "mesh_info", "mp_policy", "offload_policy"),
+    ),
+    **{
+        f"trl.{name}": Place(f"{name}Trainer", f"trl.trainer.{name.lower()}_trainer", f"{name}Trainer.__init__", given)
+        for name, given in TRL_METHODS.items()
+    },
+    "vllm.class": Place("vLLM", "vllm.config.model", "ModelConfig._get_transformers_backend_cls"),
+    "vllm.parallelism": Place(
+        "vLLM", "vllm.config.model", "ModelConfig.verify_with_parallel_config", ("parallel_config",)
+    ),
+    "vllm.compile": Place(
+        "vLLM worker",
+        "vllm.model_executor.models.transformers.base",
+        "Base._decorate_cls_for_torch_compile",
+        ("cls",),
+    ),
+    "vllm.adapter": Place(
+        "vLLM worker", "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", ("lora_request",)
+    ),
+}
+
+
+class Call(NamedTuple):
+    """A call that a patch has caught. Its arguments may be changed before it proceeds."""
+
+    function: Callable[..., Any]
+    instance: Any
+    bound: inspect.BoundArguments
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.bound.arguments
+
+    def proceed(self) -> Any:
+        return self.function(*self.bound.args, **self.bound.kwargs)
+
+
+# Given the instance and each argument in turn, so that it depends on no argument's name.
+Concerns = Callable[[Any], bool]
+
+
+def before(name: str, concerns: Concerns, handler: str) -> None:
+    """Hand a call to `handler`, a "module:function", if its instance or one of its arguments `concerns` us."""
+
+    def wrapper(function: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        if not _any_concerns(concerns, instance, *args, *kwargs.values()):
+            return function(*args, **kwargs)
+        return _handle(name, handler, function, instance, args, kwargs)
+
+    _install(PLACES[name], wrapper)
+
+
+def after(name: str, concerns: Concerns, handler: str) -> None:
+    """Let a method run, and then show the call to `handler`, if its instance now `concerns` us."""
+
+    def wrapper(function: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if _any_concerns(concerns, instance):
+            _handle(name, handler, function, instance, args, kwargs)
+        return result
+
+    _install(PLACES[name], wrapper)
+
+
+def require(feature: str) -> None:
+    """For an mHC model that is about to use a feature: refuse unless all of its patches fit."""
+    for place in PLACES.values():
+        if place.feature == feature:
+            with leaning_on(place.module):
+                function = pkgutil.resolve_name(f"{place.module}:{place.function}")
+            for argument in set(place.arguments) - inspect.signature(function).parameters.keys():
+                raise _misfit(place.module, f"{place.function} has no argument {argument!r}")
+
+
+@contextlib.contextmanager
+def leaning_on(module: str) -> Iterator[None]:
+    """Around the use of a library's private names, for an mHC model."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise _misfit(module, str(error)) from error
+
+
+def _install(place: Place, wrapper: Callable[..., Any]) -> None:
+    def wrap(module: Any) -> None:
+        # `require` reports it, to mHC models alone.
+        with contextlib.suppress(AttributeError):
+            wrapt.wrap_function_wrapper(module, place.function, wrapper)
+
+    wrapt.register_post_import_hook(wrap, place.module)
+
+
+def _any_concerns(concerns: Concerns, *values: Any) -> bool:
+    for value in values:
+        # What cannot be told from another model's call is passed on as one.
+        with contextlib.suppress(Exception):
+            if concerns(value):
+                return True
+    return False
+
+
+def _handle(name: str, handler: str, function: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
+    require(PLACES[name].feature)
+    with leaning_on(PLACES[name].module):
+        handle = pkgutil.resolve_name(handler)
+    return handle(Call(function, instance, inspect.signature(function).bind(*args, **kwargs)))
+
+
+def _misfit(module: str, cause: str) -> ValueError:
+    library = module.partition(".")[0]
+    version = getattr(sys.modules.get(library), "__version__", "(of unknown version)")
+    return ValueError(
+        f"hf-mhc does not fit {library} {version}: {cause}. Upgrade hf-mhc, or install an earlier {library}."
+    )

@@ -1,0 +1,80 @@
+"""Which calls of other libraries are about an mHC model, and what handles them.
+
+Everybody who imports the package runs this, so it imports nothing that another library's release could break.
+"""
+
+import sys
+from typing import Any
+
+from hf_mhc._upstream import patches, vllm
+
+# Stands for a base in adapter_config.json that Auto classes would load wrongly. They stop at this.
+BASE_GUARD = "(this is an mHC adapter: load it with hf_mhc.MHCForCausalLM.from_pretrained)"
+# Under the name config.json, loaders would take an adapter's folder for a whole model.
+SIDECAR = "mhc_config.json"
+
+
+def install() -> None:
+    patches.after("trainer.init", _trains_connections, _handler("trainer:on_init"))
+    patches.before("trainer.train", _trains_connections, _handler("trainer:on_train"))
+    patches.before("trainer.optimizer", _trains_connections, _handler("trainer:on_create_optimizer"))
+    patches.before("peft.config", _has_mhc, _handler("peft:on_config"))
+    patches.before("peft.wrap", _has_connections, _handler("peft:on_wrap"))
+    patches.before("peft.mix", _has_connections, _handler("peft:on_wrap"))
+    patches.after("peft.load", _has_mhc_adapter, _handler("peft:on_load"))
+    patches.before("peft.swap", _has_mhc, _handler("peft:on_swap"))
+    patches.before("peft.shadow", _has_connections, _handler("peft:on_shadow"))
+    patches.before("fsdp.state", _lists_connections, _handler("fsdp:on_state"))
+    patches.before("fsdp.group", _lists_connections, _handler("fsdp:on_group"))
+    for method in patches.TRL_METHODS:
+        patches.after(f"trl.{method}", _trains_connections, _handler("trl:on_init"))
+    patches.before("vllm.class", _serves_mhc, _handler("vllm:on_choose_class"))
+    patches.before("vllm.parallelism", _serves_mhc, _handler("vllm:on_check_parallelism"))
+    patches.before("vllm.compile", _is_combined_class, _handler("vllm:on_compile_class"))
+    patches.before("vllm.adapter", _requests_mhc_adapter, _handler("vllm:on_load_adapter"))
+
+
+def _handler(name: str) -> str:
+    return f"{__package__}.{name}"
+
+
+def _is_our(value: Any, module: str, name: str) -> bool:
+    """Until one of our modules has been imported, nothing is an instance of its classes."""
+    return isinstance(value, getattr(sys.modules.get(f"hf_mhc.{module}"), name, ()))
+
+
+def _has_mhc(model: Any) -> bool:
+    return _is_our(getattr(model, "config", None), "config", "MHCConfig")
+
+
+def _has_connections(model: Any) -> bool:
+    """An mHC model may be a part of the user's own module."""
+    return any(_is_our(module, "connections.base", "ConnectionModule") for module in model.modules())
+
+
+def _lists_connections(modules: Any) -> bool:
+    return isinstance(modules, tuple | list) and any(map(_has_connections, modules))
+
+
+def _trains_connections(trainer: Any) -> bool:
+    return _has_connections(trainer.model)
+
+
+def _has_mhc_adapter(model: Any) -> bool:
+    return any(
+        config.base_model_name_or_path == BASE_GUARD
+        or any(name.endswith("_hc") for name in getattr(config, "modules_to_save", None) or ())
+        for config in model.peft_config.values()
+    )
+
+
+def _serves_mhc(model_config: Any) -> bool:
+    return _is_our(model_config.hf_config, "config", "MHCConfig")
+
+
+def _is_combined_class(kind: Any) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "host_class")
+
+
+def _requests_mhc_adapter(request: Any) -> bool:
+    return hasattr(request, "lora_path") and (vllm.adapter_folder(request) / SIDECAR).is_file()

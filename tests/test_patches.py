@@ -1,0 +1,165 @@
+"""Each patch leaves plain models alone. Where it no longer fits, only an mHC model gets an error."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+import types
+import warnings
+
+import peft
+import pytest
+import torch
+from peft.utils import hotswap
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoModelForCausalLM
+
+import hf_mhc
+from hf_mhc._upstream import patches
+from tests.support import models, processes, training
+from tests.support.features import trl_trainer
+
+# As much of vLLM as the patches meet. `make test-vllm` runs the real one.
+VLLM = {
+    "__init__": "__version__ = '99.1'",
+    "config/model": """
+class ModelConfig:
+    def _get_transformers_backend_cls(self): return "TransformersForCausalLM"
+    def verify_with_parallel_config(self, parallel_config): pass
+""",
+    "model_executor/models/transformers/base": """
+class Base:
+    def _decorate_cls_for_torch_compile(self, cls): pass
+""",
+    "lora/worker_manager": """
+class WorkerLoRAManager:
+    def _load_adapter(self, lora_request): pass
+""",
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def vllm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stand-in")
+    for name, code in VLLM.items():
+        (path := folder / f"vllm/{name}.py").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(code)
+    # TRL must not take the stand-in for vLLM.
+    for place in patches.PLACES.values():
+        if not place.module.startswith("vllm"):
+            importlib.import_module(place.module)
+    sys.path.insert(0, str(folder))
+    yield
+    sys.path.remove(str(folder))
+    for name in [name for name in sys.modules if name.partition(".")[0] == "vllm"]:
+        del sys.modules[name]
+
+
+def train(load, folder):
+    training.trainer(load(), folder, max_steps=1).train()
+
+
+def adapt(load, folder):
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(load(), config, mixed=True)
+    peft.get_peft_model(load(), config).save_pretrained(folder)
+    model = peft.PeftModel.from_pretrained(load(), folder)
+    if not models.connections(model):
+        hotswap.hotswap_adapter(model, str(folder), "default")
+
+
+def shard(load, folder):
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        fully_shard(load(), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def serve(load, folder):
+    from vllm.config.model import ModelConfig
+    from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.model_executor.models.transformers.base import Base
+
+    settings, model = ModelConfig(), load()
+    settings.hf_config = model.config
+    settings._get_transformers_backend_cls()
+    settings.verify_with_parallel_config(types.SimpleNamespace(pipeline_parallel_size=1))
+    Base()._decorate_cls_for_torch_compile(cls=type(model))
+    for path in (folder, "maker/adapter"):
+        WorkerLoRAManager()._load_adapter(types.SimpleNamespace(lora_path=path))
+
+
+def align(method):
+    def use(load, folder):
+        trainer = trl_trainer(method, load(), folder, {"max_steps": 1})
+        if models.connections(trainer.model):
+            trainer.train()
+
+    return use
+
+
+USES = {"Trainer": train, "PEFT": adapt, "FSDP": shard, "vLLM": serve, "vLLM worker": serve} | {
+    f"{method}Trainer": align(method) for method in patches.TRL_METHODS
+}
+
+
+def owner_of(place):
+    path, _, name = place.function.rpartition(".")
+    return pkgutil.resolve_name(f"{place.module}:{path}"), name
+
+
+@pytest.mark.parametrize("name", patches.PLACES)
+def test_it_fits_and_is_in_place(name):
+    place = patches.PLACES[name]
+    patches.require(place.feature)
+    assert inspect.getattr_static(*owner_of(place))._self_wrapper.__module__ == patches.__name__
+
+
+CHANGES = {
+    "moved": lambda place: place._replace(module=f"{place.module}_of_old"),
+    "renamed": lambda place: place._replace(function=f"{place.function}_of_old"),
+    "other arguments": lambda place: place._replace(arguments=("of_old",)),
+}
+
+
+@pytest.mark.parametrize("name", patches.PLACES)
+def test_where_it_does_not_fit_only_an_mhc_model_notices(name, plain_folder, monkeypatch, tmp_path):
+    place = patches.PLACES[name]
+    use, library = USES[place.feature], place.module.partition(".")[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(patches, "_handle", lambda *_: pytest.fail("A plain model's call was handled."))
+        use(lambda: AutoModelForCausalLM.from_pretrained(plain_folder), tmp_path / "plain")
+
+    version = re.escape(f"{library} {sys.modules[library].__version__}")
+    for change, changed in CHANGES.items():
+        with monkeypatch.context() as patch:
+            patch.setitem(patches.PLACES, name, changed(place))
+            # We would never have wrapped it.
+            if change != "other arguments":
+                patch.setattr(*owner_of(place), inspect.getattr_static(*owner_of(place)).__wrapped__)
+            with pytest.raises(ValueError, match=f"does not fit {version}: .*of_old"):
+                use(lambda: hf_mhc.MHCForCausalLM.from_pretrained(plain_folder), tmp_path / "mhc")
+
+
+def test_fsdp_still_warns_about_other_modules(plain_folder, tmp_path):
+    shard(lambda: hf_mhc.MHCForCausalLM.from_pretrained(plain_folder), tmp_path)
+    ignored = [message for action, message, *_ in warnings.filters if action == "ignore" and message]
+    assert any(each.match("FSDP2-wrapped module (FSDPStreamConnection) returned a view") for each in ignored)
+    assert not any(each.match("FSDP2-wrapped module (FSDPLinear) returned a view") for each in ignored)
+
+
+def test_a_plain_run_outlives_missing_names_and_imports_none_of_our_models(plain_folder, tmp_path):
+    code = """
+        import sys, peft, peft.utils.hotswap, peft.utils.constants, transformers
+        del peft.utils.hotswap.hotswap_adapter_from_state_dict, peft.utils.constants.DUMMY_TARGET_MODULES
+        import hf_mhc
+
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]), peft.LoraConfig())
+        args = transformers.TrainingArguments("out", max_steps=1, use_cpu=True)
+        transformers.Trainer(model, args, train_dataset=[{"input_ids": [3, 4], "labels": [3, 4]}]).train()
+        assert "hf_mhc.connections" not in sys.modules
+    """
+    processes.python(code, plain_folder, cwd=tmp_path)
