@@ -113,5 +113,5 @@ class Operands(NamedTuple):
     streams: Tensor  # [..., n, C]
     second: Tensor  # the norm's weight `[n, C]` in fp32, or the gates' logits, which are like the streams
     grad: Tensor | None = None  # of the result
-    by_streams: Tensor | None = None
-    by_second: Tensor | None = None
+    grad_streams: Tensor | None = None
+    grad_second: Tensor | None = None

@@ -26,7 +26,7 @@ class MachineCode(NamedTuple):
     registers: int
     spilled: int  # bytes a thread
     stream_bits: set  # the widths of the loads and stores of streams
-    barriers_in_loops: int
+    barriers_in_loops: int  # that load or store streams, whether they go along tokens or along columns
 
 
 @contextlib.contextmanager
@@ -39,8 +39,9 @@ def instead_of_launching(act):
         yield
 
 
-def build(target, kernel, threads, *arguments):
-    compiler, given = make_backend(TARGETS[target]), launcher.options(threads, TARGETS[target].warp_size)
+def build(target, kernel, threads, *arguments, registers=None):
+    registers = registers if TARGETS[target].backend == "cuda" else None
+    compiler, given = make_backend(TARGETS[target]), launcher.options(threads, TARGETS[target].warp_size, registers)
     bound = create_function_from_signature(kernel.signature, kernel.params, compiler)(
         *launcher.bound(arguments), **given
     )
@@ -53,8 +54,8 @@ def compiling(target):
     """Yields the compiled kernels, by their hash."""
     found = {}
 
-    def note(kernel, grid, threads, on, *arguments):
-        built = build(target, kernel, threads, *arguments)
+    def note(kernel, grid, threads, on, *arguments, **options):
+        built = build(target, kernel, threads, *arguments, **options)
         found[built.hash] = built
 
     with instead_of_launching(note):
@@ -69,34 +70,42 @@ def machine_code(built):
         tools = triton.knobs.nvidia
         usage = subprocess.check_output([tools.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
         listing = subprocess.check_output(
-            [tools.nvdisasm.path, "--print-code", "--print-line-info", file.name], text=True
+            [tools.nvdisasm.path, "--print-code", "--print-line-info", file.name], text=True, stderr=subprocess.DEVNULL
         )
     registers, stack, local = map(int, re.search(r"REG:(\d+) STACK:(\d+).*LOCAL:(\d+)", usage).groups())
-    return MachineCode(registers, stack + local, _stream_bits(listing), _barriers_in_loops(listing))
+    code = _instructions(listing)
+    widths = {int(re.search(r"\.[US]?(\d+)\b|$", each.access)[1] or 32) for each in code if each.access}
+    loops = [[code[number] for number in loop] for loop in _loops(code)]
+    barriers = sum("BAR." in each.text for loop in loops if any(each.access for each in loop) for each in loop)
+    return MachineCode(registers, stack + local, widths, barriers)
 
 
-def _stream_bits(listing):
+class _Instruction(NamedTuple):
+    text: str  # or a label
+    access: str | None = None  # such as LDG.E.128, if it loads or stores streams
+
+
+def _instructions(listing):
     """Every load and store of streams comes from one of two functions, and the listing names each one's line."""
-    places, widths, is_of_streams = set(), set(), False
+    places, code, is_of_streams = set(), [], False
     for function in (tiles.load_hidden, tiles.store_hidden):
         lines, first = inspect.getsourcelines(function.fn)
         places |= {("tiles.py", str(number)) for number in range(first, first + len(lines))}
     for line in listing.splitlines():
         if place := re.search(r'//## File ".*?(\w+\.py)", line (\d+)', line):
             is_of_streams = place.groups() in places
-        elif is_of_streams and (access := re.search(r"\b(?:LDG|STG)\S*", line)):
-            widths.add(int(bits[1]) if (bits := re.search(r"\.[US]?(8|16|64|128|256)\b", access[0])) else 32)
-    return widths
+        elif text := re.match(r"(\.L_\w+):|\s+/\*[0-9a-f]+\*/\s+(.*);", line):
+            access = re.search(r"\b(?:LDG|STG)\S*", line) if is_of_streams else None
+            code.append(_Instruction(text[1] or text[2], access and access[0]))
+    return code
 
 
-def _barriers_in_loops(listing):
-    """Those from which some path leads back to themselves."""
-    code = re.findall(r"^(?:(\.L_\w+):|\s+/\*[0-9a-f]+\*/\s+(.*);)", listing, re.MULTILINE)
-    labels, paths = {label: number for number, (label, _) in enumerate(code)}, networkx.DiGraph()
-    for number, (_, text) in enumerate(code):
+def _loops(code):
+    """Each is the numbers of instructions that lead to one another."""
+    numbers, paths = {each.text: number for number, each in enumerate(code)}, networkx.DiGraph()
+    for number, (text, _) in enumerate(code):
         if branch := re.search(r"\bBRA\b.*\((\.L_\w+)\)", text):
-            paths.add_edge(number, labels[branch[1]])
+            paths.add_edge(number, numbers[branch[1]])
         if not re.match(r"BRA `|EXIT|RET", text):
             paths.add_edge(number, number + 1)
-    in_loops = {each for part in networkx.strongly_connected_components(paths) if len(part) > 1 for each in part}
-    return sum("BAR." in code[number][1] for number in in_loops)
+    return [part for part in networkx.strongly_connected_components(paths) if len(part) > 1]

@@ -57,7 +57,7 @@ def norm_streams(given: Operands, eps: float, out: Tensor) -> None:
 def norm_streams_backward(given: Operands, eps: float) -> None:
     shares = given.second.new_zeros((count_parts(given.streams.shape, torch.get_num_threads()), *given.second.shape))
     _run_gated(gated.norm_streams_backward, given, shares, eps)
-    torch.sum(shares, 0, out=given.by_second)
+    torch.sum(shares, 0, out=given.grad_second)
 
 
 def gated_mean(given: Operands, out: Tensor) -> None:

@@ -38,7 +38,11 @@ def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> No
         sums = out.gates.new_empty((tokens, min(_FEW_SHARES, cdiv(width, columns)), shape.PADDED))
         given = (source, weights, constants, formula.iters, sums, *_take_counters(streams.device), out, tokens, width)
         blocks = (columns, _FEW_SHARES, _FEW_THREADS * shape.VECTOR)
-        launcher.launch(forward.read_few, sums.shape[:2], _FEW_THREADS, streams, *given, shape, *blocks)
+        # Left to itself, the assembler spills for a higher occupancy, or takes all the registers there are.
+        registers = 128 if shape.N <= 4 else 255
+        launcher.launch(
+            forward.read_few, sums.shape[:2], _FEW_THREADS, streams, *given, shape, *blocks, registers=registers
+        )
         return
     if weights.phi is not None:
         if source.update is not None:
@@ -123,7 +127,7 @@ def norm_streams_backward(given: Operands, eps: float) -> None:
     threads, columns = _row_tile(streams)
     grid, arguments = (len(shares), n, cdiv(width, columns)), (given, inverse_rms, shares, tokens, width, n, columns)
     launcher.launch(gated.norm_weight_backward, grid, threads, streams, *arguments)
-    torch.sum(shares, 0, out=given.by_second)
+    torch.sum(shares, 0, out=given.grad_second)
 
 
 def gated_mean(given: Operands, out: Tensor) -> None:

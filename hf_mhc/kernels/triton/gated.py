@@ -35,7 +35,9 @@ def norm_streams_backward(
     x, grad = load_hidden(given.streams + start, N * width, at), load_hidden(given.grad + start, N * width, at)
     inverse_rms = tl.rsqrt(tl.sum(x * x) / width + eps)
     unit, scaled = x * inverse_rms, grad * _gain(given, start, at)
-    store_hidden(given.by_streams + start, N * width, at, (scaled - unit * tl.sum(scaled * unit) / width) * inverse_rms)
+    store_hidden(
+        given.grad_streams + start, N * width, at, (scaled - unit * tl.sum(scaled * unit) / width) * inverse_rms
+    )
     tl.store(noted_rms + tl.program_id(0).to(tl.int64) * N + tl.program_id(1), inverse_rms)
 
 
@@ -75,8 +77,8 @@ def gated_mean_backward(given: Operands, tokens: Block, width: Block, N: tl.cons
     for j in tl.static_range(N):
         gate = tl.sigmoid(load_hidden(given.second + j * width, N * width, at))
         x = load_hidden(given.streams + j * width, N * width, at)
-        store_hidden(given.by_streams + j * width, N * width, at, grad * gate)
-        store_hidden(given.by_second + j * width, N * width, at, grad * gate * (1 - gate) * x)
+        store_hidden(given.grad_streams + j * width, N * width, at, grad * gate)
+        store_hidden(given.grad_second + j * width, N * width, at, grad * gate * (1 - gate) * x)
 
 
 @triton.jit
