@@ -1,17 +1,22 @@
 """The arguments of each command."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from hf_mhc import options
 from hf_mhc.app import commands
+from hf_mhc.app.check_kernels import check_kernels
 
 _BENCHMARK_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _BENCHMARKS = ("train", "prefill", "decode", "memory", "sublayer", "scaling")
 _SOURCE = "a file, a folder, a glob or a Hub data set"
 _SAMPLE_TEXT = "The ferry leaves at nine and takes 45 minutes. If it is 10 minutes late, when does it reach the island?"
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+AddArgument = Callable[..., argparse.Action]
 
 
 def _positive(text: str) -> int:
@@ -47,16 +52,17 @@ def build_parser() -> argparse.ArgumentParser:
         "model": {"help": "a Hub name or a folder; plain, mHC or an adapter"},
         "recipe": {"type": Path, "help": "a YAML file"},
         "overrides": {"nargs": "*", "default": [], "metavar": "key=value", "help": "such as training.max_steps=100"},
-        "--dtype": {"default": "auto", "choices": ["auto", "float32", "bfloat16", "float16"]},
+        "--dtype": {"default": "auto", "choices": ["auto", *_DTYPES]},
         "--json": {"action": "store_true", "help": "print the figures as JSON"},
         "--overwrite": {"action": "store_true", "help": "replace an earlier result"},
     }
 
-    def command(function: Any, summary: str, *arguments: str) -> Any:
-        sub = subparsers.add_parser(function.__name__, help=summary, description=summary, parents=[early_parser()])
+    def command(function: Callable[[argparse.Namespace], object], summary: str, *arguments: str) -> AddArgument:
+        name = function.__name__.replace("_", "-")
+        sub = subparsers.add_parser(name, help=summary, description=summary, parents=[early_parser()])
         sub.set_defaults(command=function)
-        for name in arguments:
-            sub.add_argument(name, **shared[name])
+        for argument in arguments:
+            sub.add_argument(argument, **shared[argument])
         return sub.add_argument
 
     command(commands.recipes, "Write the example recipes and their data into ./recipes.", "--overwrite")
@@ -113,17 +119,25 @@ def build_parser() -> argparse.ArgumentParser:
     add = command(commands.bench, "Measure what mHC costs on this machine, against the plain model.", "--json")
     add("model", nargs="?", default=_BENCHMARK_MODEL, help="a plain model, or a config's JSON file for random weights")
     add("--only", nargs="+", choices=_BENCHMARKS, help="default: all that apply")
-    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    add("--dtype", default="float32", choices=_DTYPES)
     add("--threads", type=_positive, help="default: PyTorch's")
     for name, default in {"tokens": 512, "batch_size": 1, "memory_tokens": 2048, "rounds": 15}.items():
         add(f"--{name.replace('_', '-')}", type=_positive, default=default, help=f"default: {default}")
     add("--lora", action="store_true", help="give both models LoRA of rank 8, and freeze the base")
     add("--reference", action="store_true", help="also run the reference backend; compiling it needs a C++ compiler")
     _add_options(add)
+
+    add = command(
+        check_kernels, "Hold the kernels to plain PyTorch on this machine's device. Exits with 1 if they differ."
+    )
+    add("--device", help="such as cuda:1; default: the first accelerator, or else the CPU")
+    add("--dtype", nargs="+", default=["bfloat16", "float32"], choices=_DTYPES, help="default: bfloat16 float32")
+    add("--width", type=_positive, help="the model's hidden size; default: 2048 on a GPU, and 96 on a CPU")
+    add("--expansion-rate", type=_positive, default=4, help="the number of streams; default: 4")
     return parser
 
 
-def _add_data_arguments(add: Any, max_rows: int | None) -> None:
+def _add_data_arguments(add: AddArgument, max_rows: int | None) -> None:
     add("--template", default="{text}", help="how a row's columns make a text; default: {text}")
     add(
         "--documents",
@@ -138,11 +152,11 @@ def _add_data_arguments(add: Any, max_rows: int | None) -> None:
     add("--max-rows", type=_positive, default=max_rows, help=f"use only the first rows; default: {max_rows or 'all'}")
 
 
-def _add_options(add: Any) -> None:
+def _add_options(add: AddArgument) -> None:
     fields = {name: field for kind in options.KINDS for name, field in options.fields(kind).items()} | options.BUILT_IN
     for name, field in fields.items():
         parser = {"integer": int, "number": float}.get(options.schema(field).get("type", ""), str)
         is_switch = isinstance(field.default, bool)
-        kind: Any = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": parser, "metavar": "VALUE"}
+        kind = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": parser, "metavar": "VALUE"}
         summary = f"{field.description or options.allowed(field)}; default: {field.default}".replace("%", "%%")
         add(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=summary, **kind)

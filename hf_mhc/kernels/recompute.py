@@ -7,41 +7,54 @@ No sublayer runs twice, and the result is the same to the bit.
 import contextlib
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hf_mhc._upstream import torch as upstream
 from hf_mhc.kernels import library
-from hf_mhc.kernels.types import Origin, Source
+from hf_mhc.kernels.types import Formula, Origin, Source
 
-_BLOCK = 10  # layers
+_BLOCK = 10  # writes: the kernels make one for each layer, and the reference one for each sublayer
 
 _NOTHING = contextlib.nullcontext()
 _is_on = contextvars.ContextVar("recompute", default=False)
 
+Write = Callable[[str, Source, Formula], Tensor]
+
+
+class _Kept(NamedTuple):
+    """A tensor as autograd keeps it. Behind hooks, autograd itself misses a change in place."""
+
+    tensor: Tensor
+    version: int
+
+    def values(self) -> Tensor:
+        if upstream.version(self.tensor) != self.version:
+            raise RuntimeError("A tensor that the backward pass needs has been changed in place. Change a clone.")
+        return self.tensor
+
 
 class _Recipe:
-    """How to write one layer's output again."""
+    """How to write some streams again."""
 
-    def __init__(self, written: Tensor, origin: Origin, earlier: "_Recipe | None") -> None:
-        streams, *writes = (each if each is None else each.detach() for each in origin.source)
-        self.earlier: Any = earlier or streams
-        self.writes, self.backend, self.formula = writes, origin.backend, origin.formula
-        self.depth: int = 1 + (earlier.depth if earlier else 0)
+    def __init__(self, written: Tensor, origin: Origin, write: Write) -> None:
+        streams, *writes = origin.source
+        self.earlier, self.writes = _pack(streams), [each if each is None else _keep(each) for each in writes]
+        self.write, self.backend, self.formula = write, origin.backend, origin.formula
+        self.depth: int = 1 + (self.earlier.depth if isinstance(self.earlier, _Recipe) else 0)
         self.identity = _identity(written)
         self.result: Tensor | None = None
-        self.inputs = [(each, upstream.version(each)) for each in (self.earlier, *writes) if isinstance(each, Tensor)]
 
-    def cook(self) -> Tensor:
+    def values(self) -> Tensor:
         # The result lives as long as this recipe, which is until its layers have had their backward pass.
         if self.result is None:
-            if any(upstream.version(tensor) != version for tensor, version in self.inputs):
-                raise RuntimeError("A tensor that the backward pass needs has been changed in place. Change a clone.")
+            source = Source(self.earlier.values(), *(each if each is None else each.values() for each in self.writes))
             with torch.no_grad():
-                self.result = library.write(self.backend, Source(_unpack(self.earlier), *self.writes), self.formula)
+                self.result = self.write(self.backend, source, self.formula)
         return self.result
 
 
@@ -58,9 +71,9 @@ def around_layer(is_checkpointed: bool) -> Iterator[None]:
         _is_on.reset(token)
 
 
-def note_recipe(written: Tensor, origin: Origin) -> None:
+def note_recipe(written: Tensor, origin: Origin, write: Write = library.write) -> None:
     if _applies() and written.requires_grad:
-        recipe = _Recipe(written, origin, _recipe_of(origin.source.streams))
+        recipe = _Recipe(written, origin, write)
         if recipe.depth < _BLOCK:
             # On the storage, because FSDP hands a layer a new tensor of the same memory.
             written.untyped_storage().mhc_recipe = recipe  # type: ignore[attr-defined]
@@ -72,27 +85,33 @@ def keep_as_recipe(output: Tensor, streams: Tensor) -> None:
         upstream.first_saved_tensor(output.grad_fn).register_hooks(_pack, _unpack)
 
 
-def made_again(result: Tensor, make: Callable[[Tensor], Tensor], streams: Tensor) -> Any:
+def made_again(
+    result: Tensor, make: Callable[[Tensor], Tensor], streams: Tensor
+) -> contextlib.AbstractContextManager[None]:
     """A context in which whatever saves `result`, or a view of it, gets `make(streams)` in the backward pass."""
-    if not _applies() or upstream.has_saved_tensor_hooks() or type(result) is not Tensor:
+    if not (_applies() and torch.is_grad_enabled()) or upstream.has_saved_tensor_hooks() or type(result) is not Tensor:
         return _NOTHING
-    kept, address = _pack(streams), result.untyped_storage().data_ptr()
-    remade = functools.cache(torch.no_grad()(lambda: make(_unpack(kept))))
+    kept, storage, offset = _pack(streams), weakref.ref(result.untyped_storage()), result.storage_offset()
 
-    def pack(tensor: Tensor) -> Any:
-        is_view = type(tensor) is Tensor and tensor.untyped_storage().data_ptr() == address
-        return (tensor.shape, tensor.stride(), tensor.storage_offset()) if is_view else tensor.detach()
+    @functools.cache
+    def remade() -> Tensor:
+        with torch.no_grad():
+            return make(kept.values())
 
-    return torch.autograd.graph.saved_tensors_hooks(
-        pack, lambda saved: remade().as_strided(*saved) if isinstance(saved, tuple) else saved
-    )
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        if type(tensor) is not Tensor or tensor.untyped_storage() is not storage():
+            return _keep(tensor).values
+        shape, stride, start = tensor.shape, tensor.stride(), tensor.storage_offset() - offset
+        return lambda: remade().as_strided(shape, stride, remade().storage_offset() + start)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda values: values())
 
 
 def _applies() -> bool:
     return not torch.compiler.is_compiling() and _is_on.get()
 
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
+def _identity(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, int]:
     return tensor.shape, tensor.stride(), tensor.dtype, upstream.version(tensor)
 
 
@@ -101,9 +120,13 @@ def _recipe_of(tensor: Tensor) -> _Recipe | None:
     return recipe if recipe and recipe.identity == _identity(tensor) else None
 
 
-def _pack(tensor: Tensor) -> _Recipe | Tensor:
-    return _recipe_of(tensor) or tensor.detach()
+def _keep(tensor: Tensor) -> _Kept:
+    return _Kept(tensor.detach(), upstream.version(tensor))
 
 
-def _unpack(kept: _Recipe | Tensor) -> Tensor:
-    return kept.cook() if isinstance(kept, _Recipe) else kept
+def _pack(tensor: Tensor) -> _Recipe | _Kept:
+    return _recipe_of(tensor) or _keep(tensor)
+
+
+def _unpack(kept: _Recipe | _Kept) -> Tensor:
+    return kept.values()

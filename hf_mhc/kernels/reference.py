@@ -1,17 +1,20 @@
-"""The kernels in plain PyTorch, written to read like the formulas in docs/method.md."""
+"""The kernels in plain PyTorch, written to read like the formulas in docs/method.md.
+
+Autograd would keep copies of the streams in fp32. `made_again` lets it keep none, and changes no bit.
+"""
 
 import torch
 from torch import Tensor
 
+from hf_mhc.kernels.recompute import made_again
 from hf_mhc.kernels.types import Formula, Weights
 from hf_mhc.manifolds.base import Manifold
 
 
 def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Tensor]:
     """The sublayer's input `pre @ X`, and the gates."""
-    n = streams.shape[-2]
-    with without_autocast(streams):
-        x = widen(streams)
+    x, n = widen(streams), streams.shape[-2]
+    with without_autocast(streams), made_again(x, widen, streams):
         flat = x.flatten(-2)
         inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + formula.eps)
 
@@ -33,10 +36,15 @@ def mix(streams: Tensor, gates: Tensor, formula: Formula) -> Tensor:
     x, n = widen(streams), streams.shape[-2]
     if gates.shape[-1] == 2 * n:
         return x
-    # Where H_res has unit row sums, any origin cancels. Taking a stream keeps equal streams equal to the bit.
-    origin = x[..., :1, :] if formula.unit_sums else 0
-    with without_autocast(streams):
-        return origin + gates[..., 2 * n :].unflatten(-1, (n, n)).mT @ (x - origin)
+
+    def origin(x: Tensor) -> Tensor | int:
+        # Where H_res has unit row sums, any origin cancels. Taking a stream keeps equal streams equal to the bit.
+        return x[..., :1, :] if formula.unit_sums else 0
+
+    base = origin(x)
+    moved = x - base
+    with without_autocast(streams), made_again(moved, lambda kept: widen(kept) - origin(widen(kept)), streams):
+        return base + gates[..., 2 * n :].unflatten(-1, (n, n)).mT @ moved
 
 
 def write(streams: Tensor, gates: Tensor, update: Tensor, formula: Formula) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 from transformers import StaticCache, Trainer, TrainingArguments
 
 import hf_mhc
+from hf_mhc.kernels import dispatch
 from tests.support import kernels, models
 from tests.support.models import assert_near, assert_same
 
@@ -27,6 +28,19 @@ def test_every_kind_trains_and_generates_as_on_the_cpu(variant):
     gradients = models.gradients(model.cuda(), PROMPT.cuda())
     assert_near(generated(model), expected[0])
     assert_near(torch.cat([each.flatten() for each in gradients.values()]).cpu(), expected[1])
+
+
+@pytest.mark.filterwarnings("error:The Triton kernels failed")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_auto_proves_the_kernels_and_takes_them(is_compiled, monkeypatch):
+    monkeypatch.setattr(dispatch, "_is_proven", {})
+    model = models.moved(sinkhorn_iters=2).cuda()
+    with kernels.backend("reference"):
+        expected = models.gradients(model, PROMPT.cuda())
+    if is_compiled:
+        model.compile(fullgraph=True)
+    assert_near(*map(kernels.by_connection, (models.gradients(model, PROMPT.cuda()), expected)))
+    assert list(dispatch._is_proven.values()) == [True]
 
 
 def test_generation_compiled_into_cuda_graphs(monkeypatch):

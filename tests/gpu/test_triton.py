@@ -14,10 +14,9 @@ class TestKernels(KernelChecks):
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def test_a_full_size_layer_matches_the_reference():
-    kernels.assert_matches_reference(
-        "triton", kernels.inputs((2, 1024), width=4096, dtype=torch.bfloat16, device="cuda")
-    )
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_full_size_layer_matches_the_reference(dtype):
+    kernels.assert_matches_reference("triton", kernels.inputs((2, 1024), width=4096, dtype=dtype, device="cuda"))
 
 
 @pytest.mark.parametrize("tokens", [1, 16])

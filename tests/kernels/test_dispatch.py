@@ -1,5 +1,3 @@
-import types
-
 import pytest
 import torch
 
@@ -76,17 +74,6 @@ def test_spoiled_gates_never_reach_a_kernel(spoil):
     hidden, route = kernels.read(leaves["streams"], kernels.weights(leaves, 0), kernels.formula(), kernels.SINKHORN)
     with pytest.raises(ValueError, match="need a tensor of shape"):
         kernels.write(kernels.Unwritten(route._replace(gates=spoil(route.gates)), hidden))
-
-
-def test_without_a_c_compiler_a_gpu_gets_one_warning_and_the_reference(monkeypatch):
-    on_a_gpu = types.SimpleNamespace(is_cpu=False, is_cuda=True, dtype=torch.bfloat16, shape=(1, 4, 8))
-    dispatch._has_build_tools.cache_clear()
-    monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setenv("PATH", "")
-    with pytest.warns(UserWarning, match="needs a C compiler") as warned:
-        assert [dispatch.choose(on_a_gpu, 16) for _ in range(3)] == ["reference"] * 3
-    assert len(warned) == 1
-    dispatch._has_build_tools.cache_clear()
 
 
 def test_a_whole_model_compiles_to_one_graph_of_the_kernels():

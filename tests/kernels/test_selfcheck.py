@@ -1,0 +1,180 @@
+"""The kernels prove themselves before `auto` takes them. Here the CPU's kernels stand in for Triton's on a GPU."""
+
+import functools
+import itertools
+import types
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from hf_mhc.kernels import cpu, dispatch, gated, library, selfcheck
+from tests.support import kernels
+from tests.support.models import assert_same
+
+CASE = selfcheck.Case(torch.device("cpu"), torch.float32, 4, 24, 16)
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def as_triton(monkeypatch):
+    """Returns the cases that have been checked."""
+    cases, compare = [], selfcheck.compare
+
+    def candidate(streams, logits):
+        return "triton"
+
+    monkeypatch.setattr(dispatch, "candidate", candidate)
+    monkeypatch.setattr(dispatch, "_is_proven", {})
+    monkeypatch.setattr(dispatch, "_has_build_tools", lambda: True)
+    monkeypatch.setattr(library, "backend_module", lambda _: cpu)
+    monkeypatch.setattr(selfcheck, "compare", lambda backend, case: cases.append(case) or compare(backend, case))
+    library._check_once.cache_clear()
+    yield cases
+    library._check_once.cache_clear()
+
+
+def spoil(monkeypatch, kernel, change):
+    right = getattr(cpu, kernel)
+    monkeypatch.setattr(cpu, kernel, lambda *arguments: right(*arguments) or change(*arguments))
+
+
+def backend_of_a_read(leaves):
+    return kernels.read(leaves["streams"], kernels.weights(leaves, 0), kernels.formula(), kernels.SINKHORN)[
+        1
+    ].origin.backend
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dtype": torch.bfloat16},
+        {"has_sinkhorn_eps": True, "unit_sums": False},
+        {"has_sinkhorn": False, "mixing_logits": 24},
+        {"has_sinkhorn": False, "mixing_logits": 0, "is_dynamic": False},
+        {"is_gated": True},
+    ],
+    ids=str,
+)
+def test_right_kernels_pass(changes):
+    assert selfcheck.fault("cpu", CASE._replace(**changes)) is None
+
+
+def refuse(*_):
+    raise RuntimeError("ptxas is missing")
+
+
+TURNS = itertools.count()
+FAULTS = {
+    "forward": ("write", lambda *given: given[-1][-1, -1, -1].mul_(1.1)),
+    "prefill": ("read", lambda *given: given[-1].projection is None and given[-1].hidden[-1].mul_(1.01)),
+    "decoding": ("read", lambda *given: len(given[-1].hidden) < 16 and given[-1].gates.mul_(1.01)),
+    "gradient of the streams": ("write_backward", lambda *given: given[-1][0, 0].fill_(torch.nan)),
+    "gradient of phi_res": ("read_backward", lambda *given: given[-1].phi_res[-1].neg_()),
+    "gradient of the biases and gains": ("read_backward", lambda *given: given[-1].alpha_res.zero_()),
+    "gradient of phi: .* other bits": (
+        "read_backward",
+        lambda *given: given[-1].phi.mul_(1 + 1e-6 * (next(TURNS) % 3)),
+    ),
+    "RuntimeError: ptxas is missing": ("read_backward", refuse),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_wrong_kernel_gives_one_warning_with_the_cause_and_the_reference_runs(cause, as_triton, monkeypatch):
+    leaves = kernels.inputs(width=24)
+    spoil(monkeypatch, *FAULTS[cause])
+    with pytest.warns(UserWarning, match=f"on cpu, for 4 streams of width 24 in float32: {cause}") as warned:
+        found = kernels.results("auto", leaves)
+        assert backend_of_a_read(leaves) == "reference"
+    assert len(warned) == len(as_triton) == 1
+    monkeypatch.undo()
+    assert_same(found, kernels.results("reference", leaves))
+
+
+def test_the_gated_read_has_a_check_of_its_own(as_triton, monkeypatch):
+    spoil(monkeypatch, "norm_streams_backward", lambda given, _: given.grad_second.mul_(1.01))
+    with pytest.warns(UserWarning, match="a gated read of 4 streams.*gradient of the norm's weight"):
+        assert gated.route(torch.ones(1, 4, 24), torch.ones(1, 4)).origin.backend == "reference"
+    assert backend_of_a_read(kernels.inputs(width=24)) == "triton"
+
+
+def test_each_dtype_and_shape_is_checked_once_and_no_random_number_is_drawn(as_triton):
+    every = [kernels.inputs(**each) for each in ({}, {"tokens": (1, 1)}, {"width": 24}, {"dtype": torch.bfloat16}, {})]
+    before = torch.get_rng_state()
+    assert [backend_of_a_read(leaves) for leaves in every] == ["triton"] * 5
+    assert_same(torch.get_rng_state(), before)
+    assert as_triton == [CASE._replace(width=80), CASE, CASE._replace(width=80, dtype=torch.bfloat16)]
+
+
+def test_a_forced_backend_is_not_checked(as_triton):
+    with kernels.backend("triton"):
+        assert backend_of_a_read(kernels.inputs()) == "triton" and not as_triton
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu"), lambda: torch.device("meta")])
+def test_the_callers_mode_does_not_reach_the_check(mode, as_triton):
+    leaves = kernels.inputs(width=24)
+    with mode():
+        assert backend_of_a_read(leaves) == "triton"
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: lambda *given: checkpoint(layer, *given, use_reentrant=False),
+        lambda layer: torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager"),
+    ],
+    ids=["checkpointed", "compiled"],
+)
+def test_the_first_read_may_be_checkpointed_or_compiled(wrap, as_triton):
+    leaves = kernels.inputs(width=24)
+    found = kernels.results("auto", leaves, function=wrap(kernels.layer))
+    assert dispatch._is_proven == {CASE: True}
+    assert_same(found, kernels.results("triton", leaves))
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    """Returns the backend for streams on a GPU of some capability, and the cases that have been checked."""
+    cases, streams = [], types.SimpleNamespace(is_cpu=False, is_cuda=True, device=GPU, dtype=torch.half, shape=(4, 8))
+    monkeypatch.setattr(dispatch, "_is_proven", {})
+    monkeypatch.setattr(selfcheck, "fault", lambda _, case: cases.append(case))
+
+    def choose(capability=(9, 0), is_capturing=False):
+        dispatch._generation.cache_clear()
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
+        return dispatch.choose(streams, 16, kernels.formula(), True), len(cases)
+
+    dispatch._has_build_tools.cache_clear()
+    yield choose
+    dispatch._has_build_tools.cache_clear()
+    dispatch._generation.cache_clear()
+
+
+def test_below_sm_80_the_reference_runs(on_a_gpu, monkeypatch):
+    monkeypatch.setattr(dispatch, "_has_build_tools", functools.cache(lambda: True))
+    assert [on_a_gpu((7, 5)), on_a_gpu((8, 0))] == [("reference", 0), ("triton", 1)]
+
+
+def test_the_check_never_runs_in_a_capture(on_a_gpu, monkeypatch):
+    monkeypatch.setattr(dispatch, "_has_build_tools", functools.cache(lambda: True))
+    found = [on_a_gpu(is_capturing=each) for each in (True, False, True)]
+    assert found == [("reference", 0), ("triton", 1), ("triton", 1)]
+
+
+def test_without_a_c_compiler_a_gpu_gets_one_warning_and_the_reference(on_a_gpu, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    with pytest.warns(UserWarning, match="needs a C compiler") as warned:
+        assert [on_a_gpu() for _ in range(3)] == [("reference", 0)] * 3
+    assert len(warned) == 1
+
+
+def test_the_command_prints_the_device_the_versions_and_each_error(cli):
+    output = cli("check-kernels", "--width", 24)
+    assert "device: cpu" in output and f"torch {torch.__version__}" in output and "with the backend cpu" in output
+    assert output.count("ok     gradient of phi: off by") == 2 and "FAILED" not in output
+    assert "nothing to check" in cli("check-kernels", "--dtype", "float16")
+    assert "cannot use the device 'gpu'" in cli("check-kernels", "--device", "gpu", status=1)
