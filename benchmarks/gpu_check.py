@@ -1,80 +1,120 @@
-"""Test the Triton kernels on a GPU and measure them, offline, with random weights in bf16.
+"""Test the Triton kernels on a GPU and measure them, offline and with random weights, within nine minutes.
 
-Each step has a process of its own, because a fault on a GPU spoils the process. Its rows are written as it ends, and
-a step that fails gets a row that says why.
+Each step has a process of its own, because a fault on a GPU spoils the process. It has a deadline too, and passes on
+the time that it leaves. Each row is on disk as it ends, a failure gets a row that says why, and each step has a log.
 """
 
 import argparse
+import contextlib
 import csv
 import dataclasses
-import multiprocessing
 import os
+import signal
+import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import pytest
-import torch
-
-from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
-from hf_mhc.app.bench.model import graphed_decoding
-from hf_mhc.app.bench.sublayer import sublayer
 
 HERE = Path(__file__).parent
-STEPS = ("tests", "train", "prefill", "decode", "graphed", "memory", "sublayer", "liger", "peers")
+# The seconds of each step, in order. `benchmarks.gpu_steps` has a function for each.
+STEPS = {
+    "check": 70,
+    "kernels": 50,
+    "train": 45,
+    "autocast": 45,
+    "graphed": 60,
+    "fuse": 45,
+    "tests": 140,
+    "liger": 35,
+    "peers": 40,
+}
+COLUMNS = ("device", "step", "measure", "contender", "value", "unit", "ratio", "ratio_low", "ratio_high", "error")
 
 
-def run(step: str, args: argparse.Namespace) -> list[dict[str, Any]]:
-    if step == "tests":
-        if status := pytest.main(["-q", "-n", "8", str(HERE.parent / "tests/gpu")]):
-            raise RuntimeError(f"pytest ended with {status!r}")
-        return [{}]
-    sizes = {"tokens": args.tokens, "batch_size": 4, "memory_tokens": args.tokens, "rounds": 9}
-    whole = Settings(str(args.model), args.device, torch.bfloat16, **sizes)
-    wide = dataclasses.replace(whole, model=str(args.wide_model))
-    if step in ("liger", "peers"):
-        from benchmarks import peers
+@dataclasses.dataclass
+class Table:
+    """The CSV file, to which one process after another adds rows."""
 
-        others = {"Liger-Kernel": peers.liger} if step == "liger" else peers.peers()
-        figures = sublayer(dataclasses.replace(wide, with_reference=step == "peers"), others)
-    elif step == "graphed":
-        figures = [
-            figure._replace(measure=f"{figure.measure}, {Path(settings.model).stem}")
-            for settings in (whole, wide)
-            for figure in graphed_decoding(settings)
-        ]
-    else:
-        figures = BENCHMARKS[step](wide if step == "sublayer" else whole)
-    return [figure._asdict() for figure in figures]
+    path: Path
+
+    def start(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_text(",".join(COLUMNS) + "\n")
+
+    def add(self, **row: object) -> None:
+        with self.path.open("a", newline="") as file:
+            csv.DictWriter(file, COLUMNS).writerow(row)
+
+    def rows(self, step: str) -> list[dict[str, str]]:
+        with self.path.open(newline="") as file:
+            return [row for row in csv.DictReader(file) if row["step"] == step]
+
+    def log(self, step: str) -> Path:
+        return self.path.with_suffix(f".{step}.log")
 
 
-def main(args: argparse.Namespace) -> int:
-    if args.device.type == "cuda" and not torch.cuda.is_available():
-        sys.exit("This check needs a GPU, and PyTorch finds none.")
-    os.environ["HF_HUB_OFFLINE"], failures = "1", 0
-    device = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else str(args.device)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with args.out.open("w", buffering=1, newline="") as file:
-        table = csv.DictWriter(file, ["device", "step", *Figure._fields, "error"])
-        table.writeheader()
-        for step in args.only:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                try:
-                    rows = process.submit(run, step, args).result()
-                except Exception as error:
-                    rows, failures = [{"error": repr(error)}], failures + 1
-            table.writerows({"device": device, "step": step} | row for row in rows)
-            print(step, *rows, sep="\n  ", flush=True)
-    return min(failures, 1)
+def run_in_turn(commands: Mapping[str, Sequence[str]], seconds: Mapping[str, float], table: Table) -> bool:
+    """Returns whether every step went well."""
+    deadline, is_well = time.monotonic(), True
+    for step, command in commands.items():
+        deadline += seconds[step]
+        if error := _run(command, deadline - time.monotonic(), table.log(step)):
+            table.add(step=step, error=f"{error}; see {table.log(step).name}")
+            is_well = False
+        print(step)
+        for row in table.rows(step):
+            print(" ", *filter(None, (row[name] for name in COLUMNS[2:])), sep="  ", flush=True)
+    return is_well
+
+
+def _run(command: Sequence[str], seconds: float, log: Path) -> str | None:
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    with log.open("w") as file:
+        # In a group of its own, so that its workers and compilers end with it.
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment, process_group=0
+        )
+    try:
+        return f"ended with status {status}" if (status := process.wait(seconds)) else None
+    except subprocess.TimeoutExpired:
+        return f"stopped at its deadline, after {seconds:.0f} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def parser() -> argparse.ArgumentParser:
+    found = argparse.ArgumentParser(description=__doc__)
+    add = found.add_argument
+    add("out", type=Path, help="a CSV file; the logs go beside it")
+    add("--only", nargs="+", choices=STEPS, default=STEPS)
+    add("--minutes", type=float, default=sum(STEPS.values()) / 60, help="for all the steps that run")
+    add("--device", default="cuda")
+    add("--model", type=Path, default=HERE / "llama-1b.json", help="a config, for the whole model")
+    add("--wide-model", type=Path, default=HERE / "llama-7b.json", help="a config, for one layer and for decoding")
+    add("--native-model", type=Path, default=HERE / "deepseek-v4.json", help="a config, for fuse")
+    add("--tokens", type=int, default=2048, help="in each of four rows")
+    add("--rounds", type=int, default=9)
+    add("--tests", type=Path, default=HERE.parent / "tests/gpu")
+    add("--peers", nargs="+", metavar="NAME", help="default: all")
+    return found
+
+
+def main(argv: Sequence[str]) -> int:
+    args = parser().parse_args(argv)
+    table, steps = Table(args.out), [step for step in STEPS if step in args.only]
+    # A mistaken run must not replace the figures of a real one.
+    probe = [sys.executable, "-c", "import sys, torch; torch.empty(1, device=sys.argv[1])", args.device]
+    began = time.monotonic()
+    if subprocess.run(probe, stderr=subprocess.DEVNULL).returncode:
+        sys.exit(f"PyTorch cannot use the device {args.device!r}. To rehearse without a GPU, pass --device cpu.")
+    table.start()
+    scale = (60 * args.minutes - (time.monotonic() - began)) / sum(STEPS[step] for step in steps)
+    commands = {step: [sys.executable, "-m", "benchmarks.gpu_steps", step, *argv] for step in steps}
+    return 0 if run_in_turn(commands, {step: scale * STEPS[step] for step in steps}, table) else 1
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, help="a CSV file")
-    parser.add_argument("--only", nargs="+", choices=STEPS, default=STEPS)
-    parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--model", type=Path, default=HERE / "llama-1b.json", help="a config, for the whole model")
-    parser.add_argument("--wide-model", type=Path, default=HERE / "llama-7b.json", help="a config, for one sublayer")
-    parser.add_argument("--tokens", type=int, default=2048, help="in each of four rows")
-    sys.exit(main(parser.parse_args()))
+    sys.exit(main(sys.argv[1:]))

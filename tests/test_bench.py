@@ -1,18 +1,23 @@
 """The benchmarks run and count correctly. No test here judges a time."""
 
+import contextlib
+import gc
 import json
 import multiprocessing
-import sys
+import weakref
 
-import pandas
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from benchmarks import relay
 from hf_mhc import cli
 from hf_mhc.app.bench import Settings, measure
+from hf_mhc.app.bench import model as bench_model
 from hf_mhc.app.bench.model import training_work
-from tests.support import models, processes
+from tests.support import models
 
 CPU = torch.device("cpu")
 
@@ -80,13 +85,49 @@ def test_peak_bytes_counts_what_is_held_at_once():
     assert measure.peak_bytes(work, CPU) == 4000
 
 
-@pytest.mark.slow
-def test_the_gpu_check_goes_on_after_a_step_that_fails(tmp_path):
-    models.config().to_json_file(tmp_path / "tiny.json")
-    command = [sys.executable, "-m", "benchmarks.gpu_check", tmp_path / "out.csv", "--device", "cpu", "--tokens", 4]
-    command += ["--only", "sublayer", "prefill", "--model", tmp_path / "tiny.json", "--wide-model", tmp_path]
-    with pytest.raises(AssertionError, match="prefill"):
-        processes.run(*command)
-    rows = pandas.read_csv(tmp_path / "out.csv")
-    assert rows.step.tolist() == ["sublayer", "prefill", "prefill"]
-    assert rows.error.notna().tolist() == [True, False, False] and (rows.value[1:] > 0).all()
+class ReplayedGraph(TorchDispatchMode):
+    """A CUDA graph's ways, with a CPU's checks of bounds. It keeps no input alive, and a freed one is overwritten."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.own = [], WeakIdKeyDictionary()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        def memory_of(tensor):
+            if tensor not in self.own and not tensor.is_floating_point():
+                weakref.finalize(tensor, tensor.detach().fill_, 1 << 30).atexit = False
+            return tensor.detach()
+
+        given = tree_map_only(torch.Tensor, memory_of, (args, kwargs or {}))
+        result = op(*args, **kwargs or {})
+        tree_map_only(torch.Tensor, lambda tensor: self.own.setdefault(tensor, True), result)
+        self.calls.append((op, *given, tree_map_only(torch.Tensor, torch.Tensor.detach, result)))
+        return result
+
+    def replay(self):
+        for op, args, kwargs, results in self.calls:
+            for old, new in zip(tree_leaves(results), tree_leaves(op(*args, **kwargs)), strict=True):
+                if torch.is_tensor(old) and not op.is_view:
+                    old.copy_(new)
+
+
+@pytest.mark.parametrize("keeps_its_input", [True, False])
+def test_graphed_decoding_stays_in_bounds_while_the_graph_keeps_its_input(keeps_its_input, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", ReplayedGraph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph: graph)
+    monkeypatch.setattr(bench_model, "_ids", lambda *_: models.IDS[:, :1].clone())
+    if not keeps_its_input:
+        monkeypatch.setattr(bench_model._Graph, "work", property(fset=lambda *_: None), raising=False)
+    decode = bench_model.graphed_work(Settings("", torch.device("cuda"), new_tokens=20), models.moved())
+    gc.collect()
+    with contextlib.nullcontext() if keeps_its_input else pytest.raises(IndexError, match="index out of range"):
+        for _ in range(3):  # Together they are longer than the cache.
+            decode()
+
+
+def test_training_under_autocast_multiplies_in_bf16():
+    model, seen = models.moved(), []
+    model.lm_head.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
+    for autocast in (False, True):
+        training_work(Settings("", CPU, tokens=4, autocast=autocast), model)()
+    assert seen == [torch.float32, torch.bfloat16]

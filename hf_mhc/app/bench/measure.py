@@ -5,12 +5,12 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tqdm.auto import tqdm
 
-Work = Callable[[], Any]
+Work = Callable[[], object]
 
 WARM_UP_TURNS = 2
 

@@ -33,7 +33,7 @@ def prefill(settings: Settings) -> list[Figure]:
 
 
 def training_work(settings: Settings, model: PreTrainedModel) -> Work:
-    return _trainer(model, _ids(settings, model, settings.tokens))
+    return _trainer(settings, model, settings.tokens)
 
 
 def prefill_work(settings: Settings, model: PreTrainedModel) -> Work:
@@ -71,25 +71,37 @@ def decoding(settings: Settings) -> list[Figure]:
 def graphed_decoding(settings: Settings) -> list[Figure]:
     """As `decoding`, with each step one replay of a CUDA graph, so that Python's time is out of it."""
 
-    @torch.no_grad()
-    def prepare(model: PreTrainedModel) -> Work:
-        token, graph = _ids(settings, model, 1), torch.cuda.CUDAGraph()
-        cache = StaticCache(config=model.config, max_cache_len=_PROMPT_TOKENS + settings.new_tokens)
-        arguments = {"input_ids": token, "use_cache": True, upstream.cache_argument(model.get_decoder()): cache}
-        step = functools.partial(model.eval(), **arguments)
-        step()
-        with torch.cuda.graph(graph):
-            step()
+    measure = f"decoding {settings.new_tokens} tokens in a CUDA graph"
+    return _race(measure, settings, functools.partial(graphed_work, settings))
 
-        def decode() -> None:
-            cache.reset()
-            for _ in range(settings.new_tokens):
-                graph.replay()
 
-        decode.step = step  # type: ignore[attr-defined]  # A graph keeps neither its input nor the weights alive.
-        return decode
+@torch.no_grad()
+def graphed_work(settings: Settings, model: PreTrainedModel) -> Work:
+    """A CPU has no graphs, and rehearses the same steps without one."""
+    cache = StaticCache(config=model.config, max_cache_len=_PROMPT_TOKENS + settings.new_tokens)
+    arguments = {"input_ids": _ids(settings, model, 1), upstream.cache_argument(model.get_decoder()): cache}
+    step = torch.no_grad()(functools.partial(model.eval(), use_cache=True, **arguments))
+    step()  # It allocates the cache and checks the kernels, which cannot happen in a capture.
+    replay = _Graph(step) if settings.device.type == "cuda" else step
 
-    return _race(f"decoding {settings.new_tokens} tokens in a CUDA graph", settings, prepare)
+    def decode() -> None:
+        cache.reset()
+        for _ in range(settings.new_tokens):
+            replay()
+
+    return decode
+
+
+class _Graph:
+    """A CUDA graph holds only addresses. Were its input freed, a replay would take other data for token ids."""
+
+    def __init__(self, work: Work) -> None:
+        self.work, self.graph = work, torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            work()
+
+    def __call__(self) -> None:
+        self.graph.replay()
 
 
 def memory(settings: Settings) -> list[Figure]:
@@ -97,7 +109,7 @@ def memory(settings: Settings) -> list[Figure]:
 
     def peak(model: PreTrainedModel) -> int:
         def two_steps() -> None:
-            step = _trainer(model, _ids(settings, model, settings.memory_tokens))
+            step = _trainer(settings, model, settings.memory_tokens)
             step()
             step()
 
@@ -146,12 +158,15 @@ def build_models(settings: Settings) -> dict[str, PreTrainedModel]:
     return {"plain": peft.get_peft_model(plain, lora) if settings.lora else plain, **variants}
 
 
-def _trainer(model: PreTrainedModel, ids: Tensor) -> Work:
+def _trainer(settings: Settings, model: PreTrainedModel, tokens: int) -> Work:
+    ids = _ids(settings, model, tokens)
     # At a rate of 0 the work is the same, and every round sees the same weights.
     optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], lr=0.0, fused=True)
 
     def step() -> None:
-        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        with torch.autocast(settings.device.type, torch.bfloat16, enabled=settings.autocast):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 

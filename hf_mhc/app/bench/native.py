@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +25,7 @@ class _Hollow(nn.Module):
         super().__init__()
         self.others = (None,) * (results - 1)
 
-    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+    def forward(self, hidden_states: Tensor, *_: object, **__: object) -> Tensor | tuple[Tensor | None, ...]:
         return (hidden_states, *self.others) if self.others else hidden_states
 
 
@@ -92,5 +91,5 @@ def _kept(run: Run, streams: Tensor) -> int:
 
 @torch.no_grad()
 def _launches(run: Run, streams: Tensor) -> int:
-    """On a GPU, our read of many tokens is two launches, and counts as one here."""
+    """On a GPU, our read of many tokens is several launches, and counts as one here."""
     return count_operations(lambda: run(streams))

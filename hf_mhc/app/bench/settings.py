@@ -29,6 +29,7 @@ class Settings:
     rounds: int = 15
     turns: int = 1  # of each contender in a round
     lora: bool = False
+    autocast: bool = False  # to bf16 in training, as `bf16=True` has it
     with_reference: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     # The mHC contenders of a whole-model benchmark, each with options of its own.

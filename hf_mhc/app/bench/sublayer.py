@@ -19,18 +19,18 @@ Contender = Callable[[Tensor], Work]
 
 def sublayer(settings: Settings, peers: Mapping[str, Contender] | None = None) -> list[Figure]:
     """Against the reference, eager and compiled, and any peers."""
-    contenders = {"mHC": _ours(settings)}
+    contenders = {"mHC": connections(settings)}
     if settings.with_reference:
-        contenders["reference"] = on_reference(_ours(settings))
-        contenders["reference, compiled"] = on_reference(_ours(settings, compiled=True))
-    contenders |= {name: peer(_streams(settings)) for name, peer in (peers or {}).items()}
+        contenders["reference"] = on_reference(connections(settings))
+        contenders["reference, compiled"] = on_reference(connections(settings, compiled=True))
+    contenders |= {name: peer(random_streams(settings)) for name, peer in (peers or {}).items()}
     return race("one sublayer", contenders, 4 * settings.rounds, settings.device, settings.turns)
 
 
 def scaling(settings: Settings) -> list[Figure]:
     """Against ten times the tokens."""
     sizes = (settings.tokens, 10 * settings.tokens)
-    contenders = {f"{size} tokens": _ours(dataclasses.replace(settings, tokens=size)) for size in sizes}
+    contenders = {f"{size} tokens": connections(dataclasses.replace(settings, tokens=size)) for size in sizes}
     times = race("sublayer time", contenders, settings.rounds, settings.device, settings.turns)
     peaks = {name: peak_bytes(work, settings.device) for name, work in contenders.items()}
     return times + memory_figures("sublayer memory", peaks)
@@ -41,7 +41,8 @@ def forward_and_backward(function: Callable[[Tensor], Tensor], streams: Tensor, 
     return lambda: torch.autograd.grad(function(streams), leaves, direction, allow_unused=True)
 
 
-def _ours(settings: Settings, compiled: bool = False) -> Work:
+def connections(settings: Settings, count: int = 1, compiled: bool = False) -> Work:
+    """Forward and backward through some connections in a row. Two are a layer."""
     if settings.options.get("connection", "streams") != "streams":
         raise ValueError("The benchmarks sublayer and scaling are for stream connections. Leave them out of --only.")
     config = _config(settings)
@@ -51,13 +52,15 @@ def _ours(settings: Settings, compiled: bool = False) -> Work:
 
     def connect(streams: Tensor) -> Tensor:
         hidden, route = connection(streams)
+        for _ in range(count - 1):
+            hidden, route = connection(connection.write(route, hidden))
         return connection.settle(connection.write(route, hidden))
 
     function = torch.compile(connect) if compiled else connect
-    return forward_and_backward(function, _streams(settings), connection.parameters())
+    return forward_and_backward(function, random_streams(settings), connection.parameters())
 
 
-def _streams(settings: Settings) -> Tensor:
+def random_streams(settings: Settings) -> Tensor:
     config = _config(settings)
     shape = (settings.batch_size, settings.tokens, config.expansion_rate, config.hidden_size)
     return torch.randn(shape, dtype=settings.dtype, device=settings.device)

@@ -1,0 +1,98 @@
+"""The steps of `benchmarks.gpu_check`, which runs each as `python -m benchmarks.gpu_steps STEP ARGUMENTS`."""
+
+import argparse
+import dataclasses
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import gpu_check, peers
+from benchmarks.kernel_times import kernel_times
+from hf_mhc import cli
+from hf_mhc.app.bench import Figure, Settings, model, native
+from hf_mhc.app.bench.sublayer import Contender, sublayer
+
+_MOST_WORKERS = 12
+
+
+class Steps:
+    def __init__(self, step: str, args: argparse.Namespace) -> None:
+        self.args, device = args, torch.device(args.device)
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else args.device
+        self.add = functools.partial(gpu_check.Table(args.out).add, device=name, step=step)
+        self.whole = Settings(str(args.model), device, torch.bfloat16, args.tokens, batch_size=4, rounds=args.rounds)
+        self.wide = dataclasses.replace(self.whole, model=str(args.wide_model))
+        self.has_failed = False
+
+    def check(self) -> None:
+        self.has_failed = bool(cli.main(["check-kernels", "--device", self.args.device]))
+        self.add(measure="hf-mhc check-kernels", error="failed" if self.has_failed else None)
+
+    def kernels(self) -> None:
+        for name in ("bfloat16", "float32"):
+            settings = dataclasses.replace(self.wide, dtype=getattr(torch, name))
+            self._measure(name, kernel_times, settings)
+            self._measure(name, sublayer, settings)
+
+    def train(self) -> None:
+        self._measure("bfloat16", model.training_step, self.whole)
+
+    def autocast(self) -> None:
+        settings = dataclasses.replace(self.whole, dtype=torch.float32, autocast=True)
+        self._measure("float32 under autocast", model.training_step, settings)
+
+    def graphed(self) -> None:
+        for settings in (self.whole, self.wide):
+            self._measure(Path(settings.model).stem, model.graphed_decoding, settings)
+
+    def fuse(self) -> None:
+        # The eager layer keeps many copies of its streams in fp32.
+        settings = dataclasses.replace(self.whole, model=str(self.args.native_model), batch_size=1)
+        self._measure(self.args.native_model.stem, native.connections, settings)
+
+    def tests(self) -> None:
+        workers = min(_MOST_WORKERS, os.cpu_count() or 1)
+        self.has_failed = bool(pytest.main(["-v", "-n", str(workers), str(self.args.tests)], plugins=[self]))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            print(report.longreprtext)  # Pytest would print it at its end, which may lie past the deadline.
+            self.add(measure=report.nodeid, error=report.longreprtext.strip().rpartition("\n")[2])
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for outcome in ("passed", "failed", "error", "skipped"):
+            self.add(measure=outcome, value=len(terminalreporter.stats.get(outcome, ())), unit="tests")
+
+    def liger(self) -> None:
+        self._against("Liger-Kernel", peers.liger)
+
+    def peers(self) -> None:
+        for name, peer in sorted(peers.peers().items(), key=lambda item: "compiled" in item[0]):
+            if self.args.peers is None or name in self.args.peers:
+                self._against(name, peer)
+
+    def _against(self, name: str, peer: Contender) -> None:
+        self._measure(f"against {name}", functools.partial(sublayer, peers={name: peer}), self.wide)
+
+    def _measure(self, label: str, benchmark: Callable[[Settings], list[Figure]], settings: Settings) -> None:
+        try:
+            figures = benchmark(settings)
+        except Exception as error:
+            traceback.print_exc()
+            self.add(measure=label, error=repr(error))
+            self.has_failed = True
+            return
+        for figure in figures:
+            self.add(**figure._asdict() | {"measure": f"{figure.measure}, {label}"})
+
+
+if __name__ == "__main__":
+    steps = Steps(sys.argv[1], gpu_check.parser().parse_args(sys.argv[2:]))
+    getattr(steps, sys.argv[1])()
+    sys.exit(steps.has_failed)

@@ -1,0 +1,51 @@
+"""Each kernel's time in a layer's forward and backward pass, beside that of a copy."""
+
+import statistics
+from collections import defaultdict
+
+import torch
+from torch.autograd import DeviceType
+
+from hf_mhc.app.bench import Figure, Settings
+from hf_mhc.app.bench.measure import WARM_UP_TURNS, Work
+from hf_mhc.app.bench.sublayer import connections, random_streams
+
+
+def kernel_times(settings: Settings) -> list[Figure]:
+    """A ratio is against one copy of the streams, which reads and writes them once."""
+    streams = random_streams(settings)
+    target = torch.empty_like(streams)
+    copy = statistics.median(_launches(lambda: target.copy_(streams), settings)[0][1])
+    figures = [Figure("a copy of the streams", "bandwidth", 2 * streams.nbytes / copy / 1e6, "GB/s", 1.0, 1.0, 1.0)]
+    launches = _launches(connections(settings, count=2), settings)
+    totals = [sum(each) for each in zip(*(times for _, times in launches), strict=True)]
+    for name, times in [("a copy of the streams", [copy] * 2), *launches, ("all", totals)]:
+        low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+        figures.append(Figure("a layer's kernels", name, median, "ms", median / copy, low / copy, high / copy))
+    return figures
+
+
+def _launches(work: Work, settings: Settings) -> list[tuple[str, list[float]]]:
+    """In their order, each with its milliseconds in every round. A CPU has PyTorch's outermost operations instead."""
+    synchronize = torch.get_device_module(settings.device).synchronize
+    for _ in range(WARM_UP_TURNS):
+        work()
+    synchronize()
+    with torch.profiler.profile() as profile:
+        for _ in range(settings.rounds):
+            work()
+        synchronize()
+    where = DeviceType.CUDA if settings.device.type == "cuda" else DeviceType.CPU
+    events, seen = [e for e in profile.events() if e.device_type == where and e.cpu_parent is None], defaultdict(list)
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        seen[event.name].append(event)
+    if not seen:
+        raise RuntimeError("PyTorch's profiler saw no kernel on this device.")
+    # A kernel may run several times in a round. Its first launch of each round is one row, its second another.
+    rows = [
+        each[turn::calls] for each in seen.values() for calls in [len(each) // settings.rounds] for turn in range(calls)
+    ]
+    rows.sort(key=lambda row: row[0].time_range.start)
+    return [
+        (row[0].name[:80], [event.time_range.elapsed_us() / 1e3 for event in row[: settings.rounds]]) for row in rows
+    ]
