@@ -1,32 +1,51 @@
+import gc
 import itertools
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pandas
 import pytest
+from transformers import AutoModelForCausalLM
 
-from hf_mhc.app.comparison import lengths, measure, progress, results, trials, tuning
+from hf_mhc import MHCForCausalLM, get_peft_model
+from hf_mhc.app import plugins
+from hf_mhc.app.comparison import inputs, lengths, measure, plots, progress, results, trials, tuning, worker
 from hf_mhc.app.comparison.plan import key_of, load_plan
 from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.cli import main
-from tests.support import processes
+from tests.support import hub, models, processes
 
 DATA = processes.ROOT / "recipes/data"
 
 
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    """The reference needs no compiling. Trainer collects garbage in each run, which would walk every library."""
+    monkeypatch.setenv("HF_MHC_BACKEND", "reference")
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
 def recipe(plain_folder, tmp_path):
+    """Each of its 48 rows has 32 tokens."""
+    rows = (DATA / "harbour-log-train.txt").read_text().splitlines()
+    (tmp_path / "rows.txt").write_text("\n".join(f"{row[13:41]} {number:02}" for number, row in enumerate(rows)))
+
     def write(compare=None, **sections):
         training = {"output_dir": str(tmp_path / "out"), "max_steps": 6, "per_device_train_batch_size": 2}
         values = {
             "model": {"name_or_path": str(plain_folder), "use_mhc": True},
-            "data": {"train": str(DATA / "harbour-log-train.txt"), "max_length": 32},
+            "data": {"train": str(tmp_path / "rows.txt"), "max_length": 32, "max_eval_rows": 4},
             "tune": "lora",
             "training": training | {"learning_rate": 1e-2, "use_cpu": True, "logging_steps": 3},
             "compare": compare,
@@ -40,8 +59,28 @@ def recipe(plain_folder, tmp_path):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """A new process would take longer to start than these runs take. The clock ticks once at each look."""
-    monkeypatch.setattr(trials, "_in_new_process", lambda task: task())
+    monkeypatch.setattr(worker, "run", lambda task, trial: task())
     monkeypatch.setattr(progress, "perf_counter", itertools.count().__next__)
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """They take longer than these runs too."""
+    for name in ("differences", "curves", "held_out"):
+        monkeypatch.setattr(plots, name, lambda *_: None)
+
+
+@pytest.fixture
+def made(monkeypatch, no_pictures):
+    """The trials that were trained, in this process."""
+    found = []
+
+    def run(task, trial):
+        found.extend([trial] * (task.func is measure.training))
+        return task()
+
+    monkeypatch.setattr(worker, "run", run)
+    return found
 
 
 def from_scratch(tokenizer, **fields):
@@ -87,7 +126,9 @@ def test_rates_are_tuned_on_other_data_and_the_baseline_gets_equal_time(
     assert printed.splitlines()[-1].startswith(f"Against plain, {deep} is not")
 
 
-def test_runs_that_diverge_do_not_stop_a_comparison(recipe, in_this_process, cli, plain_folder, tmp_path, monkeypatch):
+def test_runs_that_diverge_do_not_stop_a_comparison(
+    recipe, in_this_process, no_pictures, cli, plain_folder, tmp_path, monkeypatch
+):
     monkeypatch.setattr("hf_mhc.app.comparison.tuning.MOST_RATES", 3)
     methods = {"plain": None, "wild": {"training.learning_rate": 1e30}}
     compare = {"methods": methods, "seeds": [0], "tune_rates": True, "equal_time": True}
@@ -173,32 +214,104 @@ def test_a_killed_command_takes_its_run_along_and_resumes_it(recipe, cli, tmp_pa
         first.communicate()  # It returns once no process holds the pipe.
     assert not stored(out) and not list(out.glob("unfinished-runs/*/checkpoint-270"))
     again = processes.run(*command, "--json")
-    assert again.stderr.count("'epoch': '0.1364'") == 1  # The first log, which only the second method writes.
+    assert again.stderr.count("'num_input_tokens_seen': 192,") == 1  # Only the second method writes a first log.
     whole = cli("compare", path, *keys, f"training.output_dir={tmp_path / 'whole'}", "--json")
     assert [row["eval_loss"] for row in json.loads(again.stdout)] == [row["eval_loss"] for row in json.loads(whole)]
 
 
-def test_runs_that_were_stored_without_their_tokens_are_kept(recipe, in_this_process, cli, tmp_path):
-    path, out = recipe({"methods": {"a": None, "b": {"lora.r": 2}}, "seeds": [0]}), tmp_path / "out"
-    figures = {"eval_loss": 1.5, "trained_parameters": 7, "seconds": 2.5, "peak_mib": 9.0, "curve": []}
-    (out / "finished-runs").mkdir(parents=True)
-    for trial in load_plan(path).trials:
-        (out / f"finished-runs/{key_of(trial.settings)}.json").write_text(json.dumps({"figures": figures}))
-    assert [(row["eval_loss"], row["seconds"]) for row in json.loads(cli("compare", path, "--json"))] == [
-        (1.5, 2.5)
-    ] * 2
-    assert trials.trained(trial, needs_costs=True)["tokens"] == 6 * 64 and trials.trained(trial)["eval_loss"] == 1.5
+@pytest.fixture
+def earlier(tmp_path, monkeypatch):
+    """A comparison of an earlier release, stopped in its last run. Returns the losses of an unbroken one."""
+    stored = processes.ROOT / "tests/stored"
+    for name in ("format-1/base", "format-1/runs/tokenizer"):
+        shutil.copytree(stored / name, tmp_path / Path(name).name)
+    shutil.copy(stored / "format-1/runs/text.txt", tmp_path)
+    shutil.copytree(stored / "comparison", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return pandas.read_csv("finished.csv").eval_loss.tolist()
+
+
+def test_an_earlier_comparison_goes_on_until_its_model_changes(earlier, made, monkeypatch):
+    steps, step = [], RecipeTrainer.training_step
+    monkeypatch.setattr(RecipeTrainer, "training_step", lambda *given: steps.append(1) or step(*given))
+
+    def losses():
+        assert main(["compare", "recipe.yaml"]) == 0
+        return pandas.read_csv("stopped/runs.csv").eval_loss.tolist()
+
+    assert losses() == pytest.approx(earlier, rel=1e-5) and [(each.method, each.seed) for each in made] == [("mHC", 1)]
+    assert len(steps) == 2 and not Path("stopped/unfinished-runs").exists()
+    assert losses() == pytest.approx(earlier, rel=1e-5) and len(made) == 1
+    models.randomise_base(AutoModelForCausalLM.from_pretrained("base")).save_pretrained("other")
+    shutil.copy("other/model.safetensors", "base")
+    assert not set(losses()) & set(earlier) and len(made) == 5
+
+
+def test_runs_that_were_stored_without_their_tokens_serve_all_but_equal_time(earlier, made, capsys):
+    for path in Path("stopped/finished-runs").glob("*.json"):
+        record = json.loads(path.read_bytes())
+        first = ("eval_loss", "trained_parameters", "seconds", "peak_mib", "curve")
+        path.write_text(json.dumps(record | {"figures": {name: record["figures"][name] for name in first}}))
+    assert main(["compare", "recipe.yaml", "compare.seeds=[0]", "--json"]) == 0
+    assert [row["eval_loss"] for row in json.loads(capsys.readouterr().out)] == pytest.approx(earlier[:2])
+    assert main(["compare", "recipe.yaml", "compare.seeds=[0]", "compare.equal_time=true"]) == 1
+    assert "without their count of tokens" in capsys.readouterr().err and not made
+
+
+def test_methods_with_other_tokenizers_are_ranked_by_bits_per_byte(recipe, made, cli, tmp_path):
+    model = from_scratch(None, vocab_size=400) | {"tokenizer": None}
+    methods = {"words": None, "bytes": {"model.config.vocab_size": 257}}
+    path = recipe({"methods": methods, "seeds": [0, 1]}, model=model, tune="full")
+    words, by_bytes = json.loads(cli("compare", path, "training.max_steps=1", "training.learning_rate=1e-4", "--json"))
+    # Neither has learned anything yet, so each spreads its guess over its vocabulary.
+    assert (words["eval_loss"], by_bytes["eval_loss"]) == pytest.approx((math.log(400), math.log(257)), rel=0.01)
+    # A row's 31 predictions are of 30 bytes and the end token.
+    assert by_bytes["bits_per_byte"] == pytest.approx(by_bytes["eval_loss"] / math.log(2) * 31 / 30)
+    assert by_bytes["eval_difference"] == pytest.approx(by_bytes["bits_per_byte"] - words["bits_per_byte"])
+    assert (by_bytes["verdict"], by_bytes["unit"]) == ("higher loss", "bits per byte")
+    assert "its held-out loss, in bits per byte, is" in (tmp_path / "out/verdict.txt").read_text()
+
+
+def test_a_ladder_compares_at_each_size_and_trackers_keep_their_logs(
+    recipe, in_this_process, no_pictures, cli, plain_folder, tmp_path
+):
+    sizes = {
+        "=large/wide": {"model.config.hidden_size": 32, "training.max_steps": 3, "compare.seeds": [1]},
+        "small": {"training.max_steps": 2, "compare.methods.deep.training.report_to": "tensorboard"},
+    }
+    methods = {"plain": None, "deep": {"model.config.num_hidden_layers": 2}}
+    compare, out = {"methods": methods, "seeds": [0, 1], "sizes": sizes}, tmp_path / "out"
+    printed = cli("compare", recipe(compare, model=from_scratch(plain_folder), tune="full"))
+    table, gains = (pandas.read_csv(out / f"{name}.csv") for name in ("table", "ladder"))
+    assert table["size"].tolist() == ["'=large/wide"] * 2 + ["small"] * 2 and len(stored(out)) == 6
+    assert gains.gain.tolist() == pytest.approx([-table.eval_difference[3], -table.eval_difference[1]])
+    small = pandas.read_csv(out / "sizes/2-small/runs.csv").query("method == 'plain'")
+    assert gains.flops[0] == 6 * (small.trained_parameters * small.tokens).mean() < gains.flops[1]
+    assert printed.splitlines()[-1].startswith("At equal tokens, the gain of deep over plain ")
+    assert (out / "ladder.png").read_bytes().startswith(b"\x89PNG") and not (out / "unfinished-runs").exists()
+    logs = sorted(path.relative_to(out / "logs").parts[0] for path in out.rglob("events.out.tfevents.*"))
+    assert [name[:12] for name in logs] == ["deep-seed-0-", "deep-seed-1-"]
 
 
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
         (["compare.validation=nowhere.txt"], "no file or folder 'nowhere.txt'"),
-        (["compare.validation=recipes/data/harbour-log-train.txt"], "shares data with data.train"),
+        (
+            ["compare.validation=recipes/data/harbour-log-train.txt", "data.train=recipes/data"],
+            "shares data with data.train",
+        ),
         (["compare.validation=recipes/data/harbour-log-test.txt", "data.eval=recipes/data"], "with data.eval"),
         (["compare.validation={source: a/b, split: test}", "data.eval=a/b"], "with data.eval"),
         (["compare.validation={source: a/b, spilt: test}"], "Did you mean 'split'"),
         (["compare.tune_rates=true", "training.learning_rate=0"], "first guess"),
+        (
+            ["compare.tune_rates=true", "data.train=recipes/data/*", f"data.eval={DATA}/harbour-log-test.txt"],
+            "lies within",
+        ),
+        (["data.train=recipes/data/*", f"compare.second_text.source={DATA}/harbour-log-test.txt"], "lies within"),
+        (["tune=full", "lora.r=2"], "lora would be ignored. Set tune"),
+        (["compare.methods={a: {lora.r: 2}, b: {lora.r: 2, tune: full}}"], "ignored in the method 'b'"),
         (["compare.tune_rates=true", "data.max_eval_rows=1"], "A single row is held out"),
         (["compare.methods={a: null, b: {model.name_or_path: ./nowhere}}"], "nowhere"),
     ],
@@ -249,15 +362,18 @@ def test_a_killed_comparison_resumes_and_pairs_its_runs(recipe, tmp_path, capsys
     assert pandas.read_csv(out / "table.csv").verdict.tolist() == ["no difference shown", "baseline"]
 
 
-def test_a_name_stays_text_in_a_spreadsheet(recipe, cli, tmp_path, monkeypatch):
+def test_a_name_stays_text_in_a_spreadsheet(recipe, no_pictures, cli, tmp_path, monkeypatch):
     figures = {
         "eval_loss": 1.0,
+        "eval_loss_in_bits": 1.0,
+        "tokens": None,
+        "steps": None,
         "seconds": 1,
         "peak_mib": 1,
         "trained_parameters": 1,
         "curve": [{"step": 1, "loss": 1}],
     }
-    monkeypatch.setattr("hf_mhc.app.comparison.trials._in_new_process", lambda _: figures)
+    monkeypatch.setattr(worker, "run", lambda *_: figures)
     cli("compare", recipe({"methods": dict.fromkeys(["a-b", "=1+1", "@x", " -2"]), "seeds": [0]}))
     for name in ("table", "runs", "curves"):
         assert pandas.read_csv(tmp_path / f"out/{name}.csv").method.tolist() == ["a-b", "'=1+1", "'@x", "' -2"]
@@ -289,11 +405,61 @@ def test_connections_alone_are_compared_with_lora_at_its_own_rate(recipe):
 def test_a_run_is_known_by_its_settings_and_its_datas_contents(recipe, tmp_path):
     def keys(name, text, *overrides):
         (tmp_path / name).write_text(text)
+        inputs.forget()
         return {key_of(t.settings) for t in load_plan(recipe(), [f"data.train={tmp_path / name}", *overrides]).trials}
 
     first = keys("a.txt", "one\ntwo")
     assert len(first) == 6 and keys("b.txt", "one\ntwo", "training.output_dir=elsewhere") == first
     assert not first & (keys("a.txt", "one\nthree") | keys("a.txt", "one\ntwo", "lora.r=1"))
+
+
+def append(path, text="\n"):
+    path.write_text(path.read_text() + text)
+
+
+def test_a_run_counts_only_for_the_same_contents_of_every_input(recipe, plain_folder, tmp_path, own_registries):
+    base, tokenizer = (shutil.copytree(plain_folder, tmp_path / name) for name in ("base", "tokenizer"))
+    adapter, template, rows, plugin = (tmp_path / name for name in ("adapter", "chat.jinja", "rows.txt", "own_kind.py"))
+    get_peft_model(MHCForCausalLM.from_pretrained(base, expansion_rate=2)).save_pretrained(adapter)
+    template.write_text("{{ messages }}")
+    rows.write_text("The tide came in.\n" * 1000)
+    plugin.write_text(
+        "import hf_mhc.manifolds as m\nclass Own(m.identity.Identity): pass\nm.register_manifold('own', Own)"
+    )
+    plugins.load(str(plugin))
+    model = {"name_or_path": str(adapter), "tokenizer": str(tokenizer), "mhc": {"enabled": True, "manifold": "own"}}
+    path = recipe(model=model, data={"train": str(rows), "streaming": True, "chat_template": str(template)})
+    changes = [
+        lambda: models.plain(hidden_size=16).save_pretrained(base),
+        lambda: append(adapter / "adapter_config.json"),
+        lambda: append(tokenizer / "tokenizer.json"),
+        lambda: append(template),
+        lambda: append(plugin, "  # Another formula.\n"),
+        lambda: rows.write_text("The tide came in.\n" * 999 + "The tide goes in.\n"),
+    ]
+
+    def keys():
+        inputs.forget()
+        trial = load_plan(path).trials[1]
+        return {key_of(trial.settings), key_of(trial.start_settings)}
+
+    seen = keys()
+    (base / "notes.txt").write_text("This is no part of the model.")
+    assert keys() == seen
+    for number, change in enumerate(changes):
+        change()
+        assert not seen & keys(), number
+        seen |= keys()
+
+
+def test_a_model_on_the_hub_counts_by_its_commit(recipe, plain_folder, tmp_path):
+    with hub.in_this_process(tmp_path / "cache") as server:
+        server.repos["maker/base"] = {path.name: path.read_bytes() for path in plain_folder.iterdir()}
+        for weights in (b"first", b"second"):
+            server.repos["maker/base"]["model.safetensors"] = weights
+            inputs.forget()
+            [trial, *_] = load_plan(recipe(), ["model.name_or_path=maker/base"]).trials
+            assert trial.settings["contents"] == {"model": server.revision("maker/base")}
 
 
 @pytest.mark.parametrize(("start", "count"), [("equal", 3), ("null", 6)])
@@ -322,6 +488,12 @@ def test_train_does_not_ignore_a_comparison(recipe, capsys):
         ({"methods": {"a": None, "b": {"data.pack": True}}}, "changes data"),
         ({"methods": {"a": None, "b": {"training": {"max_steps": 9}}}}, "changes training.max_steps"),
         ({"methods": {"a": None, "b": {"training.seed": 9}}}, "compare.seeds"),
+        ({"seeds": list(range(501))}, "plans 1,002 runs.*at most 1,000"),
+        ({"sizes": {"a": None, "b": {"compare.seeds": list(range(498))}}}, "plans 1,002 runs"),
+        ({"sizes": {"a": None}}, "two sizes or more"),
+        ({"sizes": {"a": None, "b": {"compare.equal_time": True}}}, "size 'b' changes compare.equal_time"),
+        ({"sizes": {"a": None, "b": {"training.max_tokens": 9}}}, "size 'b'.*in place of max_steps"),
+        ({"sizes": {"a": None, "b": {"compare.methods": {"c.tune": "full", "d.tune": "lora"}}}}, "same methods"),
     ],
 )
 def test_mistakes_are_named_before_any_run(recipe, compare, message):
@@ -337,10 +509,11 @@ def test_a_folder_with_a_model_is_left_alone(recipe, tmp_path, capsys):
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
 
 
-def test_only_methods_that_start_exactly_share_their_loss_before_training():
+def test_only_methods_that_start_exactly_share_their_loss_before_training(plain_folder):
     history = "model.mhc.connection: history"
     others = f"exact: {{{history}}}, soft: {{{history}, model.mhc.manifold: softmax}}"
     methods = f"{{plain: {{model.mhc.enabled: false}}, {others}}}"
     overrides = [f"compare.methods={methods}", "compare.seeds=[0]", "model.mhc.expansion_rate=null"]
+    overrides.append(f"model.name_or_path={plain_folder}")
     plain, exact, soft = load_plan(processes.ROOT / "recipes/smollm2-135m/full.yaml", overrides).trials
     assert plain.start_settings == exact.start_settings != soft.start_settings

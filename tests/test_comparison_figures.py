@@ -5,7 +5,7 @@ import math
 import pandas
 import pytest
 
-from hf_mhc.app.comparison import equal_time, lengths, report, results, tuning
+from hf_mhc.app.comparison import equal_time, ladder, lengths, report, results, tuning
 from hf_mhc.app.comparison.progress import Progress
 
 SEEDS = (0, 1, 2)
@@ -131,3 +131,58 @@ def test_a_method_that_diverged_asks_for_no_more_runs(broken, words):
     found = lengths.extend(runs, "base", lambda *_: pytest.fail("It trained."))
     table = equal_time.added_to(results.summarise(runs, "base"), runs, "base", found.runs)
     assert table.time_difference.isna().all() and report.verdict(table, "base", {}).startswith(words)
+
+
+@pytest.mark.parametrize(
+    ("seed", "steps", "seconds", "words"),
+    [
+        (1, 180, 125, "132.0 seconds for 120 steps with seed 1, but 125.0 seconds for 180 steps with seed 1"),
+        (2, 120, 400, "400.0 seconds for 120 steps with seed 2, but 120.0 seconds for 120 steps with seed 0"),
+    ],
+    ids=["a shorter run took longer", "one seed was far slower"],
+)
+def test_times_that_contradict_each_other_give_no_figure(seed, steps, seconds, words):
+    def train(*run):
+        return base_run(*run, **{"seconds": seconds} if run == (seed, steps) else {})
+
+    row, made, [note, *_, verdict] = compared(1.4, 1.2, train, noise=0.001)
+    assert made == [120, 180] and note.startswith("The times of base contradict each other") and words in note
+    assert row[["time_difference", "time_low", "time_high", "baseline_seconds", "time_ratio"]].isna().all()
+    assert "1.40 times the tokens to reach it" in verdict and "worth" not in verdict
+
+
+def on_ladder(gains, noise, seeds=SEEDS, slowness=1.0):
+    """Each size has ten times the compute of the last, and `gains` are those at equal tokens."""
+    outcomes = {}
+    for power, gain in enumerate(gains):
+        shared = {"parameters": 10**power, "eval_loss_in_bits": 1.0}
+        ends = pandas.DataFrame(base_run(seed, steps) | shared for seed in seeds for steps in (120, 180))
+        base = ends[ends.steps == 120]
+        own = base.assign(method="new", seconds=base.seconds * slowness)
+        own["eval_loss"] += noise * (own.seed - 1) - gain
+        outcomes[f"size {power}"] = results.Outcome(None, pandas.concat([base, own]), ends, [])
+    found = ladder.gains(outcomes, "base")
+    return ladder.over_seeds(found), list(ladder.verdicts(found, "base"))
+
+
+@pytest.mark.parametrize(
+    ("gains", "noise", "words"),
+    [
+        ((0.02, 0.03, 0.04), 0.001, "grows: it goes from +0.0200 at size 0 to +0.0400 at size 2, or +0.0100 for ten"),
+        ((0.04, 0.03, 0.02), 0.001, "fades"),
+        ((0.03, 0.03, 0.03), 0.001, "holds"),
+        ((0.03, 0.03, 0.03), 0.03, "is not shown to grow, hold or fade"),
+        ((-0.03, -0.03, -0.03), 0.001, "is not shown to grow, hold or fade"),
+        ((-0.04, -0.03, -0.02), 0.001, "is still below zero, but rises"),
+        ((0.02, math.nan), 0.001, "is known for too few sizes"),
+    ],
+)
+def test_a_ladder_says_how_the_gain_changes(gains, noise, words):
+    assert f"At equal tokens, the gain of new over base {words}" in on_ladder(gains, noise)[1][0]
+
+
+def test_a_ladder_at_equal_time_and_with_one_seed():
+    means, [_, at_equal_time] = on_ladder((0.05, 0.06), 0, seeds=[1], slowness=1.2)
+    timed = means[means.equal == "time"]
+    assert timed.gain.tolist() == pytest.approx([gain - 0.1 * math.log(1.2) for gain in (0.05, 0.06)])
+    assert timed.flops.tolist() == [7200, 72000] and at_equal_time.endswith("(one seed, so it may be chance).")

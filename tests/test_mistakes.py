@@ -25,6 +25,7 @@ def edit(path, **changes):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_recipe_as_people_type_it(encoding, tmp_path):
     typed = RECIPE + "  learning_rate: 2e-3\n\n  max_steps: 1e3\n  bf16: no\n  seed: '7'\nlora: {use_dora: off}\n"
+    typed += "tune: lora\n"
     (tmp_path / "My recipe [2].YML").write_bytes(typed.replace("\n", "\r\n").encode(encoding))
     recipe = load_recipe(tmp_path / "My recipe [2].YML")
     expected = {"output_dir": "out", "learning_rate": 0.002, "max_steps": 1000, "bf16": False, "seed": 7}

@@ -94,7 +94,7 @@ def check_positions(config: PreTrainedConfig, length: int, remedy: str = "Lower 
 
 def save_preprocessors(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """The tokenizer, and the processor of the checkpoint from which a vision-language model was loaded."""
-    copy_processor(model, folder)
+    _copy_processor(model, folder)
     source, template = model.name_or_path, tokenizer.chat_template
     has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
     if (
@@ -106,7 +106,7 @@ def save_preprocessors(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBas
     tokenizer.save_pretrained(folder)
 
 
-def copy_processor(model: PreTrainedModel, folder: Path) -> None:
+def _copy_processor(model: PreTrainedModel, folder: Path) -> None:
     if "vision_config" in model.config.sub_configs and model.name_or_path:
         for name in (*_PROCESSOR_FILES, *_TEMPLATE_FILES):
             if path := optional_file(model.name_or_path, name):

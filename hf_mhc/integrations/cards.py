@@ -79,6 +79,9 @@ def update_card_file(
 
 
 def _with_section(card: ModelCard, repo_id: str, base: str | None, section: str) -> ModelCard:
+    # A base that an earlier section names was that of an earlier model.
+    if (earlier := _SECTION.search(card.text)) and _as_code(str(card.data.get("base_model"))) in earlier[0]:
+        card.data["base_model"] = None
     if not is_authored(card):
         card.text = f"\n# {_as_code(repo_id)}\n\n{section}\n"
     elif _SECTION.search(card.text):

@@ -103,12 +103,8 @@ def push(
         files |= repository.without_paths(folder / prefix, names, prefix)
         there = (name.removeprefix(prefix) for name in repository.files if name.startswith(prefix))
         removed += [prefix + name for name in model_files.replaced_by(names, there)]
-    files[CARD_FILE] = _card(folder, sidecars[prefixes[0]], repository, tags).encode()
+    files[CARD_FILE] = _card(folder, sidecars[prefixes[0]], repository, tags, model_files.RECORDS in parts).encode()
     return repository.commit(files, removed)
-
-
-def push_folder(folder: Path, repo_id: str, private: bool | None = None, token: str | None = None) -> CommitInfo:
-    return push(folder, Destination(repo_id, private, token))
 
 
 def push_model(model: PreTrainedModel, folder: Path, destination: Destination, **choices: Any) -> CommitInfo:
@@ -177,12 +173,14 @@ def _refuse_replacing_base(sidecar: dict[str, Any] | None, repository: Repositor
         )
 
 
-def _card(folder: Path, sidecar: dict[str, Any] | None, repository: Repository, tags: Iterable[str]) -> str:
-    """The folder's card if someone wrote it, and otherwise the repository's."""
+def _card(
+    folder: Path, sidecar: dict[str, Any] | None, repository: Repository, tags: Iterable[str], takes_text: bool
+) -> str:
+    """The repository's card, unless it `takes_text` from the folder's, and someone wrote some there."""
     saved = ModelCard.load(folder / CARD_FILE) if (folder / CARD_FILE).is_file() else cards.blank()
-    card = saved if cards.is_authored(saved) else repository.card()
-    card.data = type(card.data)(**card.data.to_dict() | saved.data.to_dict())
-    card.data["tags"] = [*(card.data.get("tags") or ()), *tags]
+    card = saved if takes_text and cards.is_authored(saved) else repository.card()
+    tags = [*(card.data.get("tags") or ()), *(saved.data.get("tags") or ()), *tags]
+    card.data = type(card.data)(**card.data.to_dict() | saved.data.to_dict() | {"tags": tags})
     if isinstance(named := card.data.get("base_model"), str) and not repository.paths.is_public(named):
         repository.paths.withheld.add(named)
         card.data["base_model"] = None

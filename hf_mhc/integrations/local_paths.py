@@ -75,7 +75,7 @@ class PathFilter:
         if _PATH_KEY.fullmatch(key):
             return True
         # A token or a label may look like a path.
-        return is_absolute(value) and (is_recipe or _exists(value))
+        return is_absolute(value) and (is_recipe or key == "base_model_name" or _exists(value))
 
 
 def remove_from(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Carry out a comparison, and write its results."""
 
+import math
 import os
 import sys
 from dataclasses import replace
@@ -9,32 +10,63 @@ import pandas
 from tqdm.auto import tqdm
 
 from hf_mhc.app import output
-from hf_mhc.app.comparison import equal_time, lengths, plots, report, results, trials, tuning
+from hf_mhc.app.comparison import (
+    checks,
+    earlier,
+    equal_time,
+    inputs,
+    ladder,
+    lengths,
+    plots,
+    report,
+    results,
+    trials,
+    tuning,
+    worker,
+)
 from hf_mhc.app.comparison.measure import Figures
-from hf_mhc.app.comparison.plan import Plan
+from hf_mhc.app.comparison.plan import FINISHED, Ladder, Plan
+from hf_mhc.app.comparison.results import Outcome
 
 VERDICT = "verdict.txt"
 
-_COSTS = ["steps", "tokens"]
-_NOT_IN_RUNS_CSV = ["curve", "held_out", "repeats", "steps_a_pass"]
+_NOT_IN_RUNS_CSV = [
+    "curve",
+    "held_out",
+    "repeats",
+    "steps_a_pass",
+    "eval_loss_in_bits",
+    "second_loss_in_bits",
+    "parameters",
+]
 
 
-def compare(plan: Plan) -> pandas.DataFrame:
+def compare(plan: Plan | Ladder) -> pandas.DataFrame:
     """Finish the plan's runs, and write their figures, pictures and verdict. Returns the table."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("A comparison starts its own processes, on one device. Run it without a launcher.")
-    if plan.tune_rates:
-        tuning.check(plan)
+    inputs.forget()
+    sizes = plan.sizes if isinstance(plan, Ladder) else {"": plan}
     with output.locked(plan.folder):
-        if output.holds_anything(plan.folder) and not (plan.folder / trials.FINISHED).is_dir():
+        if output.holds_anything(plan.folder) and not (plan.folder / FINISHED).is_dir():
             raise ValueError(f"{str(plan.folder)!r} holds something other than a comparison. Set training.output_dir.")
-        return _compare(plan)
+        try:
+            sizes = {name: earlier.continued(each, trials.untrained) for name, each in sizes.items()}
+            for each in sizes.values():
+                checks.check(each)
+            # A model that cannot be built then fails before any has trained.
+            for trial in (trial for each in sizes.values() for trial in each.first_trials):
+                trials.untrained(trial)
+            # It marks the folder as a result, so that no run takes its tables for data.
+            if not (plan.folder / output.LEDGER).is_file():
+                output.write_file(plan.folder / output.LEDGER, "[]")
+            outcomes = {name: _compare(each) for name, each in sizes.items()}
+        finally:
+            worker.stop()
+        return _across_sizes(plan, outcomes) if isinstance(plan, Ladder) else outcomes[""].table
 
 
-def _compare(plan: Plan) -> pandas.DataFrame:
-    # A model that cannot be built then fails before any has trained.
-    for trial in plan.first_trials:
-        trials.untrained(trial)
+def _compare(plan: Plan) -> Outcome:
     tried = tuning.tune(plan) if plan.tune_rates else {}
     if rates := {method: tuning.best(losses) for method, losses in tried.items()}:
         plan = replace(
@@ -43,52 +75,83 @@ def _compare(plan: Plan) -> pandas.DataFrame:
     records = [
         {"method": trial.method, "seed": trial.seed}
         | trials.untrained(trial)
-        | trials.trained(trial, follows_loss=plan.is_thorough, needs_costs=plan.equal_time)
+        | trials.trained(trial, follows_loss=plan.is_thorough)
         for trial in tqdm(plan.trials, desc="Runs")
     ]
-    runs = ends = pandas.DataFrame(records).astype({"eval_loss": float, "seconds": float})
-    table, notes = results.summarise(runs, plan.baseline), list(report.tuning_notes(tried))
+    numbers = [name for name in (*results.LOSSES, "seconds") if name in records[0]]
+    runs = results.with_bits(pandas.DataFrame(records).astype(dict.fromkeys(numbers, float)))
+    unit, ends = results.unit_of(runs), None
+    ranked = results.in_unit(runs, unit)
+    table, notes = results.summarise(ranked, plan.baseline), [*report.unit_notes(unit), *report.tuning_notes(tried)]
     if rates:
         table["learning_rate"] = table.method.map(rates)
     if plan.equal_time:
-        found = _baseline_lengths(plan, runs)
-        table = equal_time.added_to(table, runs, plan.baseline, found.runs)
-        ends = pandas.concat([runs, found.runs])
-        notes += report.length_notes(runs, plan.baseline, found)
+        found = _baseline_lengths(plan, ranked, unit)
+        table = equal_time.added_to(table, ranked, plan.baseline, found.runs)
+        notes += report.length_notes(ranked, plan.baseline, found)
+        ends = _per_token(found.runs, runs[runs.method == plan.baseline].eval_loss_in_bits.iloc[0], unit)
+    table = results.with_each_unit(table, runs, unit)
+    lines = [*notes, report.verdict(table, plan.baseline, tried)]
     with output.staged(plan.folder) as scratch:
-        left_out = _NOT_IN_RUNS_CSV + ([] if plan.is_thorough else _COSTS)
-        _write_table(runs.drop(columns=left_out, errors="ignore"), scratch / "runs.csv")
+        _write_table(runs.drop(columns=_NOT_IN_RUNS_CSV, errors="ignore"), scratch / "runs.csv")
         _write_table(table, scratch / "table.csv")
         plots.differences(table, plan.baseline, scratch / "plot.png")
         if len(curves := pandas.json_normalize(records, "curve", ["method", "seed"])):
             _write_table(curves, scratch / "curves.csv")
             plots.curves(curves, scratch / "curves.png")
-        if "tokens" in ends and len(points := _held_out_points(ends)):
+        if len(points := _held_out_points(pandas.concat([runs, ends]))):
             _write_table(points, scratch / "held-out.csv")
-            plots.held_out(points, scratch / "held-out.png")
+            plots.held_out(results.in_unit(points, unit), unit, scratch / "held-out.png")
         if tried:
             _write_table(tuning.as_table(tried), scratch / "tuning.csv")
-        lines = [*notes, report.verdict(table, plan.baseline, tried)]
         (scratch / VERDICT).write_text("\n".join(lines) + "\n", encoding="utf-8")
-    return table
+    return Outcome(table, runs, ends, lines)
 
 
-def _baseline_lengths(plan: Plan, runs: pandas.DataFrame) -> lengths.Lengths:
+def _across_sizes(plan: Ladder, outcomes: dict[str, Outcome]) -> pandas.DataFrame:
+    table = pandas.concat({name: each.table for name, each in outcomes.items()}, names=["size"]).reset_index("size")
+    gains = ladder.gains(outcomes, plan.baseline)
+    lines = [f"{report.printable(name)}: {line}" for name, each in outcomes.items() for line in each.verdict]
+    with output.staged(plan.folder) as scratch:
+        _write_table(table, scratch / "table.csv")
+        _write_table(means := ladder.over_seeds(gains), scratch / "ladder.csv")
+        plots.ladder(means, plan.baseline, scratch / "ladder.png")
+        (scratch / VERDICT).write_text("\n".join([*lines, *ladder.verdicts(gains, plan.baseline), ""]), "utf-8")
+    return table.reset_index(drop=True)
+
+
+def _baseline_lengths(plan: Plan, ranked: pandas.DataFrame, unit: str) -> lengths.Lengths:
+    if ranked.tokens.isna().any():
+        raise ValueError(
+            f"Runs in {str(plan.folder)!r} were stored without their count of tokens, which equal time needs. "
+            "Set another training.output_dir, or turn compare.equal_time off."
+        )
     by_seed = {trial.seed: trial for trial in plan.trials if trial.method == plan.baseline}
-    planned = runs[runs.method == plan.baseline].set_index("seed").steps
+    planned = ranked[ranked.method == plan.baseline].set_index("seed")
 
     def train(seed: int, steps: int) -> Figures:
         print(f"Training {plan.baseline!r} for {steps} steps, with seed {seed}", file=sys.stderr)
-        return trials.trained(lengths.stretched(by_seed[seed], int(planned[seed]), steps), needs_costs=True)
+        run = trials.trained(lengths.stretched(by_seed[seed], int(planned.steps[seed]), steps))
+        if unit == results.PER_BYTE and run["eval_loss"] is not None:
+            run["eval_loss"] *= planned.eval_loss_in_bits[seed]
+        return run
 
-    return lengths.extend(runs, plan.baseline, train)
+    return lengths.extend(ranked, plan.baseline, train)
+
+
+def _per_token(ranked: pandas.DataFrame, in_bits: float, unit: str) -> pandas.DataFrame:
+    """The baseline's runs of every length, with the columns of the planned ones."""
+    loss = ranked.eval_loss / (in_bits if unit == results.PER_BYTE else 1)
+    return ranked.assign(eval_loss=loss, eval_loss_in_bits=in_bits, bits_per_byte=loss * in_bits)
 
 
 def _held_out_points(runs: pandas.DataFrame) -> pandas.DataFrame:
     """Each measured loss of the runs that ended well. That at a run's end has `step` equal to `steps`."""
     runs = runs.dropna(subset=["tokens", "eval_loss"]).drop_duplicates(["method", "seed", "steps"])
     points = [
-        {"method": run.method, "seed": run.seed, "steps": int(run.steps)} | point
+        {"method": run.method, "seed": run.seed, "steps": int(run.steps)}
+        | point
+        | {"bits_per_byte": (point["eval_loss"] or math.nan) * run.eval_loss_in_bits}
         for run in runs.itertuples()
         for point in [
             *run.held_out,
@@ -100,4 +163,5 @@ def _held_out_points(runs: pandas.DataFrame) -> pandas.DataFrame:
 
 def _write_table(table: pandas.DataFrame, path: Path) -> None:
     """A spreadsheet would run a name such as =1+1, unless an apostrophe comes first."""
-    table.assign(method=table.method.str.replace(r"^(\s*[-=+@]|[\t\r])", r"'\1", regex=True)).to_csv(path, index=False)
+    names = table.filter(["size", "method"]).replace(r"^(\s*[-=+@]|[\t\r])", r"'\1", regex=True)
+    table.assign(**names).to_csv(path, index=False)

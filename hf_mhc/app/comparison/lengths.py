@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import pandas
 
@@ -73,9 +72,9 @@ def stretched(trial: Trial, planned: int, steps: int) -> Trial:
     """The trial with its whole schedule fitted to `steps`."""
     recipe = trial.given.model_copy(deep=True)
 
-    def scaled(count: Any) -> Any:
+    def scaled(count: float) -> float:
         """Below 1, it is a share of the run already."""
-        return count if count is None or count < 1 else max(1, round(count * steps / planned))
+        return count if not count or count < 1 else max(1, round(count * steps / planned))
 
     training = {
         name: value for name, value in recipe.training.items() if name not in ("max_tokens", "num_train_epochs")
@@ -87,7 +86,7 @@ def stretched(trial: Trial, planned: int, steps: int) -> Trial:
         training["lr_scheduler_kwargs"] = given | {
             name: scaled(given[name]) for name in given if name.endswith("_steps")
         }
-    if recipe.temperature_schedule:
-        recipe.temperature_schedule.steps = scaled(recipe.temperature_schedule.steps)
+    if (schedule := recipe.temperature_schedule) and schedule.steps:
+        schedule.steps = int(scaled(schedule.steps))
     recipe.training = training | {"max_steps": steps}
     return replace(trial, given=recipe, second_text=None)

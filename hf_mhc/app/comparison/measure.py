@@ -7,11 +7,12 @@ from typing import Any
 
 from hf_mhc.app import output
 from hf_mhc.app.comparison.plan import Trial
-from hf_mhc.app.comparison.progress import Progress, Tracker
+from hf_mhc.app.comparison.progress import Progress, Stopwatch
 from hf_mhc.app.data import corpus, encoding
 from hf_mhc.app.data.sequences import Sequences
-from hf_mhc.app.training import checkpoints
+from hf_mhc.app.training import checkpoints, evaluation
 from hf_mhc.app.training.run import DivergedError, Run, arguments
+from hf_mhc.connections import is_connection_key
 
 Figures = dict[str, Any]
 
@@ -20,18 +21,24 @@ _FIXED_ARGUMENTS = {"include_num_input_tokens_seen": "non_padding", "save_only_m
 
 
 def start(trial: Trial) -> Figures:
+    """Each loss, what a nat per token of it comes to in bits per byte, and the size of the plain model."""
     with tempfile.TemporaryDirectory() as unused:
-        run, texts = _prepare(trial, Path(unused))
-        return {f"{name}_before": run.loss(tokens) for name, tokens in texts.items()}
+        run, texts = _prepare(trial, Path(unused), report_to="none")
+        figures: Figures = {f"{name}_before": run.loss(tokens) for name, tokens in texts.items()}
+    for name, tokens in texts.items():
+        figures[f"{name}_in_bits"] = evaluation.figures(1.0, tokens, run.tokenizer)["bits_per_byte"]
+    plain = (each for name, each in run.model.named_parameters() if not is_connection_key(name) and "lora_" not in name)
+    return figures | {"parameters": sum(each.numel() for each in plain)}
 
 
 def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
     """It goes on from the last whole checkpoint in `folder`."""
-    run, texts = _prepare(trial, folder)
+    name = "-".join(filter(None, (trial.recipe.training.get("run_name"), trial.name)))
+    run, texts = _prepare(trial, folder, run_name=name)
     trainer, checkpoint = run.trainer, next(filter(checkpoints.is_whole, checkpoints.own(folder)[::-1]), None)
     progress, device = Progress.of(checkpoint), trainer.args.device
     trainer.add_callback(checkpoints.Keeper(folder, trial.settings, limit=1))
-    trainer.add_callback(Tracker(progress, device, (lambda: run.loss(texts["eval_loss"])) if follows_loss else None))
+    trainer.add_callback(Stopwatch(progress, device, (lambda: run.loss(texts["eval_loss"])) if follows_loss else None))
     try:
         run.train(checkpoint)
         seconds = progress.seconds(trainer.state.global_step)
@@ -46,16 +53,16 @@ def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
         "curve": [_point(entry) for entry in trainer.state.log_history if "loss" in entry],
         "steps": trainer.state.max_steps,
         "tokens": trainer.state.num_input_tokens_seen,
-        "held_out": [point | {"seconds": progress.seconds(point["step"])} for point in progress.held_out],
+        "held_out": [point | {"seconds": progress.seconds(int(point["step"]))} for point in progress.held_out],
         **_use_of_data(run),
     }
 
 
-def _prepare(trial: Trial, folder: Path) -> tuple[Run, dict[str, Sequences]]:
+def _prepare(trial: Trial, folder: Path, **changes: str) -> tuple[Run, dict[str, Sequences]]:
     """The trial's run, and the tokens of each loss."""
     recipe, second = trial.recipe.model_copy(deep=True), trial.second_text
     corpora = [corpus.Corpus(second.as_source())] if second else []
-    recipe.training |= _FIXED_ARGUMENTS | {"output_dir": str(folder)}
+    recipe.training |= _FIXED_ARGUMENTS | changes | {"output_dir": str(folder)}
     run = Run(recipe, arguments(recipe), trial.tokenizer)
     texts = {"eval_loss": _half(run.held_out, trial.half) if trial.half else run.held_out}
     if recipe.model.config is not None and recipe.model.tokenizer is None:

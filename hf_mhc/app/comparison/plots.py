@@ -23,7 +23,7 @@ def differences(table: pandas.DataFrame, baseline: str, path: Path) -> None:
         axes.errorbar(mean, table.index, xerr=high - mean, fmt="o", capsize=3)
         axes.axvline(0, color="black", linewidth=1)
         axes.locator_params("x", nbins=5)
-        axes.set_title(LOSSES[loss], fontsize="medium")
+        axes.set_title(f"{LOSSES[loss]}, in {table.unit.iloc[0]}", fontsize="medium")
     panels[0].set_yticks(table.index, table.method, parse_math=False)
     panels[0].set_ylim(len(table) - 0.5, -0.5)
     caption = f"Difference from {baseline}, with its {CONFIDENCE:.0%} interval over the seeds. Left is better."
@@ -46,7 +46,7 @@ def curves(points: pandas.DataFrame, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def held_out(points: pandas.DataFrame, path: Path) -> None:
+def held_out(points: pandas.DataFrame, unit: str, path: Path) -> None:
     """The loss against tokens and against time. The ends of runs stand out, since only they can be compared."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     panels, methods = figure.subplots(1, 2, sharey=True), list(points.method.unique())
@@ -61,11 +61,31 @@ def held_out(points: pandas.DataFrame, path: Path) -> None:
             way = over_seeds(own[own.steps.isin(own.steps[own.step < own.steps])], "step")
             axes.plot(way[cost], way.eval_loss, ":", color=color)
         axes.set_xlabel(label)
-    panels[0].set_ylabel(LOSSES["eval_loss"])
+    panels[0].set_ylabel(f"{LOSSES['eval_loss']}, in {unit}")
     panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     _legend(figure, marks, methods)
     caption = "Large dots are the ends of complete runs, averaged over the seeds. Small dots are single seeds."
     figure.supxlabel(caption + " Dotted lines are runs under way." * any(points.step < points.steps), fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
+def ladder(gains: pandas.DataFrame, baseline: str, path: Path) -> None:
+    """No line goes beyond the sizes that were run."""
+    budgets, methods = list(gains.equal.unique()), list(gains.method.unique())
+    figure = Figure(figsize=(2.5 + 4 * len(budgets), 4), layout="constrained")
+    panels = figure.subplots(1, len(budgets), sharey=True, squeeze=False)[0]
+    for axes, budget in zip(panels, budgets, strict=True):
+        marks = []
+        for index, method in enumerate(methods):
+            own = gains[(gains.method == method) & (gains.equal == budget)]
+            bars = axes.errorbar(own.flops, own.gain, own.gain_high - own.gain, fmt="o-", color=f"C{index}", capsize=3)
+            marks.append(bars.lines[0])
+        axes.axhline(0, color="black", linewidth=1)
+        axes.set(title=f"At equal {budget}", xscale="log", xlabel="the baseline's compute, in FLOPs")
+    panels[0].set_ylabel(f"Gain in held-out loss, in {gains.unit.iloc[0]}")
+    _legend(figure, marks, methods)
+    caption = f"Against {baseline}, with its {CONFIDENCE:.0%} interval over the seeds. Higher is better."
+    figure.supxlabel(caption, fontsize="small", parse_math=False)
     figure.savefig(path, dpi=110)
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Self
+from typing import Self
 
 import torch
-from transformers import TrainerCallback, TrainerState
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 _FILE = "progress.json"
 _PARTS = 5  # The loss on the way is measured between so many parts of a run.
@@ -21,7 +21,7 @@ _STALL = 10  # A step that takes so many times the median has compiled a kernel 
 class Progress:
     durations: list[float] = field(default_factory=list)
     first_steps: list[int] = field(default_factory=list)  # Of each process, as places in `durations`.
-    held_out: list[dict[str, Any]] = field(default_factory=list)
+    held_out: list[dict[str, float]] = field(default_factory=list)
     peak_bytes: int = 0
 
     @classmethod
@@ -41,17 +41,19 @@ class Progress:
         self.peak_bytes = max(self.peak_bytes, _peak_bytes(device))
 
 
-class Tracker(TrainerCallback):
+class Stopwatch(TrainerCallback):
     """Times each step with the loading of its batches, and asks for checkpoints, which hold `progress`."""
 
     def __init__(self, progress: Progress, device: torch.device, loss: Callable[[], float] | None) -> None:
         self.progress, self.device, self.loss = progress, device, loss
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self.progress.first_steps.append(state.global_step)
         self._restart()
 
-    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
         self.progress.durations.append(perf_counter() - self.began)
@@ -70,7 +72,7 @@ class Tracker(TrainerCallback):
         self.progress.note_memory(self.device)
         (checkpoint / _FILE).write_text(json.dumps(asdict(self.progress)), encoding="utf-8")
 
-    def _restart(self, *_: Any, **__: Any) -> None:
+    def _restart(self, *_: object, **__: object) -> None:
         self.began = perf_counter()
 
     on_evaluate = on_save = _restart

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import pandas
 
 from hf_mhc.app.comparison import equal_time, tuning
 from hf_mhc.app.comparison.lengths import Lengths
-from hf_mhc.app.comparison.results import CONFIDENCE, over_seeds
+from hf_mhc.app.comparison.results import CONFIDENCE, PER_BYTE, over_seeds
 
 _FORMATS = {"learning_rate": "{:.3g}", "tokens": "{:.0f}", "baseline_tokens": "{:.0f}"}
 
@@ -16,14 +15,23 @@ _FORMATS = {"learning_rate": "{:.3g}", "tokens": "{:.0f}", "baseline_tokens": "{
 def as_text(table: pandas.DataFrame) -> str:
     """The figures at equal time get a table of their own, since one would be too wide."""
     timed = [name for name in ("tokens", *equal_time.COLUMNS) if name in table]
-    parts = [table.drop(columns=timed), *([table[["method", *timed]]] if timed else [])]
-    formats = {name: text.format for name, text in _FORMATS.items()} | {"method": _printable}
+    names = [name for name in ("size", "method") if name in table]
+    parts = [table.drop(columns=[*timed, "unit"]), *([table[[*names, *timed]]] if timed else [])]
+    formats = {name: text.format for name, text in _FORMATS.items()} | dict.fromkeys(names, printable)
     return "\n\n".join(part.to_string(index=False, float_format="{:.4f}".format, formatters=formats) for part in parts)
+
+
+def unit_notes(unit: str) -> Iterator[str]:
+    if unit == PER_BYTE:
+        yield (
+            "The methods have different tokenizers, so their differences are in bits per byte. "
+            "For equal tokens, they have read different amounts of text."
+        )
 
 
 def tuning_notes(tried: dict[str, tuning.Losses]) -> Iterator[str]:
     for method, losses in tried.items():
-        name, rate = _printable(method), tuning.best(losses)
+        name, rate = printable(method), tuning.best(losses)
         if math.isinf(losses[rate]):
             yield f"For {name}, every rate down to {rate:.3g} diverged. Give it a lower training.learning_rate."
         elif tuning.is_at_edge(losses):
@@ -34,13 +42,20 @@ def tuning_notes(tried: dict[str, tuning.Losses]) -> Iterator[str]:
 
 
 def length_notes(runs: pandas.DataFrame, baseline: str, lengths: Lengths) -> Iterator[str]:
-    base, ends = _printable(baseline), over_seeds(lengths.runs, "steps")
+    base, ends = printable(baseline), over_seeds(lengths.runs, "steps")
     if runs.repeats.any():
         yield "The planned runs see tokens twice, and any longer runs see them more often still."
+    for method, own in runs.groupby("method", sort=False):
+        if pair := equal_time.contradiction(lengths.runs if method == baseline else own):
+            slow, fast = (f"{run.seconds:,.1f} seconds for {run.steps:,.0f} steps with seed {run.seed}" for run in pair)
+            yield (
+                f"The times of {printable(method)} contradict each other: it took {slow}, but {fast}. So no figure "
+                "rests on them. Compare again in a new folder, on an idle machine."
+            )
     for method, own in runs[runs.method != baseline].groupby("method", sort=False):
         if not equal_time.can_compare(own, lengths.runs):
             continue
-        name = _printable(method)
+        name = printable(method)
         if side := equal_time.lacks_for_time(own, lengths.runs):
             yield f"Equal time with {name} needs a {side} run of {base}, but {lengths.limits[side]}."
         if side := equal_time.lacks_for_loss(own, lengths.runs):
@@ -53,14 +68,14 @@ def length_notes(runs: pandas.DataFrame, baseline: str, lengths: Lengths) -> Ite
 
 def verdict(table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Losses]) -> str:
     """On the method that did best: at equal time, if that is known for all of them."""
-    base, others = _printable(baseline), table[table.method != baseline]
+    base, others = printable(baseline), table[table.method != baseline]
     if table.eval_loss[table.method == baseline].isna().all():
         return f"There is no verdict, because the baseline, {base}, diverged."
     if (finished := others[others.eval_loss.notna()]).empty:
         return f"Every method but the baseline, {base}, diverged."
     is_timed = "time_difference" in table and finished.time_difference.notna().all()
     row = finished.loc[finished["time_difference" if is_timed else "eval_difference"].idxmin()]
-    name = _printable(row.method) + (f", the best of {len(others)} methods," if len(others) > 1 else "")
+    name = printable(row.method) + (f", the best of {len(others)} methods," if len(others) > 1 else "")
     figures = f"{_difference(row, 'eval')} at equal tokens{_interval(row, 'eval')}"
     caveats = []
     if math.isnan(row.get("time_difference", math.nan)):
@@ -72,32 +87,33 @@ def verdict(table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Loss
         claim = _claim(row, "time", "is worth its time", "is not worth its time", "is not shown to be worth its time")
         figures += f" and {_difference(row, 'time')} at equal time{_interval(row, 'time')}"
     if not math.isnan(row.get("tokens_ratio", math.nan)) and (row.eval_high < 0 or row.eval_low > 0):
-        figures += f", and {base} needs {row.tokens_ratio:.2f} times the tokens"
-        figures += f" and {row.time_ratio:.2f} times the time to reach it"
+        time = "" if math.isnan(row.time_ratio) else f" and {row.time_ratio:.2f} times the time"
+        figures += f", and {base} needs {row.tokens_ratio:.2f} times the tokens{time} to reach it"
     if not tried:
         caveats.append("the rates were not tuned here")
     elif any(tuning.is_at_edge(tried[method]) for method in (row.method, baseline)):
         caveats.append("a best rate is at the edge of its search")
     ending = f"; but {' and '.join(caveats)}" if caveats else ""
-    return f"Against {base}, {name} {claim}: its held-out loss is {figures}{ending}."
+    unit = f", in {PER_BYTE}," * (row.get("unit") == PER_BYTE)
+    return f"Against {base}, {name} {claim}: its held-out loss{unit} is {figures}{ending}."
 
 
-def _claim(row: Any, at: str, better: str, worse: str, unclear: str) -> str:
+def _claim(row: pandas.Series, at: str, better: str, worse: str, unclear: str) -> str:
     return better if row[f"{at}_high"] < 0 else worse if row[f"{at}_low"] > 0 else unclear
 
 
-def _difference(row: Any, at: str) -> str:
+def _difference(row: pandas.Series, at: str) -> str:
     mean = row[f"{at}_difference"]
     return f"{abs(mean):.4f} {'lower' if mean < 0 else 'higher'}"
 
 
-def _interval(row: Any, at: str) -> str:
+def _interval(row: pandas.Series, at: str) -> str:
     low, high = row[f"{at}_low"], row[f"{at}_high"]
     if math.isnan(low):
         return " (one seed, so it may be chance)"
     return f" ({CONFIDENCE:.0%} interval {low:+.4f} to {high:+.4f}{', which includes zero' * int(low <= 0 <= high)})"
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """A control character would act on the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)

@@ -1,13 +1,42 @@
 """From the runs' figures to a table, with a verdict for each method."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import pandas
+from scipy import stats
 
 CONFIDENCE = 0.95
 LOSSES = {"eval_loss": "Held-out loss", "second_loss": "Loss on the second text"}
+BITS = {"eval_loss": "bits_per_byte", "second_loss": "second_bits_per_byte"}
+PER_TOKEN, PER_BYTE = "nats per token", "bits per byte"
+
+
+class Outcome(NamedTuple):
+    table: pandas.DataFrame
+    runs: pandas.DataFrame  # The planned ones.
+    lengths: pandas.DataFrame | None  # The baseline's of every length, if equal time was measured.
+    verdict: list[str]
+
+
+def with_bits(runs: pandas.DataFrame) -> pandas.DataFrame:
+    return runs.assign(**{BITS[loss]: runs[loss] * runs[f"{loss}_in_bits"] for loss in LOSSES if loss in runs})
+
+
+def unit_of(runs: pandas.DataFrame) -> str:
+    """Runs are ranked by bits per byte. With one tokenizer, the loss per token is a fixed multiple of that."""
+    return PER_BYTE if any(runs[f"{loss}_in_bits"].nunique() > 1 for loss in LOSSES if loss in runs) else PER_TOKEN
+
+
+def in_unit(runs: pandas.DataFrame, unit: str) -> pandas.DataFrame:
+    return runs.assign(**{loss: runs[BITS[loss]] for loss in LOSSES if loss in runs and unit == PER_BYTE})
+
+
+def with_each_unit(table: pandas.DataFrame, runs: pandas.DataFrame, unit: str) -> pandas.DataFrame:
+    """`table`, whose differences are in `unit`, with each method's losses both per token and per byte."""
+    losses = [name for loss in LOSSES if loss in runs for name in (loss, BITS[loss])]
+    means = runs.groupby("method")[losses].agg(lambda column: column.mean(skipna=False))
+    return table.assign(**{name: table.method.map(means[name]) for name in losses}, unit=unit)
 
 
 def summarise(runs: pandas.DataFrame, baseline: str) -> pandas.DataFrame:
@@ -39,13 +68,7 @@ def paired(name: str, differences: pandas.Series) -> dict[str, float]:
 
 
 def student_quantile(freedom: int) -> float:
-    """The t within which Student's distribution has CONFIDENCE of its mass."""
-    if freedom < 1:
-        return math.nan
-    # With t = sqrt(freedom) * tan(angle), the density is in proportion to cos(angle) ** (freedom - 1).
-    edges = np.linspace(0, math.pi / 2, 100_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+    return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom))
 
 
 def _verdict(row: dict[str, Any], baseline: str) -> str:

@@ -9,7 +9,6 @@ import pandas
 
 from hf_mhc.app.comparison import trials
 from hf_mhc.app.comparison.plan import Plan, Trial
-from hf_mhc.app.data import files
 from hf_mhc.app.recipe import Source
 
 MOST_RATES = 8
@@ -17,30 +16,6 @@ _SEED = 1000
 
 # The loss at each rate that was tried. That of a run that diverged is infinite.
 Losses = dict[float, float]
-
-
-def check(plan: Plan) -> None:
-    for trial in plan.first_trials:
-        if not trial.rate:
-            raise ValueError(
-                f"Method {trial.method!r} has a learning rate of 0, from which no search can begin. "
-                "Give it a first guess, or set compare.tune_rates to false."
-            )
-    if plan.validation is None:
-        return
-    own, data = _contents(plan.validation), plan.trials[0].recipe.data
-    for part, harm in (("eval", "chosen on the data that is reported"), ("train", "chosen for learning it by heart")):
-        if any(own & _contents(source) for source in data.sources(part)):
-            raise ValueError(
-                f"compare.validation shares data with data.{part}, so the rates would be {harm}. "
-                "Name other data, or set compare.tune_rates to true in its place."
-            )
-
-
-def _contents(source: Source) -> set[object]:
-    if files.is_on_hub(source):
-        return {(source.source, source.subset, source.split)}
-    return {files.digest(part) for part in files.find(source).parts}
 
 
 def tune(plan: Plan) -> dict[str, Losses]:

@@ -1,0 +1,58 @@
+"""What would make a comparison's figures mean something else than they say."""
+
+from collections.abc import Iterable
+
+from hf_mhc.app.comparison import inputs
+from hf_mhc.app.comparison.plan import Plan
+from hf_mhc.app.data import files
+from hf_mhc.app.recipe import Source
+
+
+def check(plan: Plan) -> None:
+    if plan.tune_rates:
+        _check_search(plan)
+    # A stored comparison that goes on has begun without the other checks.
+    if any(trial.has_earlier_runs for trial in plan.trials):
+        return
+    if plan.idle_key:
+        raise ValueError(plan.idle_key)
+    data, second = plan.trials[0].recipe.data, plan.trials[0].second_text
+    if not (plan.tune_rates or second):
+        return
+    train, held_out = (_contents(data.sources(part)) for part in ("train", "eval"))
+    if plan.tune_rates and train & held_out and train - held_out:
+        raise ValueError(
+            "data.eval lies within data.train, so the search for the rates would see the data that is reported. "
+            "Move it elsewhere, or list the training files."
+        )
+    if second and (own := _contents([second.as_source()])) & (train - held_out) and own != train:
+        raise ValueError("compare.second_text lies within data.train, so every method would train on it. Move it.")
+
+
+def _check_search(plan: Plan) -> None:
+    for trial in plan.first_trials:
+        if not trial.rate:
+            raise ValueError(
+                f"Method {trial.method!r} has a learning rate of 0, from which no search can begin. "
+                "Give it a first guess, or set compare.tune_rates to false."
+            )
+    if plan.validation is None:
+        return
+    own, data = _contents([plan.validation]), plan.trials[0].recipe.data
+    for part, harm in (("eval", "chosen on the data that is reported"), ("train", "chosen for learning it by heart")):
+        if own & _contents(data.sources(part)):
+            raise ValueError(
+                f"compare.validation shares data with data.{part}, so the rates would be {harm}. "
+                "Name other data, or set compare.tune_rates to true in its place."
+            )
+
+
+def _contents(sources: Iterable[Source]) -> set[object]:
+    found: set[object] = set()
+    for source in sources:
+        if files.is_on_hub(source):
+            found.add((source.source, source.subset, source.split))
+        else:
+            alone = (source.model_copy(update={"source": part}) for part in files.find(source).parts)
+            found |= {inputs.data(each, streaming=True) for each in alone}
+    return found
