@@ -27,10 +27,10 @@ MODEL = {"model_type": "llama", "hidden_size": 32, "num_hidden_layers": 1, "num_
 
 
 def write_corpus(path: Path, megabytes: int) -> None:
-    paragraphs, chance, size = "\n\n".join(topics.values()).split("\n\n"), random.Random(0), 0
+    paragraphs, draws, size = "\n\n".join(topics.values()).split("\n\n"), random.Random(0), 0
     with gzip.open(path, "wt", compresslevel=1) as file:
         while size < megabytes * 10**6:
-            size += file.write(json.dumps({"text": "\n\n".join(chance.choices(paragraphs, k=20))}) + "\n")
+            size += file.write(json.dumps({"text": "\n\n".join(draws.choices(paragraphs, k=20))}) + "\n")
 
 
 def recipe(path: Path, streaming: bool) -> Any:

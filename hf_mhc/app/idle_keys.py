@@ -34,6 +34,9 @@ def idle_keys(values: dict[str, Any]) -> dict[str, str]:
         ("training.hub_strategy training.hub_always_push", False, "A recipe pushes once, at its end: use hf-mhc push"),
         ("training.eval_steps training.eval_delay", at("training.eval_strategy"), "Set training.eval_strategy"),
         ("training.optim_args training.optim_target_modules", at("training.optim") != "muon", "Choose another optim"),
+        ("data.shuffle_buffer", at("data.streaming") is not None, "Set data.streaming to true"),
+        ("training.num_train_epochs", at("training.max_steps") in (None, -1), "Set training.max_steps to null"),
+        ("training.warmup_steps", at("training.lr_scheduler_type") != "constant", "Choose constant_with_warmup"),
         ("training.logging_nan_inf_filter", False, "A run stops at a loss that is not finite: lower the rates"),
         (
             "training.train_sampling_strategy training.dataloader_num_workers training.dataloader_prefetch_factor",

@@ -2,8 +2,6 @@
 
 import json
 import resource
-import subprocess
-import sys
 
 import pytest
 from safetensors.torch import load_file
@@ -101,16 +99,12 @@ def test_an_unfinished_run_is_not_continued_with_other_settings_unasked(train, t
     assert [path.name for path in out.glob("checkpoint-*")] == ["checkpoint-3"]
 
 
-def test_a_failed_push_keeps_the_model_and_no_file_or_log_has_the_token(plain_folder, tmp_path):
+def test_a_failed_push_keeps_the_model_and_no_file_or_log_has_the_token(train, tmp_path, caplog):
     token, out = "hf_" + "s3cret" * 5, tmp_path / "my model"
-    command = [sys.executable, "-m", "hf_mhc", "train", "recipes/smollm2-135m/lora.yaml", "training.max_steps=2"]
-    command += [f"model.name_or_path={plain_folder}", f"training.output_dir={out}"]
-    command += ["training.push_to_hub=true", f"training.hub_token={token}"]
-    with hub.serve() as server:
+    keys = ["training.max_steps=2", f"training.output_dir={out}", "training.push_to_hub=true"]
+    with hub.in_this_process(tmp_path / "downloads") as server:
         server.is_read_only = True
-        variables = processes.environment(**server.client_environment(tmp_path / "home"))
-        done = subprocess.run(command, cwd=processes.ROOT, env=variables, capture_output=True, text=True)
-    assert done.returncode == 1 and f"run: hf-mhc push '{out}' 'my model'" in done.stderr
-    assert "Traceback" not in done.stderr and token not in done.stdout + done.stderr
+        errors = train("smollm2-135m/lora", *keys, f"training.hub_token={token}", status=1)
+    assert f"run: hf-mhc push '{out}' 'my model'" in errors and token not in errors + caplog.text
     assert (out / "model.safetensors").is_file() and (out / "checkpoint-2/training_args.bin").is_file()
     assert not any(token.encode() in content for content in contents(out).values())

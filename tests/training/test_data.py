@@ -132,6 +132,7 @@ def test_files_as_people_save_them(ending, text, line_end, mark, tmp_path):
         ("a.jsonl", '{"text": 1.50}\n{"text": true}\n{"text": ["é", null]}', ["1.50", "true", '["é", null]']),
         ("a.jsonl", '{" Text": "x"}\n\ufeff{"text": "y"}', ["x", "y"]),
         ("a.csv", "id, text\n1, spaced", ["spaced"]),
+        ("a.jsonl", '[\n{"text": "x"},\n{"text": "y"}\n]', ["x", "y"]),
         ("a.tsv", 'id\ttext\n1\t"two\nlines"\n2\tsix 6" long', ["two\nlines", 'six 6" long']),
         ("a.json", '{\n"version": 1,\n"data": [{"text": "x"}, {"text": "y"}]\n}', ["x", "y"]),
         ("a.json", '{\n"text": "x",\n"tags": [{"text": "y"}]\n}', ["x"]),
@@ -177,7 +178,7 @@ def test_an_edited_file_is_read_again_even_with_its_old_date(plain_folder, tmp_p
         ("a.tsv", b'text\tid\nok\t1\n"Fog\t2\nSix inches, 6"\t3\n', "Line 3 has broken quoting.*up to line 4"),
         ("a.csv", b'text\nok\n"Fog\nTide\n', "Line 3 has broken quoting"),
         ("a.json", TABLE.rename(columns={"q": "text"}).to_json().encode(), "holds columns"),
-        ("a.json", b'{"text": ["x", "y"]}', "holds columns"),
+        ("a.json", b'{"name": "log", "text": ["x", "y"]}', "holds columns"),
         ("a.json", b'{"train": [{"text": "x"}], "test": [{"text": "y"}]}', "several tables"),
         *(
             pytest.param("a.jsonl", b'"x"\n{"a": %b}' % (b"[" * n + b"]" * n), "Line 2 is nested", id=f"{n} deep")

@@ -63,6 +63,13 @@ def test_a_run_goes_on_without_its_hidden_files_and_a_checkpoint_without_its_rec
         assert_same_weights(folder, "unbroken")
 
 
+def test_the_last_checkpoint_takes_no_further_step(run):
+    keys = ["training.lr_scheduler_type=constant", "training.eval_strategy=steps", "training.eval_steps=4", "--json"]
+    first, second = (json.loads(run(*keys, AGAIN))["eval_loss"] for _ in range(2))
+    state = json.loads(Path("data/out/checkpoint-4/trainer_state.json").read_text())
+    assert first == second == pytest.approx(state["log_history"][-1]["eval_loss"])
+
+
 def test_a_checkpoint_without_an_optimizer_is_refused(run):
     run("training.save_only_model=true", stop=True)
     assert "has no optimizer" in run("training.save_only_model=true", status=1)

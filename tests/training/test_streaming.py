@@ -1,15 +1,15 @@
 import collections
 import io
 import itertools
-import json
 
+import datasets
 import fsspec
 import pandas
 import pytest
 import torch
 
-from hf_mhc.app.data import formats
-from tests.support import data, hub, processes
+from hf_mhc.app.data import files, formats
+from tests.support import data, hub
 
 ROWS = [f"row {number} é" for number in range(400)]
 
@@ -20,17 +20,17 @@ def decoded(found, count):
     )
 
 
-@pytest.mark.parametrize(("files", "processes"), [(1, 1), (3, 2), (40, 2)])
-def test_each_row_comes_once_in_one_process_and_none_that_is_held_out(files, processes, plain_folder, tmp_path):
-    for index in range(files):
-        data.write(tmp_path / f"{index:02}.jsonl", ROWS[index::files])
+@pytest.mark.parametrize(("count", "processes"), [(1, 1), (3, 2), (40, 2)])
+def test_each_row_comes_once_in_one_process_and_none_that_is_held_out(count, processes, plain_folder, tmp_path):
+    for index in range(count):
+        data.write(tmp_path / f"{index:02}.jsonl", ROWS[index::count])
     seen = []
     for rank in range(processes):
         found = data.of_recipe(plain_folder, rank, processes, train=tmp_path, streaming=True, shuffle_buffer=50)
         rows = decoded(found, 500)
         seen += rows[: len(set(rows))]
     held_out = found.tokenizer.batch_decode([row["input_ids"] for row in found.held_out], skip_special_tokens=True)
-    assert held_out == ROWS[::files][::10] and sorted(seen + held_out) == sorted(ROWS)
+    assert held_out == ROWS[::count][::10] and sorted(seen + held_out) == sorted(ROWS)
     assert seen[:20] != sorted(seen[:20], key=ROWS.index)
 
 
@@ -80,29 +80,25 @@ def test_a_stream_with_nothing_to_score_ends_with_a_message(pack, plain_folder, 
         decoded(found, 1)
 
 
-def test_a_data_set_on_the_hub_streams_with_its_values_as_typed(plain_folder, tmp_path):
-    code = """
-        import datasets, sys
-        from hf_mhc.cli import main
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with hub.in_this_process(tmp_path / "downloads") as server:
+        # That service, and the count of downloads, are no part of the stand-in.
+        settings = {"USE_PARQUET_EXPORT": False, "HF_UPDATE_DOWNLOAD_COUNTS": False, "HF_HUB_OFFLINE": False}
+        settings |= {"HF_ENDPOINT": server.url, "HF_DATASETS_CACHE": tmp_path / "cache"}
+        settings["HUB_DATASETS_URL"] = server.url + "/datasets/{repo_id}/resolve/{revision}/{path}"
+        for name, value in settings.items():
+            monkeypatch.setattr(datasets.config, name, value)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)
+        yield server
+    fsspec.get_filesystem_class("hf").clear_instance_cache()
 
-        datasets.config.USE_PARQUET_EXPORT = False  # That service is no part of the stand-in.
-        sys.exit(main(sys.argv[1:]))
-    """
-    keys = [
-        "data.train=tester/logs",
-        "data.eval=tester/logs",
-        "data.streaming=true",
-        f"model.name_or_path={plain_folder}",
-    ]
-    with hub.serve() as server:
-        server.repos["tester/logs"] = {
-            "train-0.csv": b"text\n007\n",
-            "train-1.csv": b"text\n010\n",
-            "test.csv": b"text\n0042\n",
-        }
-        command = ["preview", "recipes/smollm2-135m/full.yaml", *keys, "--rows", 2, "--json", "--traceback"]
-        found = json.loads(
-            processes.python(code, *command, cwd=processes.ROOT, **server.client_environment(tmp_path)).stdout
-        )
-    assert sorted("".join(run["text"] for run in runs) for runs in found["examples"]) == ["007<end>", "010<end>"]
-    assert (found["files"], found["held_out_tokens"]) == (2, 5)
+
+def test_the_hub_streams_values_as_typed_through_an_outage_and_counts_by_commit(server, plain_folder):
+    tables = {"train-0.csv": b"text\n007\n", "train-1.csv": b"text\n010\n", "test.csv": b"text\n0042\n"}
+    server.repos["tester/logs"], failures = tables, [502, 503, 504, 429] * 10
+    server.outage = lambda method, path: method == "GET" and path.endswith("1.csv") and failures and failures.pop()
+    found = data.of_recipe(plain_folder, train="tester/logs", eval="tester/logs", streaming=True)
+    assert sorted(decoded(found, 2)) == ["007", "010"] and found.held_out.tokens == 5 and not failures
+    [source] = found.section.sources("train")
+    assert files.identity(source) == f"tester/logs@{server.revision('tester/logs')}"

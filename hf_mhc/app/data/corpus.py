@@ -1,7 +1,6 @@
 """Sources with their files, and all their tokens in the cache of `datasets`."""
 
 import contextlib
-import errno
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +29,7 @@ def naming_the_cache() -> Iterator[None]:
         yield
     except (OSError, datasets.exceptions.DatasetGenerationError) as raised:
         error = raised if isinstance(raised, OSError) else raised.__cause__ or raised
-        if getattr(error, "errno", 0) not in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR):
+        if not getattr(error, "errno", None) or isinstance(error, ConnectionError):
             raise error from None
         remedy = "Make room, or set HF_DATASETS_CACHE to another folder (HF_HOME moves the downloads too)."
         raise OSError(f"Cannot write the cache {datasets.config.HF_DATASETS_CACHE}: {error}. {remedy}") from error

@@ -146,7 +146,8 @@ class Reader:
         text = self._decode(file)
         top = [line.strip() for line in itertools.islice(filter(str.strip, _lines(text)), 2)]
         # `Dataset.to_json` writes JSON Lines under the ending .json.
-        if ending(self.name) != ".json" or not top or (top[1:] and top[0][0] != "[" and top[0][-1] in '}"'):
+        is_by_line = ending(self.name) != ".json" or not top or (top[1:] and top[0][0] != "[" and top[0][-1] in '}"')
+        if is_by_line and top[:1] not in (["["], ["{"]):
             lines = filter(str.strip, self._from_position(text))
             yield from ((f"Line {self.line}", _parsed(line, self.line)) for line in lines)
         else:
@@ -218,7 +219,8 @@ def _rows_in(document: Any, headers: Sequence[set[str]]) -> list[Any]:
     if len(tables := [each for each in lists if _names(each[0], headers)]) == 1 and not _names(document, headers):
         return tables[0]
     is_single = "input_ids" in document or (lists and not tables)
-    if not is_single and all(isinstance(value, list | dict) for value in document.values()):
+    values = [document["text"]] if "text" in document else document.values()
+    if not is_single and all(isinstance(value, list | dict) for value in values):
         raise ValueError(
             f"It holds columns or several tables, {list(document)[:5]}. Write one list of rows, as "
             'DataFrame.to_json(orient="records") does.'

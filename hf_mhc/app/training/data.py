@@ -90,6 +90,8 @@ class Data:
         self.train = self._new_stream(args.process_index, args.world_size, f"{seed} {args.process_index}")
         found = [feed.hold_out(self.chosen) for feed in self.train.feeds if not self.section.eval]
         self.chosen = self.chosen or [key for rows in found for key in rows]
+        for feed in self.train.feeds:  # Sources may have rows in common.
+            feed.held_out = feed.held_out and set(self.chosen)
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*(rows.values() for rows in found)))
         rows = list(filter(None, in_turn))[: self.section.max_eval_rows]
         return corpus.in_memory(self.encoder.documents(rows)) if rows else None, np.arange(len(rows))

@@ -1,5 +1,6 @@
 """Where a run starts: afresh, or from the last checkpoint that was saved whole."""
 
+import contextlib
 import functools
 import json
 from pathlib import Path
@@ -10,7 +11,7 @@ from transformers import TrainingArguments
 from hf_mhc import migrations
 from hf_mhc.app import output
 from hf_mhc.app.data import corpus, files
-from hf_mhc.app.recipe import Recipe
+from hf_mhc.app.recipe import Recipe, Source
 from hf_mhc.app.training import checkpoints
 from hf_mhc.app.training.defaults import LORA_DEFAULTS
 from hf_mhc.connections import registry
@@ -28,8 +29,7 @@ _OR_AFRESH = "or pass --overwrite to start again."
 class Start:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.folder = recipe, Path(recipe.training["output_dir"])
-        with corpus.naming_the_cache():
-            settings = recipe.settings(files.identity) | {"chat_template": recipe.data.chat_template_text()}
+        settings = recipe.settings(_identity) | {"chat_template": recipe.data.chat_template_text()}
         self.settings = json.loads(json.dumps(settings))
         self.own = checkpoints.own(self.folder)
         self.last = next(filter(checkpoints.is_whole, self.own[::-1]), None)
@@ -111,6 +111,11 @@ class Start:
         # The base may have been moved, or downloaded.
         old, new = (Path(each["model"]["name_or_path"] or "") for each in (earlier, self.settings))
         return keys + ["model.name_or_path"] * (old.resolve() != new.resolve() and old.exists())
+
+
+def _identity(source: Source, streaming: bool) -> str:
+    with corpus.naming_the_cache() if files.is_on_hub(source) else contextlib.nullcontext():
+        return files.identity(source, streaming)
 
 
 def _keep_size_of_steps(args: TrainingArguments, size: int, is_same_recipe: bool) -> None:
