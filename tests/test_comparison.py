@@ -400,6 +400,7 @@ def test_connections_alone_are_compared_with_lora_at_its_own_rate(recipe):
     baseline, mhc = (trial.recipe for trial in load_plan(recipe(tune="connections")).trials[:2])
     assert (baseline.tune, baseline.model.mhc_enabled, baseline.training["learning_rate"]) == ("lora", False, 3e-3)
     assert (mhc.tune, mhc.model.mhc_enabled, mhc.training["learning_rate"]) == ("connections", True, 1e-2)
+    assert load_plan(recipe(tune="connections"), ["training.learning_rate=null"]).trials[0].rate == 3e-3
 
 
 def test_a_run_is_known_by_its_settings_and_its_datas_contents(recipe, tmp_path):

@@ -288,7 +288,8 @@ def _with_and_without_mhc(recipe: Recipe) -> dict[str, dict[str, Any] | None]:
     plain = {"model.mhc.enabled": False}
     if recipe.tune == "connections":
         # A frozen plain model has nothing to train.
-        return {"LoRA": plain | {"tune": "lora", "training.learning_rate": None}, "mHC": None}
+        own_rate = {"training.learning_rate": None} if "learning_rate" in recipe.training else {}
+        return {"LoRA": plain | {"tune": "lora"} | own_rate, "mHC": None}
     return {"plain": plain, "mHC": None}
 
 

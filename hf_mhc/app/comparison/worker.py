@@ -45,6 +45,7 @@ def _host() -> ProcessPoolExecutor:
 
 def _on_cleared_accelerator(task: Task) -> Figures:
     gc.collect()
+    torch.empty(1, device=torch.accelerator.current_accelerator())  # The allocator has no figures until it has begun.
     torch.accelerator.empty_cache()
     torch.accelerator.reset_peak_memory_stats()
     return task()
@@ -52,7 +53,10 @@ def _on_cleared_accelerator(task: Task) -> Figures:
 
 def _in_fork(task: Task) -> Figures:
     gc.freeze()  # Or the child's first collection would walk, and so copy, every library's objects.
-    return _in_child(task, "fork")
+    try:
+        return _in_child(task, "fork")
+    finally:
+        gc.unfreeze()
 
 
 def _in_child(task: Task, method: str) -> Figures:
