@@ -13,7 +13,7 @@ from hf_mhc.connections import Site
 from tests.support import families, kernels, manual, models, processes, training
 from tests.support.models import IDS, assert_near, assert_same, logits
 
-KIND, _, MANIFOLD = manual.examples("docs/extending.md")
+KIND, *_, MANIFOLD = manual.examples("docs/extending.md")
 OPTIONS = {"connection": "attention_residual", "sublayers_a_block": 3}
 
 

@@ -31,7 +31,7 @@ def surface():
     for module in (hf_mhc, hf_mhc.manifolds):
         for name in module.__all__:
             member = getattr(module, name)
-            if name in ("Connection", "Manifold", "Options", "Role"):
+            if name in ("Connection", "ConnectionModule", "Manifold", "Options", "Role", "Site", "StreamConnection"):
                 own = [*vars(member), *getattr(member, "model_fields", ())]
                 yield " ".join([f"hf_mhc.{name}:", *(each for each in own if not each.startswith(("_", "model_")))])
             elif callable(member):

@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import sys
+import types
 
 from tests.support.processes import ROOT
 
@@ -14,3 +16,10 @@ def examples(page, language="python"):
 
 def commands(page):
     return [shlex.split(line, comments=True) for block in examples(page, "sh") for line in block.splitlines()]
+
+
+def own_kinds():
+    """Register the kinds of docs/extending.md. Returns its code as a module, which the compiler can import."""
+    module = sys.modules["own_kinds"] = types.ModuleType("own_kinds")
+    exec("".join(code for code in examples("docs/extending.md") if "register_connection" in code), vars(module))
+    return module

@@ -1,4 +1,7 @@
-"""Two steps of SGD under each way of sharding. Run by two processes, with two checkpoints and a folder."""
+"""Two steps of SGD under each way of sharding. Run by two processes, with two checkpoints and a folder.
+
+The folder has a checkpoint for each of `OWN_KINDS`, and gets the results.
+"""
 
 import sys
 from pathlib import Path
@@ -12,14 +15,17 @@ from transformers.distributed import DistributedConfig
 
 from hf_mhc import MHCForCausalLM
 from hf_mhc.connections import Connection
+from tests.support import manual
 from tests.support.models import IDS
+
+OWN_KINDS = ("once_a_layer", "streams_with_tables")
 
 
 def train(model, ids):
     """Returns the connections. Each must compute with fp32 weights."""
 
     def check(module, *_):
-        assert {parameter.dtype for parameter in module.parameters()} == {torch.float32}
+        assert {parameter.dtype for parameter in module.parameters()} <= {torch.float32}
 
     for module in model.modules():
         if isinstance(module, Connection):
@@ -52,6 +58,9 @@ if __name__ == "__main__":
         "bf16 weights": train(layer_by_layer(moved, torch.bfloat16), own),
         "bf16 policy": train(layer_by_layer(moved, wrap=checkpoint_wrapper, root=True, mp_policy=half), own),
     }
+    manual.own_kinds()
+    for kind in OWN_KINDS:
+        results[kind] = train(layer_by_layer(Path(out, kind), wrap=checkpoint_wrapper, root=True), own)
     for name, source in (("plain", plain), ("moved", moved)):
         for way, ids in (("fsdp", own), ("tp", IDS)):
             config = DistributedConfig(**{f"{way}_size": 2})
