@@ -1,0 +1,1 @@
+from hf_mhc import MHCConfig, MHCForCausalLM, MHCForSequenceClassification, MHCForTokenClassification, MHCModel
