@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -96,7 +96,7 @@ class HistoryConnection(Connection):
     def exit(state: Tensor) -> Tensor:
         return state[..., 0, :]
 
-    def measure(self, hidden: Tensor, pending: Skip, select: Select, carried: Any) -> tuple[Figures, Tensor]:
+    def measure(self, hidden: Tensor, pending: Skip, select: Select, carried: Tensor | None) -> tuple[Figures, Tensor]:
         """Carries how much of the embedding the skips bring into each state."""
         options, size = self.site.options, pending.history_size
         weights = torch.as_tensor(pending.weights, dtype=torch.float32, device=hidden.device)

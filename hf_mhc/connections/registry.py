@@ -1,5 +1,6 @@
 """The kinds by name, and their options as a whole."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -61,7 +62,9 @@ def resolve(chosen: Mapping[str, Any]) -> dict[str, Any]:
     return defaults | used
 
 
-def refuse_contradiction(source: Any, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+def refuse_contradiction(
+    source: str | os.PathLike[str] | None, saved: Mapping[str, Any], wanted: Mapping[str, Any]
+) -> None:
     """Refuse options under which the connections saved in `source` would compute something else."""
     used = in_effect(saved) if saved else {}
     for name, value in wanted.items():

@@ -151,7 +151,9 @@ class StreamConnection(Connection):
     def exit(state: Tensor) -> Tensor:
         return state.mean(-2)
 
-    def measure(self, hidden: Tensor, pending: kernels.Route, select: Select, carried: Any) -> tuple[Figures, Tensor]:
+    def measure(
+        self, hidden: Tensor, pending: kernels.Route, select: Select, carried: Tensor | None
+    ) -> tuple[Figures, Tensor]:
         found, product = figures.of_streams(pending, select, carried)
         return found | {"movement": figures.movement(select(pending.gates).float(), self._start_gates())}, product
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from hf_mhc.kernels import library, recompute, reference
-from hf_mhc.kernels.types import Downstream, Formula, Needs, Origin, Reading, Route, Source, Unwritten, Weights
+from hf_mhc.kernels.types import Downstream, Formula, Needs, Origin, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import Manifold
+
+_Gradients = tuple[Tensor | None, ...]
 
 
 class _Settings(NamedTuple):
@@ -59,21 +61,23 @@ def _extended(state: Unwritten) -> Source:
     return Source(streams, gates, earlier_update, route.gates, update)
 
 
-def _read(backend: str, source: Source, weights: Weights, formula: Formula, manifold: Manifold, keeps: bool) -> Any:
-    is_outside = weights.bias_res is not None and not formula.iters
-    hidden, gates, projection = library.read(backend, source, weights, formula, keeps or is_outside)
-    if is_outside:
-        n = source.streams.shape[-2]
-        with reference.without_autocast(gates):
-            mix = manifold.forward(_mixing_logits(Reading(hidden, gates, projection), weights), n)
-        gates[..., 2 * n :] = mix.flatten(-2)
+def _read(
+    backend: str, source: Source, weights: Weights, formula: Formula, manifold: Manifold, keeps: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    if weights.bias_res is None or formula.iters:
+        return library.read(backend, source, weights, formula, keeps)
+    # This manifold is outside the kernels.
+    n, (hidden, gates, projection) = source.streams.shape[-2], library.read(backend, source, weights, formula, True)
+    with reference.without_autocast(gates):
+        mix = manifold.forward(_mixing_logits(gates, projection, weights.alpha_res, weights.bias_res), n)
+    gates[..., 2 * n :] = mix.flatten(-2)
     return hidden, gates, projection
 
 
-def _mixing_logits(reading: Reading | Downstream, weights: Any) -> Tensor:
-    if reading.projection is None:
-        return weights.bias_res.expand(*reading.gates.shape[:-1], -1)
-    return torch.addcmul(weights.bias_res, weights.alpha_res, reading.projection[..., -1 - len(weights.bias_res) : -1])
+def _mixing_logits(gates: Tensor, projection: Tensor | None, alpha: Tensor | None, bias: Tensor) -> Tensor:
+    if projection is None or alpha is None:
+        return bias.expand(*gates.shape[:-1], -1)
+    return torch.addcmul(bias, alpha, projection[..., -1 - len(bias) : -1])
 
 
 class _Write(torch.autograd.Function):
@@ -85,7 +89,7 @@ class _Write(torch.autograd.Function):
         return library.write(backend, source, formula)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> _Gradients:
         grad, (gates, update) = grad.contiguous(), ctx.saved_tensors
         if torch.is_grad_enabled():
             own = _differentiable_write_gradients(grad, gates, update)
@@ -104,7 +108,7 @@ class _Read(torch.autograd.Function):
         return source.streams.view_as(source.streams), hidden, gates
 
     @staticmethod
-    def backward(ctx: Any, grad_mixed: Tensor, grad_hidden: Tensor, grad_gates: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_mixed: Tensor, grad_hidden: Tensor, grad_gates: Tensor) -> _Gradients:
         *tensors, gates, projection = ctx.saved_tensors
         source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
         downstream, wanted = (
@@ -121,14 +125,17 @@ class _Read(torch.autograd.Function):
         return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))
 
 
-def _read_gradients(settings: _Settings, source: Source, weights: Weights, downstream: Downstream, needs: Needs) -> Any:
+def _read_gradients(
+    settings: _Settings, source: Source, weights: Weights, downstream: Downstream, needs: Needs
+) -> _Gradients:
     backend, formula, manifold = settings
     if weights.bias_res is not None and not formula.iters:
         n, (gates, projection, grad_mixed, grad_hidden, grad_gates, _) = source.streams.shape[-2], downstream
         grad_mix = library.mixing_gradient(backend, source, formula, grad_mixed)
         with reference.without_autocast(grad_mix):
             grad_mix = grad_mix + grad_gates[..., 2 * n :].unflatten(-1, (n, n))
-            grad_logits = manifold.backward(_mixing_logits(downstream, weights), grad_mix)
+            logits = _mixing_logits(gates, projection, weights.alpha_res, weights.bias_res)
+            grad_logits = manifold.backward(logits, grad_mix)
         downstream = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, grad_logits)
     return library.read_backward(backend, source, weights, formula, downstream, needs)
 
@@ -142,7 +149,7 @@ def _differentiable_write_gradients(grad: Tensor, gates: Tensor, update: Tensor)
 
 def _differentiable_read_gradients(
     settings: _Settings, source: Source, weights: Weights, downstream: Downstream
-) -> Any:
+) -> _Gradients:
     _, formula, manifold = settings
     streams, gates, update, _, _ = source
     if gates is not None and update is not None:

@@ -79,7 +79,7 @@ def op(results: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_Argu
     return register
 
 
-def _is_record(kind: Any) -> bool:
+def _is_record(kind: type) -> bool:
     return hasattr(kind, "_fields")
 
 

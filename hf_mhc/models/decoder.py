@@ -15,6 +15,7 @@ from hf_mhc.connections import registry
 from hf_mhc.connections.base import connection_modules
 from hf_mhc.models import token_ids, wiring
 from hf_mhc.models.layer import Shown, Wiring, showing_states
+from hf_mhc.models.layout import Layer
 
 
 class MHCDecoder(FamilyDecoder):
@@ -55,7 +56,7 @@ class MHCDecoder(FamilyDecoder):
         return state + change if state.ndim == 3 else self.mhc_layers[0].mhc_wiring.kind.add(state, change)
 
     @property
-    def mhc_layers(self) -> list[Any]:
+    def mhc_layers(self) -> list[Layer]:
         return [layer for layer in getattr(self, self.mhc_layers_name) if hasattr(layer, "mhc_wiring")]
 
     @torch.compiler.disable

@@ -4,18 +4,21 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_mhc._upstream.torch import children
 from hf_mhc._upstream.transformers import renamed_arguments
 from hf_mhc.connections.base import SUFFIX
 
+# The base class of the families' decoder layers.
+Layer: TypeAlias = GradientCheckpointingLayer
 # The arguments of a layer's call, by name. A branch may leave its other results here.
 Call = dict[str, Any]
-Compute = Callable[[Any, Tensor, Call], Tensor]
-Finish = Callable[[Any, Tensor, Call], Any]
+Compute = Callable[[Layer, Tensor, Call], Tensor]
+Finish = Callable[[Layer, Tensor, Call], Any]
 # The key in a call for all that the attention returned.
 RESULTS = "mhc_results"
 
@@ -103,10 +106,10 @@ class Steps(NamedTuple):
     after: str | None
     scale: str | None
     renamed: dict[str, str | None] | None
-    by_name: bool
+    takes_keyword: bool
 
-    def compute(self, layer: Any, hidden: Tensor, call: Call) -> Tensor:
-        before, core, after, scale, renamed, by_name = self
+    def compute(self, layer: Layer, hidden: Tensor, call: Call) -> Tensor:
+        before, core, after, scale, renamed, takes_keyword = self
         passed: dict[Any, Any] = call
         if renamed:
             passed = {renamed.get(name, name): value for name, value in call.items() if renamed.get(name, name)}
@@ -117,7 +120,7 @@ class Steps(NamedTuple):
         sublayer = modules[core] if core in modules else getattr(layer, core)
         if renamed is None:
             update = sublayer(inputs)
-        elif by_name:
+        elif takes_keyword:
             update = sublayer(hidden_states=inputs, **passed)
         else:
             update = sublayer(inputs, **passed)
@@ -147,10 +150,10 @@ def steps(
     if takes_call:
         renamed = renamed_arguments(getattr(layer, core), argument_names(layer)) | dict(renames or {})
     # As the families do. Hooks and wrappers of the attention rely on it.
-    by_name = (
+    takes_keyword = (
         core == "self_attn" and "hidden_states" in inspect.signature(type(getattr(layer, core)).forward).parameters
     )
-    return Steps(before, core, after, scale, renamed, by_name).compute
+    return Steps(before, core, after, scale, renamed, takes_keyword).compute
 
 
 def argument_names(layer: nn.Module) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Put connections into a family's layers, and keep them fitting when layers come and go."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,13 +13,13 @@ from hf_mhc.connections.gains import ChannelGain
 from hf_mhc.mixins import mix_into
 from hf_mhc.models.families import norm_epsilon
 from hf_mhc.models.layer import ENTRY, EXIT, MHCLayer, Wiring
-from hf_mhc.models.layout import Layout, Plan, argument_names
+from hf_mhc.models.layout import Layer, Layout, Plan, argument_names
 from hf_mhc.options import Options
 
 Wanted = dict[str, tuple[type[ConnectionModule], Site]]
 
 
-def add_connections(layers: Sequence[Any], layout: Layout, config: MHCConfig) -> None:
+def add_connections(layers: Sequence[Layer], layout: Layout, config: MHCConfig) -> None:
     """Give the layers their connections, at their initial values. Nothing changes unless all of them can."""
     options = registry.typed(config.mhc_options)
     if options.first_layer >= len(layers):
@@ -46,7 +45,7 @@ def add_connections(layers: Sequence[Any], layout: Layout, config: MHCConfig) ->
 
 
 @torch.no_grad()
-def refit(layers: Sequence[Any], options: Options, config: MHCConfig) -> None:
+def refit(layers: Sequence[Layer], options: Options, config: MHCConfig) -> None:
     """Give the layers the tensors that a model loaded with them in this order will expect."""
     plans = [layer.mhc_wiring.plan for layer in layers]
     for layer, wanted in zip(layers, _wanted(plans, options, config), strict=True):

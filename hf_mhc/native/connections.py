@@ -1,7 +1,5 @@
 """Each class goes in front of that of a model's own connection, and computes its formula from its parameters."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -21,18 +19,31 @@ _IDENTITY = Identity()
 class NativeConnection(nn.Module):
     """Its `forward` takes the streams, and returns the sublayer's input and the route back."""
 
-    def measure(self, hidden: Tensor, route: kernels.Route, select: Select, carried: Any) -> tuple[Figures, Tensor]:
+    def measure(
+        self, hidden: Tensor, route: kernels.Route, select: Select, carried: Tensor | None
+    ) -> tuple[Figures, Tensor]:
         return figures.of_streams(route, select, carried)
 
-    def settings(self: Any) -> dict[str, Any]:
+    def settings(self) -> dict[str, int | str]:
         """By the names of the nearest mHC options."""
         raise NotImplementedError
 
 
-class SinkhornConnection(NativeConnection):
+class _ProjectedConnection(NativeConnection):
+    hc_mult: int
+    hc_eps: float
+    fn: Tensor  # phi
+    scale: Tensor  # alpha
+    base: Tensor  # bias
+    input_norm: nn.Module
+
+
+class SinkhornConnection(_ProjectedConnection):
     """DeepSeek-V4's and GLM-5.3's."""
 
-    def forward(self: Any, state: State) -> tuple[Tensor, kernels.Route]:
+    hc_sinkhorn_iters: int
+
+    def forward(self, state: State) -> tuple[Tensor, kernels.Route]:
         n, eps, iters = self.hc_mult, self.hc_eps, max(1, self.hc_sinkhorn_iters)
         phi, phi_res = self.fn.split_with_sizes((2 * n, n * n))
         bias, bias_res = self.base.split_with_sizes((2 * n, n * n))
@@ -41,28 +52,36 @@ class SinkhornConnection(NativeConnection):
         weights = kernels.Weights(phi, alpha, bias, phi_res, alpha_res, bias_res)
         return kernels.read(state, weights, formula, SinkhornWithEps(iters, eps))
 
-    def settings(self: Any) -> dict[str, Any]:
+    def settings(self) -> dict[str, int | str]:
         return {"expansion_rate": self.hc_mult, "manifold": "sinkhorn", "sinkhorn_iters": self.hc_sinkhorn_iters}
 
 
-class UnmixedConnection(NativeConnection):
+class UnmixedConnection(_ProjectedConnection):
     """Hunyuan V4's."""
 
-    def forward(self: Any, state: State) -> tuple[Tensor, kernels.Route]:
-        gates = {"pre_eps": self.hc_eps, "post_scale": float(self.hc_post_magnitude), "post_eps": self.hc_eps}
-        formula = kernels.Formula(norm_epsilon_of(self.input_norm), 0, False, **gates)
-        return kernels.read(
-            state, kernels.Weights(self.fn, self.scale, self.base, None, None, None), formula, _IDENTITY
-        )
+    hc_post_magnitude: float
 
-    def settings(self: Any) -> dict[str, Any]:
+    def forward(self, state: State) -> tuple[Tensor, kernels.Route]:
+        norm_eps, eps, scale = norm_epsilon_of(self.input_norm), self.hc_eps, float(self.hc_post_magnitude)
+        formula = kernels.Formula(norm_eps, 0, False, pre_eps=eps, post_scale=scale, post_eps=eps)
+        weights = kernels.Weights(self.fn, self.scale, self.base, None, None, None)
+        return kernels.read(state, weights, formula, _IDENTITY)
+
+    def settings(self) -> dict[str, int | str]:
         return {"expansion_rate": self.hc_mult, "manifold": "identity"}
 
 
 class GatedConnection(NativeConnection):
     """Qwen4's. Its three products stay the model's own modules, which may be adapted or quantized."""
 
-    def forward(self: Any, state: State) -> tuple[Tensor, kernels.Route]:
+    hc_count: int
+    hidden_size: int
+    hc_norm: nn.Module
+    input_mix_weight_down: nn.Module
+    input_mix_weight_up: nn.Module
+    block_inject_weight: nn.Module
+
+    def forward(self, state: State) -> tuple[Tensor, kernels.Route]:
         shape = (self.hc_count, self.hidden_size)
         streams = state if isinstance(state, Tensor) else kernels.write(state)
         normed = self._normed(streams)
@@ -71,18 +90,20 @@ class GatedConnection(NativeConnection):
             post = 2 * torch.sigmoid(self.block_inject_weight(normed).float() / self.hc_count)
         return hidden, gated.route(streams, post)
 
-    def measure(self: Any, hidden: Tensor, route: kernels.Route, select: Select, carried: Any) -> Any:
+    def measure(
+        self, hidden: Tensor, route: kernels.Route, select: Select, carried: Tensor | None
+    ) -> tuple[Figures, Tensor]:
         found, product = super().measure(hidden, route, select, carried)
         gates = select(self._read_logits(self._normed(route.origin.source.streams))).float().sigmoid()
         return found | {"pre": gates.mean((0, 2)) / self.hc_count}, product
 
-    def settings(self: Any) -> dict[str, Any]:
+    def settings(self) -> dict[str, int | str]:
         return {"expansion_rate": self.hc_count, "manifold": "identity"}
 
-    def _normed(self: Any, streams: Tensor) -> Tensor:
+    def _normed(self, streams: Tensor) -> Tensor:
         return self.hc_norm(streams.flatten(-2))
 
-    def _read_logits(self: Any, normed: Tensor) -> Tensor:
+    def _read_logits(self, normed: Tensor) -> Tensor:
         low = nn.functional.silu(self.input_mix_weight_down(normed) / self.hc_count)
         return self.input_mix_weight_up(low).unflatten(-1, (self.hc_count, self.hidden_size))
 
@@ -90,6 +111,10 @@ class GatedConnection(NativeConnection):
 class StreamNorm(nn.Module):
     """The norm within Qwen4's connection."""
 
-    def forward(self: Any, flat: Tensor) -> Tensor:
+    group_size: int
+    eps: float
+    weight: Tensor
+
+    def forward(self, flat: Tensor) -> Tensor:
         streams, weight = (each.unflatten(-1, (-1, self.group_size)) for each in (flat, self.weight))
         return gated.norm_streams(streams, weight, self.eps).flatten(-2)

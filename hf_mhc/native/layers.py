@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor, nn
 
@@ -12,7 +12,7 @@ from hf_mhc.config import has_mhc
 from hf_mhc.connections import StreamConnection
 from hf_mhc.mixins import mix_into, unmix
 from hf_mhc.models.layer import MHCLayer, Wiring
-from hf_mhc.models.layout import RESULTS, Branch, Call, Plan, argument_names, in_sequence, steps
+from hf_mhc.models.layout import RESULTS, Branch, Call, Layer, Plan, argument_names, in_sequence, steps
 from hf_mhc.native import connections
 from hf_mhc.options import Options
 
@@ -55,7 +55,7 @@ def is_native(model_type: str) -> bool:
     return model_type.removesuffix("_text") in _FAMILIES
 
 
-def _fuse(model: Any) -> list[nn.Module]:
+def _fuse(model: nn.Module) -> list[nn.Module]:
     """Returns the modules that have changed. None does, unless all can."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"fuse takes a loaded model, not {model!r:.60}. Load it with Transformers first.")
@@ -100,16 +100,16 @@ def _family(module: nn.Module) -> str:
     return family
 
 
-def _deepseek(layer: Any) -> Native:
+def _deepseek(layer: Layer) -> Native:
     attention = steps(layer, "input_layernorm", "self_attn", renames={"input_ids": None})
     return in_sequence(attention, _ffn_routed_by_token), connections.SinkhornConnection
 
 
-def _ffn_routed_by_token(layer: Any, hidden: Tensor, call: Call) -> Tensor:
+def _ffn_routed_by_token(layer: Layer, hidden: Tensor, call: Call) -> Tensor:
     return layer.mlp(layer.post_attention_layernorm(hidden), input_ids=call.get("input_ids"))
 
 
-def _with_indexer(connection: type[connections.NativeConnection], layer: Any) -> Native:
+def _with_indexer(connection: type[connections.NativeConnection], layer: Layer) -> Native:
     """Each layer hands on the keys that its sparse attention has chosen."""
     is_linear = getattr(layer, "block_type", None) == "linear_attention"
     unused = ("position_ids", "use_cache", "position_embeddings", "prev_topk_indices") if is_linear else ()
@@ -122,7 +122,7 @@ def _with_indices(layer: nn.Module, state: Tensor, call: Call) -> tuple[Tensor, 
     return state, call[RESULTS][2] if RESULTS in call else None
 
 
-def _qwen(layer: Any) -> Native:
+def _qwen(layer: Layer) -> Native:
     is_linear = layer.layer_type == "linear_attention"
     linear = {"conv_mask": "attention_mask", "attention_mask": None, "position_embeddings": None}
     renames = (linear if is_linear else {"conv_mask": None}) | {"ple_input_ids": None}
@@ -133,7 +133,7 @@ def _qwen(layer: Any) -> Native:
     return plan, connections.GatedConnection
 
 
-def _as_streams(layer: Any, flat: Tensor, call: Call) -> Tensor:
+def _as_streams(layer: Layer, flat: Tensor, call: Call) -> Tensor:
     """Some layers first add an embedding of their own."""
     if getattr(layer, "ple", None) is not None:
         others = {name: value for name, value in call.items() if name not in layer.mhc_wiring.argument_names}
@@ -146,7 +146,7 @@ def _flattened(layer: nn.Module, state: Tensor, call: Call) -> Tensor:
     return state.flatten(-2)
 
 
-_FAMILIES: dict[str, Callable[[Any], Native]] = {
+_FAMILIES: dict[str, Callable[[Layer], Native]] = {
     "deepseek_v4": _deepseek,
     "glm5_next": partial(_with_indexer, connections.SinkhornConnection),
     **dict.fromkeys(("hy_v4", "hy_v4_vl"), partial(_with_indexer, connections.UnmixedConnection)),

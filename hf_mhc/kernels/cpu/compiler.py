@@ -9,6 +9,8 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.typing import Signature
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
@@ -22,7 +24,7 @@ pasted = numba.njit(inline="always")
 
 
 @functools.cache
-def compiled(kernel: Callable[..., Any], signature: Any) -> Any:
+def compiled(kernel: Callable[..., None], signature: Signature) -> CFunc:
     """A C function. The cache keeps its `address` valid."""
     # Numba watches only the kernel's own file, and names its cache after the function.
     kernel.__qualname__ = f"{kernel.__name__}_{_digest()}"

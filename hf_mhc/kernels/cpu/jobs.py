@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.typing import Context
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -35,7 +36,7 @@ class Sizes(NamedTuple):
     second_gate_count: int
 
 
-def _record(kind: Any) -> np.dtype:
+def _record(kind: type) -> np.dtype:
     return np.dtype([(name, "f8" if hint is float else "i8") for name, hint in kind.__annotations__.items()])
 
 
@@ -134,19 +135,19 @@ def _prepared(
 
 
 @functools.cache
-def _compiled(kernel: Kernel, n: int, is_bf16: bool) -> Any:
+def _compiled(kernel: Kernel, n: int, is_bf16: bool) -> Callable[[bytes], None]:
     job = numba.from_dtype(_JOB)
     signature = types.void(Fixed(job, n, is_bf16) if n in _USUAL_STREAMS else job)
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled(kernel, signature).address)
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled(kernel, signature).address)  # type: ignore[arg-type]
 
 
-def _counter(index: int) -> Any:
+def _counter(index: int) -> Callable[[Job], int]:
     def emit(builder: Builder, job: Value) -> Value:
         number = ir.IntType(64)
         place = builder.gep(builder.bitcast(job, number.as_pointer()), [number(index)])
         return builder.atomic_rmw("add", place, number(1), "acq_rel")
 
-    def count(typing: Any, job: types.Record) -> Typed:
+    def count(typing: Context, job: types.Record) -> Typed:
         return emitted(types.int64(job), emit)
 
     return intrinsic(count)

@@ -1,12 +1,14 @@
 """A tensor's raw memory, which holds fp32 or bf16, and scratch space in fp32."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from hf_mhc.kernels.cpu.compiler import allocating_helper, inlined
@@ -30,7 +32,7 @@ class Rows(NamedTuple):
 
 
 @intrinsic
-def fetch(typing: Any, rows: types.Type, row: types.Integer, column: types.Integer) -> Typed:
+def fetch(typing: Context, rows: types.Type, row: types.Integer, column: types.Integer) -> Typed:
     """SPAN values. Those past the end of the row are 0."""
 
     def emit(builder: Builder, *place: Value) -> Value:
@@ -50,7 +52,7 @@ def fetch(typing: Any, rows: types.Type, row: types.Integer, column: types.Integ
 
 
 @intrinsic
-def put(typing: Any, rows: types.Type, row: types.Integer, column: types.Integer, vector: Vector) -> Typed:
+def put(typing: Context, rows: types.Type, row: types.Integer, column: types.Integer, vector: Vector) -> Typed:
     """As many values as the row has room for."""
 
     def emit(builder: Builder, rows: Value, row: Value, column: Value, vector: Value) -> None:
@@ -69,31 +71,31 @@ def put(typing: Any, rows: types.Type, row: types.Integer, column: types.Integer
 
 
 @intrinsic
-def round_to_bf16(typing: Any, vector: Vector) -> Typed:
+def round_to_bf16(typing: Context, vector: Vector) -> Typed:
     return emitted(WIDE(WIDE), lambda builder, value: builder.bitcast(_nearest_bf16(builder, value), WIDE.llvm))
 
 
 @intrinsic
-def prefetch(typing: Any, address: types.Integer) -> Typed:
+def prefetch(typing: Context, address: types.Integer) -> Typed:
     """Ask for a line, into the second-level cache. Any address is safe."""
     return emitted(types.void(types.int64), _prefetch)
 
 
 @intrinsic
-def matrix(typing: Any, address: types.Integer, rows: types.Integer, columns: types.Integer) -> Typed:
+def matrix(typing: Context, address: types.Integer, rows: types.Integer, columns: types.Integer) -> Typed:
     """A view of fp32 memory. Numba's own `carray` needs its runtime."""
 
-    def emit(context: Any, builder: Builder, _: Any, args: list[Value]) -> Value:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: list[Value]) -> Value:
         return _view(context, builder, builder.inttoptr(args[0], FLOAT.as_pointer()), *args[1:])
 
     return _MATRIX(types.int64, types.intp, types.intp), emit
 
 
 @intrinsic
-def registers(typing: Any) -> Typed:
+def registers(typing: Context) -> Typed:
     """Room for a vector of each stream. Where the loops over it unroll, it is registers, and else the stack."""
 
-    def emit(context: Any, builder: Builder, *_: Any) -> Value:
+    def emit(context: BaseContext, builder: Builder, *_: object) -> Value:
         room = cgutils.alloca_once(builder, ir.ArrayType(WIDE.llvm, _MOST_STREAMS))
         shape = (context.get_constant(types.intp, size) for size in (_MOST_STREAMS, SPAN))
         return _view(context, builder, builder.bitcast(room, FLOAT.as_pointer()), *shape)
@@ -116,7 +118,7 @@ def padded(size: int, unit: int) -> int:
     return (size + unit - 1) // unit * unit
 
 
-def _view(context: Any, builder: Builder, data: Value, rows: Value, columns: Value) -> Value:
+def _view(context: BaseContext, builder: Builder, data: Value, rows: Value, columns: Value) -> Value:
     array, size = context.make_array(_MATRIX)(context, builder), columns.type(4)
     strides = [builder.mul(columns, size), size]
     context.populate_array(array, data=data, shape=[rows, columns], strides=strides, itemsize=size, meminfo=None)

@@ -1,10 +1,11 @@
 """Record types in which some sizes are constants, so that the same source compiles to unrolled loops."""
 
-from typing import Any
-
 from numba import types
+from numba.core.base import BaseContext
 from numba.core.datamodel.models import RecordModel
 from numba.extending import lower_getattr, register_model
+
+from hf_mhc.kernels.cpu.vectors import Builder, Value
 
 
 class Fixed(types.Record):
@@ -28,10 +29,10 @@ register_model(Fixed)(RecordModel)
 
 
 @lower_getattr(Fixed, "n")
-def _n(context: Any, builder: Any, kind: Fixed, record: Any) -> Any:
+def _n(context: BaseContext, builder: Builder, kind: Fixed, record: Value) -> Value:
     return context.get_constant(types.int64, kind.n)
 
 
 @lower_getattr(Fixed, "is_bf16")
-def _is_bf16(context: Any, builder: Any, kind: Fixed, record: Any) -> Any:
+def _is_bf16(context: BaseContext, builder: Builder, kind: Fixed, record: Value) -> Value:
     return context.get_constant(types.int64, int(kind.is_bf16))

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context
 from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -35,7 +37,7 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Vector) -> None:
+    def __init__(self, manager: DataModelManager, kind: Vector) -> None:
         super().__init__(manager, kind, kind.llvm)
 
 
@@ -47,7 +49,7 @@ def emitted(signature: types.Type, emit: Callable[..., Value | None]) -> Typed:
     return signature, lambda context, builder, _, args: emit(builder, *args)
 
 
-def call(builder: Builder, name: str, result: ir.Type, *args: Value, **flags: Any) -> Value:
+def call(builder: Builder, name: str, result: ir.Type, *args: Value, **flags: tuple[str, ...]) -> Value:
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
     return builder.call(function, args, **flags)
 
@@ -77,7 +79,7 @@ def _pointer(builder: Builder, matrix: Value, row: Value, column: Value, length:
     return builder.bitcast(builder.gep(data, [offset]), ir.VectorType(FLOAT, length).as_pointer())
 
 
-def _loader(kind: Vector, downs: Sequence[int]) -> Any:
+def _loader(kind: Vector, downs: Sequence[int]) -> Callable[..., Vector]:
     length = kind.length // len(downs)
 
     def emit(builder: Builder, *place: Value) -> Value:
@@ -95,7 +97,7 @@ load_tokens = _loader(BY_TOKEN, [0])
 
 
 @intrinsic
-def element(typing: Any, matrix: types.Array, row: types.Integer, column: types.Integer) -> Typed:
+def element(typing: Context, matrix: types.Array, row: types.Integer, column: types.Integer) -> Typed:
     """`matrix[row, column]`, without the test for a negative index."""
 
     def emit(builder: Builder, *place: Value) -> Value:
@@ -105,14 +107,14 @@ def element(typing: Any, matrix: types.Array, row: types.Integer, column: types.
 
 
 @intrinsic
-def store(typing: Any, matrix: types.Array, row: types.Integer, column: types.Integer, vector: Vector) -> Typed:
+def store(typing: Context, matrix: types.Array, row: types.Integer, column: types.Integer, vector: Vector) -> Typed:
     def emit(builder: Builder, matrix: Value, row: Value, column: Value, value: Value) -> None:
         builder.store(value, _pointer(builder, matrix, row, column, vector.length), align=4)
 
     return emitted(types.void(matrix, types.intp, types.intp, vector), emit)
 
 
-def _splatter(kind: Vector) -> Any:
+def _splatter(kind: Vector) -> Callable[..., Vector]:
     return intrinsic(lambda typing, value: emitted(kind(types.float32), lambda b, x: repeat(b, x, kind.length)))
 
 
@@ -131,23 +133,23 @@ def _fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
 
 
 @intrinsic
-def fma(typing: Any, a: types.Type, b: types.Type, c: types.Type) -> Typed:
+def fma(typing: Context, a: types.Type, b: types.Type, c: types.Type) -> Typed:
     """`a * b + c`."""
     return _elementwise((a, b, c), _fma)
 
 
 @intrinsic
-def maximum(typing: Any, a: types.Type, b: types.Type) -> Typed:
+def maximum(typing: Context, a: types.Type, b: types.Type) -> Typed:
     return _elementwise((a, b), lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
 
 
 @intrinsic
-def root(typing: Any, a: Vector) -> Typed:
+def root(typing: Context, a: Vector) -> Typed:
     return _elementwise((a,), lambda builder, x: call(builder, f"llvm.sqrt.v{a.length}f32", x.type, x))
 
 
 @intrinsic
-def exp(typing: Any, a: Vector) -> Typed:
+def exp(typing: Context, a: Vector) -> Typed:
     """`2^k * exp(r)` with a small r. It is 0 below -80, so that nothing is denormal, and stops rising at 80."""
 
     def emit(builder: Builder, given: Value) -> Value:
@@ -168,7 +170,7 @@ def exp(typing: Any, a: Vector) -> Typed:
 
 
 @intrinsic
-def total(typing: Any, vector: Vector) -> Typed:
+def total(typing: Context, vector: Vector) -> Typed:
     def emit(builder: Builder, value: Value) -> Value:
         name = f"llvm.vector.reduce.fadd.v{vector.length}f32"
         return call(builder, name, FLOAT, FLOAT(-0.0), value, fastmath=("reassoc",))
@@ -178,7 +180,7 @@ def total(typing: Any, vector: Vector) -> Typed:
 
 @intrinsic
 def add_totals(
-    typing: Any, matrix: types.Array, row: types.Integer, column: types.Integer, sums: types.UniTuple
+    typing: Context, matrix: types.Array, row: types.Integer, column: types.Integer, sums: types.UniTuple
 ) -> Typed:
     """`matrix[row + g, column + i] += sum(register g of sums[i])`, for four vectors of sums."""
 
