@@ -14,8 +14,6 @@ from tests.support import models, processes
 ON_GPUS = torch.cuda.device_count() > 1
 ENGINES = ["ddp", "fsdp2", "zero2", "zero3"]
 
-pytestmark = pytest.mark.slow
-
 
 def recipe(folder, base, tune):
     # With one length, DeepSpeed's mean over processes is the mean over tokens.
@@ -58,9 +56,13 @@ def metrics(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
-@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
-    ("base", "tune"), [("moved_folder", "full"), ("plain_folder", "connections"), ("moved_folder", "lora")]
+    ("engine", "base", "tune"),
+    [
+        pytest.param(engine, base, tune, marks=[] if (engine, tune) == ("fsdp2", "lora") else [pytest.mark.slow])
+        for engine in ENGINES
+        for base, tune in (("moved_folder", "full"), ("plain_folder", "connections"), ("moved_folder", "lora"))
+    ],
 )
 def test_two_processes_match_one(engine, base, tune, request, tmp_path):
     base = request.getfixturevalue(base)
@@ -73,6 +75,7 @@ def test_two_processes_match_one(engine, base, tune, request, tmp_path):
         assert metrics(two)[name] == pytest.approx(metrics(one)[name], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
 @pytest.mark.parametrize("option", ["connection=history", "boundary=learned"])
 def test_other_connections_shard_too(engine, option, plain_folder, tmp_path):
@@ -82,6 +85,7 @@ def test_other_connections_shard_too(engine, option, plain_folder, tmp_path):
     torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_in_bf16_the_connections_learn_and_a_run_resumes(engine, moved_folder, tmp_path):
     command = [*recipe(tmp_path, moved_folder, "connections"), "model.dtype=bfloat16", "training.bf16=true"]
@@ -94,6 +98,7 @@ def test_in_bf16_the_connections_learn_and_a_run_resumes(engine, moved_folder, t
     models.assert_same(weights(on_two_processes(engine, [*command, resume], tmp_path / "resumed")), weights(unbroken))
 
 
+@pytest.mark.slow
 def test_fsdp2_with_its_own_checkpointing_in_bf16_learns_what_it_does_without(moved_folder, tmp_path):
     command = [*recipe(tmp_path, moved_folder, "full"), "training.bf16=true"]
     expected = weights(on_two_processes("fsdp2", command, tmp_path / "without"))
@@ -102,6 +107,7 @@ def test_fsdp2_with_its_own_checkpointing_in_bf16_learns_what_it_does_without(mo
     models.assert_same(weights(on_two_processes(tmp_path / "checkpointed", command, tmp_path / "with")), expected)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_stream_and_resume_it_to_the_bit(plain_folder, tmp_path):
     command = [*recipe(tmp_path, plain_folder, "full"), "data.streaming=true", "data.shuffle_buffer=4"]
     whole = on_two_processes("ddp", command, tmp_path / "whole")
