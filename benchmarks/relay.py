@@ -8,9 +8,12 @@ import dataclasses
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -30,13 +33,14 @@ _SPIN_SECONDS = 0.015  # OpenMP's other threads spin on for a while, and would h
 _KEPT_HEAP = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff:glibc.malloc.hugetlb=1"
 
 
-def relay(measure: str, prepare: Prepare, settings: Settings) -> list[Figure]:
+def relay(measure: str, prepare: Prepare, settings: Settings, checkouts: dict[str, Path] | None = None) -> list[Figure]:
+    """A contender that `checkouts` names runs the code in that folder."""
     context, threads, pipes, processes = multiprocessing.get_context("spawn"), torch.get_num_threads(), {}, []
     try:
         for name in ("plain", *settings.variants):
             pipes[name], theirs = context.Pipe()
             processes.append(context.Process(target=_contend, args=(theirs, name, settings, prepare, threads)))
-            with mock.patch.dict(os.environ, GLIBC_TUNABLES=_KEPT_HEAP):
+            with mock.patch.dict(os.environ, GLIBC_TUNABLES=_KEPT_HEAP), from_checkout((checkouts or {}).get(name)):
                 processes[-1].start()
             theirs.close()
         for pipe in pipes.values():
@@ -49,6 +53,11 @@ def relay(measure: str, prepare: Prepare, settings: Settings) -> list[Figure]:
             process.join()
     rounds = [turns[first : first + settings.turns] for first in range(0, count, settings.turns)]
     return time_figures(measure, {name: [typical([turn[name] for turn in each]) for each in rounds] for name in pipes})
+
+
+def from_checkout(folder: Path | None) -> AbstractContextManager[object]:
+    """A process that is spawned meanwhile imports this package from there."""
+    return mock.patch.object(sys, "path", [str(folder), *sys.path] if folder else sys.path)
 
 
 def typical(steps: list[list[float]]) -> float:
