@@ -47,7 +47,7 @@ class StreamConnection(Connection):
 
     def __init__(self, site: Site, device: torch.device | None = None) -> None:
         super().__init__(site, device)
-        self.weight_names = tuple(name if name in own_parameters(self) else None for name in _ROLES)
+        self.weight_names = tuple((index, name) for index, name in enumerate(_ROLES) if name in own_parameters(self))
 
     def move_to(self, site: Site) -> None:
         self.site, self.manifold = site, manifolds.create(site.options)
@@ -161,17 +161,18 @@ class StreamConnection(Connection):
         return f"streams={self.site.options.expansion_rate}, manifold={self.manifold}"
 
     def weights(self) -> kernels.Weights:
-        """What the kernels get: a named tuple of `phi`, `alpha` and `bias`, and the same three with `_res`.
+        """For the kernels: a named tuple of `phi`, `alpha` and `bias`, and the same three with `_res`, in fp32.
 
         Of n streams, the first n rows give `pre`, the next n `post`, and those with `_res` the mixing logits.
         """
-        stored, found = own_parameters(self), []
-        for name in self.weight_names:
-            weight = None if name is None else stored[name] if name in stored else getattr(self, name)
-            if weight is None and name is not None:
+        stored = own_parameters(self)
+        found: list[Tensor | None] = [None] * len(_ROLES)
+        for index, name in self.weight_names:
+            if (weight := stored[name] if name in stored else getattr(self, name)) is None:
                 raise ValueError(f"A connection's {name} is None. Restore it, or set the option that goes without it.")
-            found.append(weight)
-        return kernels.Weights(*found)  # type: ignore[arg-type]
+            # DeepSpeed may have cast it.
+            found[index] = weight if weight.dtype is torch.float32 else reference.widen(weight)
+        return kernels.Weights._make(found)
 
     def _start_gates(self) -> Tensor:
         start = self.initial_values()

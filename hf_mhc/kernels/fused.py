@@ -30,7 +30,6 @@ def read(
         source, skip = Source(state), None
     else:
         source, skip = _extended(state), state.route.skip
-    weights = Weights._make([w if w is None or w.dtype is torch.float32 else w.float() for w in weights])
     if torch.is_grad_enabled():
         skip, hidden, gates = _Read.apply(_Settings(backend, formula, manifold), skip, *source[:3], *weights)
         recompute.keep_as_recipe(hidden, source.streams)

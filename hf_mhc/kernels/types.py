@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Weights(NamedTuple):
-    """One connection's parameters: those for `pre` and `post`, then those for the mixing matrix.
+    """One connection's parameters, in fp32: those for `pre` and `post`, then those for the mixing matrix.
 
     Without `phi` and `alpha`, the connection is the same for every token. Without `bias_res`, H_res is the identity.
     """

@@ -17,7 +17,7 @@ _NOTHING_BEFORE = (None,) * (len(Weights._fields + Reading._fields + Downstream.
 
 def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> None:
     logits = 0 if weights.bias_res is None else weights.bias_res.shape[0]
-    run(forward.read, formula, None, source, *weights, *out, logits=logits)
+    run(forward.read, formula, None, source, weights + out, logits)
 
 
 def write(source: Source, formula: Formula, out: Tensor) -> None:
@@ -26,13 +26,11 @@ def write(source: Source, formula: Formula, out: Tensor) -> None:
 
 
 def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> None:
-    run(backward.write_backward, _NO_FORMULA, None, given, *_NOTHING_BEFORE, grad_gates, grad_update)
+    run(backward.write_backward, _NO_FORMULA, None, given, (*_NOTHING_BEFORE, grad_gates, grad_update))
 
 
 def mixing_gradient(source: Source, formula: Formula, grad_mixed: Tensor, out: Tensor) -> None:
-    run(
-        backward.mixing_gradient, formula, out, source, *in_order(downstream=(None, None, grad_mixed, None, None, None))
-    )
+    run(backward.mixing_gradient, formula, out, source, in_order(downstream=(None, None, grad_mixed, None, None, None)))
 
 
 def read_backward(
@@ -47,7 +45,7 @@ def read_backward(
     room = backward.room_for_parts(count_parts(shape, torch.get_num_threads()), shape[-2], shape[-1], logits)
     pages.prefer_huge(grad_source.streams)
     others = (*weights, *_NO_READING, *downstream, *grad_source, *grad_weights)
-    run(backward.read_backward, formula, weights.bias.new_empty(room), source, *others, logits=logits)
+    run(backward.read_backward, formula, weights.bias.new_empty(room), source, others, logits)
 
 
 def norm_streams(given: Operands, eps: float, out: Tensor) -> None:
@@ -69,4 +67,4 @@ def gated_mean_backward(given: Operands) -> None:
 
 
 def _run_gated(kernel: Kernel, given: Operands, out: Tensor | None, eps: float = 0.0) -> None:
-    run(kernel, Formula(eps, 0, False), out, Source(given.streams), *in_order(operands=given))
+    run(kernel, Formula(eps, 0, False), out, Source(given.streams), in_order(operands=given))

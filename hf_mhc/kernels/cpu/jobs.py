@@ -67,6 +67,7 @@ _HEAD = struct.Struct(
 )
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
+Tensors = tuple[Tensor | None, ...]
 
 _LEAST_VALUES_A_THREAD = 1 << 15
 _USUAL_STREAMS = (2, 4)  # Kernels are compiled for each of these by itself, and once for all others.
@@ -78,7 +79,7 @@ if _in_parallel is not None:
 
 
 def run(
-    kernel: Kernel, formula: Formula, out: Tensor | None, source: Source, *others: Tensor | None, logits: int = 0
+    kernel: Kernel, formula: Formula, out: Tensor | None, source: Source, others: Tensors = (), logits: int = 0
 ) -> None:
     """The other tensors are the fields of the sections from `weights` on."""
     streams, gates, _, second_gates, _ = source
@@ -100,10 +101,10 @@ def run(
         _in_parallel(function, job, parts, 0)  # type: ignore[misc]
 
 
-def in_order(**sections: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+def in_order(**sections: Tensors) -> Tensors:
     """The fields of the sections from `weights` on, with None for those that are left out."""
     _, *later = _SECTIONS.items()
-    return [each for name, kind in later for each in sections.get(name) or (None,) * len(kind._fields)]
+    return tuple(each for name, kind in later for each in sections.get(name) or (None,) * len(kind._fields))
 
 
 def count_parts(shape: torch.Size, threads: int) -> int:
