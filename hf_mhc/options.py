@@ -18,7 +18,9 @@ class Options(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
-    connection: str = Field("streams", description="the kind of connection: streams, history, or a registered one")
+    connection: str = Field(
+        "streams", description="the kind of connection: streams, grouped, history, or a registered one"
+    )
     channel_gains: bool = Field(False, description="a gain for each channel that a sublayer reads and writes")
     first_layer: int = Field(0, ge=0, description="the first layer with connections; those before it stay plain")
     checkpoint: bool = Field(False, description="recompute each layer in the backward pass")
@@ -31,7 +33,7 @@ Floor = Annotated[float, Field(ge=0, le=1, description="on the simplex, the leas
 
 
 class StreamOptions(Options):
-    expansion_rate: int = Field(4, ge=1, le=32, description="the number of streams")
+    expansion_rate: int = Field(4, ge=1, le=32, description="the number of streams; 2 by default for grouped")
     manifold: str = Field("sinkhorn", description=_MANIFOLD)
     sinkhorn_iters: int = Field(20, ge=1, le=1000, description="the rounds of Sinkhorn's normalisation")
     gating_init: float = Field(0.01, gt=0, description="the start of alpha; ten times this with blocks")
@@ -46,6 +48,11 @@ class StreamOptions(Options):
     identity_floor: Floor = 0.1
 
 
+class GroupedOptions(StreamOptions):
+    expansion_rate: int = Field(2, ge=1, le=32, description="the number of streams")
+    manifold: Literal["identity"] = Field("identity", description="the streams do not mix")
+
+
 class HistoryOptions(Options):
     history_size: int = Field(4, ge=1, le=64, description="the number of states that a history connection mixes")
     manifold: str = Field("simplex", description="simplex, or softmax")
@@ -53,7 +60,7 @@ class HistoryOptions(Options):
     identity_floor: Floor = 0.1
 
 
-KINDS: dict[str, type[Options]] = {"streams": StreamOptions, "history": HistoryOptions}
+KINDS: dict[str, type[Options]] = {"streams": StreamOptions, "grouped": GroupedOptions, "history": HistoryOptions}
 # Every config names all of these, whatever its kind.
 BUILT_IN: dict[str, FieldInfo] = StreamOptions.model_fields | {
     "history_size": HistoryOptions.model_fields["history_size"]
@@ -114,8 +121,8 @@ def schema(field: FieldInfo) -> dict[str, Any]:
 def allowed(field: FieldInfo) -> str:
     """The values of an option, in words."""
     limits = schema(field)
-    if "enum" in limits:
-        return " or ".join(map(str, limits["enum"]))
+    if "enum" in limits or "const" in limits:
+        return " or ".join(map(str, limits.get("enum") or [limits["const"]]))
     nouns = {"boolean": "true or false", "integer": "a whole number", "number": "a finite number", "string": "a name"}
     bounds = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "to", "exclusiveMaximum": "below"}
     words = (f"{word} {limits[key]:g}" for key, word in bounds.items() if key in limits)

@@ -23,6 +23,7 @@ ALPHA = Role("alpha", 1e-3, rate_alone=1e-2, in_pretraining=1.25)
 _START_OPTIONS = ("stream_start", "mixing_init")
 _FAVOURED_SHARE = 0.7
 _OWN_WRITE, _OTHER_WRITE = 0.5, 0.1
+_LONE_WRITE = 0.2  # A single stream gets what the mean of four does.
 _MIXING_OF_BLOCKS = 8.0  # Each sublayer then keeps 99.9% of what tells the streams apart. At 2, it keeps 62%.
 # Trainer exempts names with "bias" or "rmsnorm" from weight decay; alpha is the gain after the RMS norm.
 _ROLES = {
@@ -42,12 +43,15 @@ class StreamConnection(Connection):
     Within a layer, the state is not yet a tensor: `settle` makes it one.
     """
 
-    Options = StreamOptions
+    Options: ClassVar[type[StreamOptions]] = StreamOptions
     roles: ClassVar = _ROLES
+    stored_as: ClassVar[tuple[str, ...]] = tuple(_ROLES)  # The parameter for each field of `Weights`.
 
     def __init__(self, site: Site, device: torch.device | None = None) -> None:
         super().__init__(site, device)
-        self.weight_names = tuple((index, name) for index, name in enumerate(_ROLES) if name in own_parameters(self))
+        self.weight_names = tuple(
+            (index, name) for index, name in enumerate(self.stored_as) if name in own_parameters(self)
+        )
 
     def move_to(self, site: Site) -> None:
         self.site, self.manifold = site, manifolds.create(site.options)
@@ -74,7 +78,6 @@ class StreamConnection(Connection):
                 f"Use at most {manifold.most_streams} streams, or manifold='sinkhorn'."
             )
         unused = {"sinkhorn_iters", "mixing_init", "identity_floor"} - set(manifolds.arguments(manifold))
-        unused |= set() if options.expansion_rate > 1 else {"stream_start"}
         unused |= set() if options.dynamic else {"gating_init", "full_prec_under_bitnet"}
         return unused if manifold.has_temperature else unused | {"mixing_temperature"}
 
@@ -104,8 +107,9 @@ class StreamConnection(Connection):
         bias = torch.zeros(2 * n, dtype=torch.float32)
         manifold, alpha = self.manifold, options.gating_init
         if options.stream_start == "blocks":
-            bias[:n], bias[n:] = 1 / n, _OTHER_WRITE / 2
-            bias[n + self.site.position * n // self.site.total] = _OWN_WRITE / 2
+            # A single stream is read whole, whatever its bias.
+            bias[:n], bias[n:] = 1 / max(n, 2), _OTHER_WRITE / 2
+            bias[n + self.site.position * n // self.site.total] = (_OWN_WRITE if n > 1 else _LONE_WRITE) / 2
             bias, alpha = bias.logit(), 10 * alpha
             if options.mixing_init is None:
                 manifold = manifolds.create(options.model_copy(update={"mixing_init": _MIXING_OF_BLOCKS}))
@@ -166,7 +170,7 @@ class StreamConnection(Connection):
         Of n streams, the first n rows give `pre`, the next n `post`, and those with `_res` the mixing logits.
         """
         stored = own_parameters(self)
-        found: list[Tensor | None] = [None] * len(_ROLES)
+        found: list[Tensor | None] = [None] * len(kernels.Weights._fields)
         for index, name in self.weight_names:
             if (weight := stored[name] if name in stored else getattr(self, name)) is None:
                 raise ValueError(f"A connection's {name} is None. Restore it, or set the option that goes without it.")

@@ -86,6 +86,7 @@ class Route(NamedTuple):
     skip: Tensor
     gates: Tensor  # In an exported graph, only `post`, as `[..., n, 1]`.
     origin: Origin
+    later: Tensor | None = None  # What has been projected for the layer's later reads, 2n values for each.
 
     @property
     def mix(self) -> Tensor | None:
@@ -97,7 +98,8 @@ class Route(NamedTuple):
         """The route by which to add a second update to the result of this one's write."""
         origin = Origin(Source(written), self.origin.formula, self.origin.backend)
         is_post = self.origin.backend == "exported"
-        return Route(written, self.gates if is_post else self.gates[..., : 2 * written.shape[-2]].contiguous(), origin)
+        gates = self.gates if is_post else self.gates[..., : 2 * written.shape[-2]].contiguous()
+        return Route(written, gates, origin, self.later)
 
 
 class Unwritten(NamedTuple):

@@ -17,6 +17,7 @@ IDS = torch.randint(2, VOCABULARY, (2, 12), generator=torch.Generator().manual_s
 VARIANTS = {
     "sinkhorn": {},
     **{name: {"manifold": name} for name in ("permutations", "simplex", "identity", "unconstrained")},
+    "grouped": {"connection": "grouped"},
     "history": {"connection": "history"},
     "softmax": {"connection": "history", "manifold": "softmax"},
     "learned": {"boundary": "learned"},
