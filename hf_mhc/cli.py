@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hf_mhc.app import arguments, plugins
+from hf_mhc.app.check_kernels import Failure
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     if result is not None:
         _print(result if isinstance(result, str) else json.dumps(result) if args.json else _as_text(result))
-    return 0
+    return 1 if isinstance(result, Failure) else 0
 
 
 def _print(text: str) -> None:
