@@ -17,8 +17,9 @@ from transformers import AutoModelForCausalLM
 
 from hf_mhc import MHCForCausalLM, get_peft_model
 from hf_mhc.app import plugins
-from hf_mhc.app.comparison import inputs, lengths, measure, plots, progress, results, trials, tuning, worker
-from hf_mhc.app.comparison.plan import key_of, load_plan
+from hf_mhc.app.comparison import inputs, lengths, measure, plots, progress, results, store, tuning, worker
+from hf_mhc.app.comparison.plan import load_plan
+from hf_mhc.app.comparison.trial import key_of
 from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.cli import main
 from tests.support import hub, models, processes
@@ -181,7 +182,7 @@ def test_an_interrupted_run_ends_with_the_same_figures(
     model = from_scratch(plain_folder, attention_dropout=0.2) | {"use_mhc": True}
     keys = ["training.max_steps=24", f"data.streaming={streaming}", "training.save_steps=9"]
     trial = load_plan(recipe(model=model, tune="full"), keys).trials[1]
-    whole, steps, step = trials.trained(replace(trial, folder=tmp_path / "whole")), [], RecipeTrainer.training_step
+    whole, steps, step = store.trained(replace(trial, folder=tmp_path / "whole")), [], RecipeTrainer.training_step
 
     def interrupted_once(trainer, *arguments):
         steps.append(trainer.state.global_step)
@@ -191,9 +192,9 @@ def test_an_interrupted_run_ends_with_the_same_figures(
 
     monkeypatch.setattr(RecipeTrainer, "training_step", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
-        trials.trained(trial, follows_loss=True)
+        store.trained(trial, follows_loss=True)
     assert [path.name for path in trial.folder.glob("unfinished-runs/*/checkpoint-*")] == ["checkpoint-18"]
-    resumed = trials.trained(trial, follows_loss=True)
+    resumed = store.trained(trial, follows_loss=True)
     assert steps == [*range(21), *range(18, 24)] and not (trial.folder / "unfinished-runs").exists()
     assert [(point["step"], point["seconds"]) for point in resumed["held_out"]] == [(n, n) for n in (5, 10, 15, 20)]
     assert all(resumed[name] == whole[name] for name in ("eval_loss", "curve", "tokens", "seconds"))
@@ -403,6 +404,49 @@ def test_connections_alone_are_compared_with_lora_at_its_own_rate(recipe):
     assert load_plan(recipe(tune="connections"), ["training.learning_rate=null"]).trials[0].rate == 3e-3
 
 
+@pytest.mark.parametrize(
+    ("own", "name"),
+    [
+        ({"expansion_rate": 3, "sinkhorn_iters": 5}, "mHC"),
+        ({"connection": "grouped", "expansion_rate": 3}, "grouped"),
+        ({"connection": "history", "history_size": 3}, "history"),
+    ],
+)
+def test_a_comparison_from_scratch_has_fair_controls(own, name, recipe, plain_folder):
+    model = from_scratch(plain_folder) | {"mhc": {"enabled": True, "checkpoint": True} | own}
+    trials = load_plan(recipe(model=model, tune="full")).first_trials
+    controls = {
+        "mHC": {"connection": "streams"},
+        "one stream": {"connection": "streams", "expansion_rate": 1, "stream_start": "blocks", "manifold": "identity"},
+        "grouped": {"connection": "grouped"},
+    }
+    expected = {method: chosen | {"checkpoint": True} for method, chosen in (controls | {name: own}).items()}
+    assert [trial.method for trial in trials[:2]] == ["plain", name] and not trials[0].recipe.model.mhc_enabled
+    assert {trial.method: trial.recipe.model.mhc_options for trial in trials[1:]} == expected
+
+
+def test_the_controls_train_and_the_verdict_weighs_them(recipe, made, cli, plain_folder):
+    path = recipe({"seeds": [0]}, model=from_scratch(plain_folder) | {"use_mhc": True}, tune="full")
+    *_, paper, grouped, _ = cli("compare", path, "training.max_steps=2").splitlines()
+    assert paper.startswith("Against one stream, the loss of mHC is") and "the loss of grouped is" in grouped
+
+
+@pytest.mark.slow
+def test_two_launched_processes_give_the_figures_of_one_with_their_batch(recipe, in_this_process, cli, tmp_path):
+    model = from_scratch(None, vocab_size=257) | {"tokenizer": None, "use_mhc": True}
+    path = recipe(
+        {"seeds": [0], "methods": {"plain": {"model.mhc.enabled": False}, "mHC": None}}, model=model, tune="full"
+    )
+    keys = ["training.save_steps=4", "training.adam_epsilon=1e-4", "--json"]
+    address = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", processes.free_port()]
+    command = [sys.executable, "-m", "torch.distributed.run", *address, "-m", "hf_mhc", "compare", path, *keys]
+    launched = json.loads(processes.run(*command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1).stdout)
+    assert pandas.read_csv(tmp_path / "out/runs.csv").tokens.tolist() == [6 * 4 * 32] * 2
+    alone = json.loads(cli("compare", path, *keys, "training.per_device_train_batch_size=4"))
+    assert [row["eval_loss"] for row in launched] == pytest.approx([row["eval_loss"] for row in alone], rel=1e-5)
+    assert [run["settings"].get("processes") for run in stored(tmp_path / "out")].count(2) == 2
+
+
 def test_a_run_is_known_by_its_settings_and_its_datas_contents(recipe, tmp_path):
     def keys(name, text, *overrides):
         (tmp_path / name).write_text(text)
@@ -468,7 +512,8 @@ def test_models_from_scratch_have_a_start_for_each_seed_which_only_equal_streams
     start, count, recipe, plain_folder
 ):
     model = {"config": {"model_type": "llama"}, "tokenizer": str(plain_folder), "use_mhc": True}
-    plan = load_plan(recipe(model=model, tune="full"), [f"model.mhc.stream_start={start}"])
+    methods = {"plain": {"model.mhc.enabled": False}, "mHC": None}
+    plan = load_plan(recipe({"methods": methods}, model=model, tune="full"), [f"model.mhc.stream_start={start}"])
     starts = {(t.seed, key_of(t.start_settings)) for t in plan.trials}
     assert len(starts) == len({key for _, key in starts}) == count
 

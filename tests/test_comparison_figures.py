@@ -186,3 +186,23 @@ def test_a_ladder_at_equal_time_and_with_one_seed():
     timed = means[means.equal == "time"]
     assert timed.gain.tolist() == pytest.approx([gain - 0.1 * math.log(1.2) for gain in (0.05, 0.06)])
     assert timed.flops.tolist() == [7200, 72000] and at_equal_time.endswith("(one seed, so it may be chance).")
+
+
+@pytest.mark.parametrize(
+    ("single", "several", "ending"),
+    [
+        (0.03, 0.04, ", so 25% of its gain over base at equal tokens is the streams'."),
+        (0.04, 0.03, ", so none of its gain over base is shown to be the streams'."),
+        (0.01, -0.01, "(95% interval +0.0257 to +0.0306)."),
+    ],
+)
+def test_the_streams_get_credit_only_for_what_one_stream_does_not_gain(single, several, ending):
+    ends = pandas.DataFrame(base_run(seed, steps) for seed in SEEDS for steps in (120, 180))
+    base = ends[ends.steps == 120]
+    one = base.assign(method="one", eval_loss=base.eval_loss - single, seconds=1.2 * base.seconds)
+    noise = 0.001 * (base.seed - 1)
+    four = base.assign(method="four", eval_loss=base.eval_loss - several + noise, seconds=1.302 * base.seconds)
+    counts = {"base": None, "one": 1, "four": 4}
+    [note] = report.stream_notes(pandas.concat([base, one, four]), "base", counts, ends)
+    at_equal_time = single - several + 0.1 * math.log(1.302 / 1.2)
+    assert note.endswith(ending) and f"and {abs(at_equal_time):.4f} " in note

@@ -76,7 +76,8 @@ def compare(args: argparse.Namespace) -> Result:
     plan = load_plan(args.recipe, args.overrides)
     from hf_mhc.app.comparison import job, report
 
-    table = job.compare(plan)
+    if (table := job.compare(plan)) is None:
+        return None
     ending = (plan.folder / job.VERDICT).read_text(encoding="utf-8").rstrip()
     if args.json:
         print(ending, file=sys.stderr)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from hf_mhc.app.comparison import inputs
 from hf_mhc.app.comparison.plan import Plan
+from hf_mhc.app.comparison.trial import processes
 from hf_mhc.app.data import files
 from hf_mhc.app.recipe import Source
 
@@ -11,6 +12,8 @@ from hf_mhc.app.recipe import Source
 def check(plan: Plan) -> None:
     if plan.tune_rates:
         _check_search(plan)
+    if processes() > 1 and any(trial.needs_own_process for trial in plan.first_trials):
+        raise ValueError("Under a launcher, that tracker would take all runs for one. Set report_to to tensorboard.")
     # A stored comparison that goes on has begun without the other checks.
     if any(trial.has_earlier_runs for trial in plan.trials):
         return

@@ -12,13 +12,14 @@ from pathlib import Path
 from hf_mhc import migrations
 from hf_mhc.app import output
 from hf_mhc.app.comparison.measure import Figures
-from hf_mhc.app.comparison.plan import FINISHED, UNFINISHED, Plan, Trial, key_of
+from hf_mhc.app.comparison.plan import Plan
+from hf_mhc.app.comparison.trial import FINISHED, UNFINISHED, Trial, key_of, processes
 
 
 def continued(plan: Plan, untrained: Callable[[Trial], Figures]) -> Plan:
     """If any of its stored runs still count, the whole plan reads its data as they did, so that all get the same."""
     stored = (json.loads(path.read_bytes()) for path in plan.trials[0].folder.glob(f"{FINISHED}/untrained/*.json"))
-    if all("contents" in record.get("settings", ()) for record in stored):
+    if processes() > 1 or all("contents" in record.get("settings", ()) for record in stored):
         return plan
     trials = [trial.changed({"data.version": 1}) for trial in plan.trials]
     methods: set[str] = set()

@@ -1,7 +1,6 @@
 """Carry out a comparison, and write its results."""
 
 import math
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -12,21 +11,24 @@ from tqdm.auto import tqdm
 from hf_mhc.app import output
 from hf_mhc.app.comparison import (
     checks,
+    controls,
     earlier,
     equal_time,
     inputs,
     ladder,
+    launcher,
     lengths,
     plots,
     report,
     results,
-    trials,
+    store,
     tuning,
     worker,
 )
 from hf_mhc.app.comparison.measure import Figures
-from hf_mhc.app.comparison.plan import FINISHED, Ladder, Plan
+from hf_mhc.app.comparison.plan import Ladder, Plan
 from hf_mhc.app.comparison.results import Outcome
+from hf_mhc.app.comparison.trial import FINISHED
 
 VERDICT = "verdict.txt"
 
@@ -41,22 +43,25 @@ _NOT_IN_RUNS_CSV = [
 ]
 
 
-def compare(plan: Plan | Ladder) -> pandas.DataFrame:
-    """Finish the plan's runs, and write their figures, pictures and verdict. Returns the table."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ValueError("A comparison starts its own processes, on one device. Run it without a launcher.")
-    inputs.forget()
+def compare(plan: Plan | Ladder) -> pandas.DataFrame | None:
+    """Finish the plan's runs, and write their figures, pictures and verdict. The leading process gets the table."""
     sizes = plan.sizes if isinstance(plan, Ladder) else {"": plan}
+    with launcher.joined(next(iter(sizes.values())).trials[0]) as is_leader:
+        return _lead(plan, sizes) if is_leader else None
+
+
+def _lead(plan: Plan | Ladder, sizes: dict[str, Plan]) -> pandas.DataFrame:
+    inputs.forget()
     with output.locked(plan.folder):
         if output.holds_anything(plan.folder) and not (plan.folder / FINISHED).is_dir():
             raise ValueError(f"{str(plan.folder)!r} holds something other than a comparison. Set training.output_dir.")
         try:
-            sizes = {name: earlier.continued(each, trials.untrained) for name, each in sizes.items()}
+            sizes = {name: earlier.continued(each, store.untrained) for name, each in sizes.items()}
             for each in sizes.values():
                 checks.check(each)
             # A model that cannot be built then fails before any has trained.
             for trial in (trial for each in sizes.values() for trial in each.first_trials):
-                trials.untrained(trial)
+                store.untrained(trial)
             # It marks the folder as a result, so that no run takes its tables for data.
             if not (plan.folder / output.LEDGER).is_file():
                 output.write_file(plan.folder / output.LEDGER, "[]")
@@ -74,11 +79,11 @@ def _compare(plan: Plan) -> Outcome:
         )
     records = [
         {"method": trial.method, "seed": trial.seed}
-        | trials.untrained(trial)
-        | trials.trained(trial, follows_loss=plan.is_thorough)
+        | store.untrained(trial)
+        | store.trained(trial, follows_loss=plan.is_thorough)
         for trial in tqdm(plan.trials, desc="Runs")
     ]
-    numbers = [name for name in (*results.LOSSES, "seconds") if name in records[0]]
+    numbers = [name for name in (*results.LOSSES, "seconds", "peak_mib") if name in records[0]]
     runs = results.with_bits(pandas.DataFrame(records).astype(dict.fromkeys(numbers, float)))
     unit, ends = results.unit_of(runs), None
     ranked = results.in_unit(runs, unit)
@@ -91,6 +96,8 @@ def _compare(plan: Plan) -> Outcome:
         notes += report.length_notes(ranked, plan.baseline, found)
         ends = _per_token(found.runs, runs[runs.method == plan.baseline].eval_loss_in_bits.iloc[0], unit)
     table = results.with_each_unit(table, runs, unit)
+    counts = {trial.method: controls.streams(trial.given) for trial in plan.first_trials}
+    notes += report.stream_notes(ranked, plan.baseline, counts, None if ends is None else results.in_unit(ends, unit))
     lines = [*notes, report.verdict(table, plan.baseline, tried)]
     with output.staged(plan.folder) as scratch:
         _write_table(runs.drop(columns=_NOT_IN_RUNS_CSV, errors="ignore"), scratch / "runs.csv")
@@ -131,7 +138,7 @@ def _baseline_lengths(plan: Plan, ranked: pandas.DataFrame, unit: str) -> length
 
     def train(seed: int, steps: int) -> Figures:
         print(f"Training {plan.baseline!r} for {steps} steps, with seed {seed}", file=sys.stderr)
-        run = trials.trained(lengths.stretched(by_seed[seed], int(planned.steps[seed]), steps))
+        run = store.trained(lengths.stretched(by_seed[seed], int(planned.steps[seed]), steps))
         if unit == results.PER_BYTE and run["eval_loss"] is not None:
             run["eval_loss"] *= planned.eval_loss_in_bits[seed]
         return run

@@ -10,7 +10,7 @@ import pandas
 from hf_mhc.app.comparison import equal_time
 from hf_mhc.app.comparison.equal_time import Side
 from hf_mhc.app.comparison.measure import Figures
-from hf_mhc.app.comparison.plan import Trial
+from hf_mhc.app.comparison.trial import Trial
 
 _FACTORS = (1.5, 2, 3, 4)
 _WOULD_REPEAT = "a longer run would see tokens twice, so give more data or plan fewer steps"

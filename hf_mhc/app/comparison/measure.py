@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hf_mhc.app import output
-from hf_mhc.app.comparison.plan import Trial
 from hf_mhc.app.comparison.progress import Progress, Stopwatch
+from hf_mhc.app.comparison.trial import Trial
 from hf_mhc.app.data import corpus, encoding
 from hf_mhc.app.data.sequences import Sequences
 from hf_mhc.app.training import checkpoints, evaluation
@@ -46,6 +46,7 @@ def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
     except DivergedError:
         seconds, losses = math.nan, dict.fromkeys(texts, math.nan)
     progress.note_memory(device)
+    trainer.accelerator.wait_for_everyone()
     return losses | {
         "trained_parameters": run.trained_parameters,
         "seconds": seconds,
@@ -66,8 +67,10 @@ def _prepare(trial: Trial, folder: Path, **changes: str) -> tuple[Run, dict[str,
     run = Run(recipe, arguments(recipe), trial.tokenizer)
     texts = {"eval_loss": _half(run.held_out, trial.half) if trial.half else run.held_out}
     if recipe.model.config is not None and recipe.model.tokenizer is None:
-        with output.staged(trial.tokenizer) as scratch:
-            run.tokenizer.save_pretrained(scratch)
+        run.trainer.accelerator.wait_for_everyone()
+        if run.trainer.is_world_process_zero():
+            with output.staged(trial.tokenizer) as scratch:
+                run.tokenizer.save_pretrained(scratch)
     if second:
         documents = corpus.tokenized(corpora, encoding.Encoder(run.tokenizer), second.max_rows)
         texts["second_loss"] = Sequences(documents, run.data.shape)

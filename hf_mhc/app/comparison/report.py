@@ -1,13 +1,13 @@
 """A comparison in words: its table, what to keep in mind, and a verdict in one sentence."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import pandas
 
 from hf_mhc.app.comparison import equal_time, tuning
 from hf_mhc.app.comparison.lengths import Lengths
-from hf_mhc.app.comparison.results import CONFIDENCE, PER_BYTE, over_seeds
+from hf_mhc.app.comparison.results import CONFIDENCE, PER_BYTE, over_seeds, paired
 
 _FORMATS = {"learning_rate": "{:.3g}", "tokens": "{:.0f}", "baseline_tokens": "{:.0f}"}
 
@@ -66,6 +66,30 @@ def length_notes(runs: pandas.DataFrame, baseline: str, lengths: Lengths) -> Ite
             )
 
 
+def stream_notes(
+    runs: pandas.DataFrame, baseline: str, streams: dict[str, int | None], lengths: pandas.DataFrame | None
+) -> Iterator[str]:
+    """What each method with several `streams` gains beyond a single one. `lengths` are the baseline's runs."""
+    finished = {name: own for name, own in runs.groupby("method", sort=False) if own.eval_loss.notna().all()}
+    single = next((name for name in finished if streams[name] == 1), None)
+    if single is None or baseline not in finished or streams[baseline]:
+        return
+    loss = {name: own.set_index("seed").eval_loss for name, own in finished.items()}
+    for method in (name for name in finished if (streams[name] or 0) > 1):
+        row = paired("all", loss[method] - loss[baseline]) | paired("eval", loss[method] - loss[single])
+        note = f"Against {printable(single)}, the loss of {printable(method)} is {_figure(row, 'eval', 'tokens')}"
+        if lengths is not None and all(equal_time.can_time(finished[name], lengths) for name in (method, single)):
+            own, other = (equal_time.differences(finished[name], lengths) for name in (method, single))
+            row |= paired("time", own - other)
+            note += "" if math.isnan(row["time_difference"]) else f" and {_figure(row, 'time', 'time')}"
+        if row["all_high"] < 0 and row["eval_high"] < 0:
+            share = min(1, row["eval_difference"] / row["all_difference"])
+            note += f", so {share:.0%} of its gain over {printable(baseline)} at equal tokens is the streams'"
+        elif row["all_high"] < 0:
+            note += f", so none of its gain over {printable(baseline)} is shown to be the streams'"
+        yield f"{note}."
+
+
 def verdict(table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Losses]) -> str:
     """On the method that did best: at equal time, if that is known for all of them."""
     base, others = printable(baseline), table[table.method != baseline]
@@ -76,7 +100,7 @@ def verdict(table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Loss
     is_timed = "time_difference" in table and finished.time_difference.notna().all()
     row = finished.loc[finished["time_difference" if is_timed else "eval_difference"].idxmin()]
     name = printable(row.method) + (f", the best of {len(others)} methods," if len(others) > 1 else "")
-    figures = f"{_difference(row, 'eval')} at equal tokens{_interval(row, 'eval')}"
+    figures = _figure(row, "eval", "tokens")
     caveats = []
     if math.isnan(row.get("time_difference", math.nan)):
         claim = _claim(
@@ -85,7 +109,7 @@ def verdict(table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Loss
         caveats.append("equal time was not measured")
     else:
         claim = _claim(row, "time", "is worth its time", "is not worth its time", "is not shown to be worth its time")
-        figures += f" and {_difference(row, 'time')} at equal time{_interval(row, 'time')}"
+        figures += f" and {_figure(row, 'time', 'time')}"
     if not math.isnan(row.get("tokens_ratio", math.nan)) and (row.eval_high < 0 or row.eval_low > 0):
         time = "" if math.isnan(row.time_ratio) else f" and {row.time_ratio:.2f} times the time"
         figures += f", and {base} needs {row.tokens_ratio:.2f} times the tokens{time} to reach it"
@@ -102,12 +126,12 @@ def _claim(row: pandas.Series, at: str, better: str, worse: str, unclear: str) -
     return better if row[f"{at}_high"] < 0 else worse if row[f"{at}_low"] > 0 else unclear
 
 
-def _difference(row: pandas.Series, at: str) -> str:
+def _figure(row: Mapping[str, float], at: str, equal: str) -> str:
     mean = row[f"{at}_difference"]
-    return f"{abs(mean):.4f} {'lower' if mean < 0 else 'higher'}"
+    return f"{abs(mean):.4f} {'lower' if mean < 0 else 'higher'} at equal {equal}{_interval(row, at)}"
 
 
-def _interval(row: pandas.Series, at: str) -> str:
+def _interval(row: Mapping[str, float], at: str) -> str:
     low, high = row[f"{at}_low"], row[f"{at}_high"]
     if math.isnan(low):
         return " (one seed, so it may be chance)"

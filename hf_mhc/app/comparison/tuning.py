@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import pandas
 
-from hf_mhc.app.comparison import trials
-from hf_mhc.app.comparison.plan import Plan, Trial
+from hf_mhc.app.comparison import store
+from hf_mhc.app.comparison.plan import Plan
+from hf_mhc.app.comparison.trial import Trial
 from hf_mhc.app.recipe import Source
 
 MOST_RATES = 8
@@ -26,7 +27,7 @@ def tune(plan: Plan) -> dict[str, Losses]:
 
     def loss(method: str, rate: float) -> float:
         print(f"Tuning {method!r} at the rate {rate:.3g}", file=sys.stderr)
-        found = trials.trained(_screening(firsts[method], rate, seed, plan.validation))["eval_loss"]
+        found = store.trained(_screening(firsts[method], rate, seed, plan.validation))["eval_loss"]
         return math.inf if found is None else float(found)
 
     return search({method: trial.rate for method, trial in firsts.items()}, loss)

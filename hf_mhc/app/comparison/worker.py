@@ -12,19 +12,23 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from hf_mhc.app import plugins
+from hf_mhc.app.comparison import launcher
 from hf_mhc.app.comparison.measure import Figures
-from hf_mhc.app.comparison.plan import Trial
+from hf_mhc.app.comparison.trial import Trial, processes
 
 Task = Callable[[], Figures]
 
 
 def run(task: Task, trial: Trial) -> Figures:
     """So that its peak memory is its own."""
-    training = trial.recipe.training
-    trackers = training["report_to"] if isinstance(training["report_to"], list) else [training["report_to"]]
-    # Most trackers take a process for one run, and send their last logs as it exits.
-    if set(trackers) <= {"none", "tensorboard", None}:
-        if torch.accelerator.is_available() and not training.get("use_cpu"):
+    is_accelerated = torch.accelerator.is_available() and not trial.recipe.training.get("use_cpu")
+    if processes() > 1:
+        if is_accelerated:
+            return launcher.together(functools.partial(_on_cleared_accelerator, task))
+        # The peak of a process that makes every run says nothing of one.
+        return {name: None if name == "peak_mib" else value for name, value in launcher.together(task).items()}
+    if not trial.needs_own_process:
+        if is_accelerated:
             return _host().submit(_on_cleared_accelerator, task).result()
         # Neither CUDA nor the libraries of macOS outlast a fork.
         if sys.platform == "linux" and not torch.accelerator.is_available():

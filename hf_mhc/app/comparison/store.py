@@ -9,7 +9,7 @@ from pathlib import Path
 from hf_mhc.app import output
 from hf_mhc.app.comparison import earlier, measure, worker
 from hf_mhc.app.comparison.measure import Figures
-from hf_mhc.app.comparison.plan import FINISHED, UNFINISHED, Settings, Trial, key_of
+from hf_mhc.app.comparison.trial import FINISHED, UNFINISHED, Settings, Trial, key_of
 from hf_mhc.app.training import checkpoints
 
 LOGS = "logs"
