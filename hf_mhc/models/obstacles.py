@@ -55,13 +55,14 @@ def refusal(model_type: str) -> ValueError:
 
 def overridden_by_user(kind: type) -> type | None:
     """The class of Transformers whose `forward` a user's subclass, `kind`, overrides."""
-    owners = [base for base in kind.__mro__ if "forward" in vars(base) and not _is_ours(base)]
-    family = next((base for base in owners if base.__module__.startswith("transformers.models.")), owners[0])
-    return None if family is owners[0] else family
+    owners = [base for base in kind.__mro__ if "forward" in vars(base) and not _only_passes_on(base)]
+    family = next((base for base in owners if base.__module__.startswith("transformers.models.")), None)
+    return None if family is None or family is owners[0] else family
 
 
-def _is_ours(kind: type) -> bool:
-    return "host_class" in vars(kind) or kind.__module__.startswith("hf_mhc.")
+def _only_passes_on(kind: type) -> bool:
+    """Our own classes, and those that FSDP puts in front."""
+    return "host_class" in vars(kind) or kind.__module__.startswith(("hf_mhc.", "torch."))
 
 
 def refuse_own_layers(model_type: str, layers: Iterable[nn.Module]) -> None:
