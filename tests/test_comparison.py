@@ -417,7 +417,7 @@ def test_a_comparison_from_scratch_has_fair_controls(own, name, recipe, plain_fo
     trials = load_plan(recipe(model=model, tune="full")).first_trials
     controls = {
         "mHC": {"connection": "streams"},
-        "one stream": {"connection": "streams", "expansion_rate": 1, "stream_start": "blocks", "manifold": "identity"},
+        "one stream": {"connection": "grouped", "expansion_rate": 1},
         "grouped": {"connection": "grouped"},
     }
     expected = {method: chosen | {"checkpoint": True} for method, chosen in (controls | {name: own}).items()}

@@ -8,10 +8,10 @@ from hf_mhc.app.recipe import Recipe
 # For each name, its changes to the recipe.
 Methods = dict[str, dict[str, Any] | None]
 
-# One stream has the gate and the small first writes of the others, and nothing to mix.
+# One stream has the gate and the small first writes of the others, and costs the least as a group.
 _FROM_SCRATCH: dict[str, dict[str, object]] = {
     "mHC": {},
-    "one stream": {"expansion_rate": 1, "stream_start": "blocks", "manifold": "identity"},
+    "one stream": {"connection": "grouped", "expansion_rate": 1},
     "grouped": {"connection": "grouped"},
 }
 
