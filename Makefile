@@ -27,7 +27,7 @@ test: .venv/installed-dev
 # Launched training, compiled generation, every Triton target, and the report in a browser.
 # Needs g++, chromium and chromedriver.
 test-slow: .venv/installed-dev
-	$(BIN)/pip install -e ".[deepspeed]"
+	$(BIN)/pip install -e ".[deepspeed]" torchao
 	PATH="$(CURDIR)/$(BIN):$$PATH" pytest -m slow
 
 test-oldest:

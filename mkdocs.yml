@@ -16,6 +16,7 @@ nav:
       - models.md
       - training.md
       - own-code.md
+      - cluster.md
       - recipes.md
       - data.md
       - comparing.md

@@ -20,6 +20,8 @@ _HOMES = {
     "integrations.muon": "muon",
     "integrations.optim": "param_groups",
     "integrations.peft": "get_peft_model",
+    "integrations.pipelines": "pipeline_stage",
+    "integrations.sharded_start": "build_sharded",
     "integrations.trainer": "prepare_trainer",
     "manifolds": "Manifold register_manifold",
     "models.families": "register_layout",

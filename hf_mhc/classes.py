@@ -31,6 +31,7 @@ from hf_mhc.integrations import vllm
 from hf_mhc.integrations.adapters import Adaptable
 from hf_mhc.integrations.fsdp import Shardable
 from hf_mhc.integrations.hub import Publishable
+from hf_mhc.integrations.pipelines import Pipelined
 from hf_mhc.integrations.slow_rate_warning import Watched
 from hf_mhc.mixins import Alias
 from hf_mhc.models import loading
@@ -40,7 +41,7 @@ from hf_mhc.models.layer import MHCLayer
 _PUBLIC: list[Any] = []
 
 
-class MHCPreTrainedModel(Publishable, Adaptable, Shardable, Watched):
+class MHCPreTrainedModel(Publishable, Adaptable, Pipelined, Shardable, Watched):
     """What the mHC classes share."""
 
     def __init_subclass__(cls, auto: Any = None, like: Any = None, **kwargs: Any) -> None:

@@ -27,10 +27,13 @@ VLLM = {
     "config/model": """
 class ModelConfig:
     def _get_transformers_backend_cls(self): return "TransformersForCausalLM"
-    def verify_with_parallel_config(self, parallel_config): pass
 """,
     "model_executor/models/transformers/base": """
+import types
+
 class Base:
+    pp_group = types.SimpleNamespace(world_size=1)
+    def __init__(self, config): self.config = config
     def _decorate_cls_for_torch_compile(self, cls): pass
 """,
     "lora/worker_manager": """
@@ -86,8 +89,7 @@ def serve(load, folder):
     settings, model = ModelConfig(), load()
     settings.hf_config = model.config
     settings._get_transformers_backend_cls()
-    settings.verify_with_parallel_config(types.SimpleNamespace(pipeline_parallel_size=1))
-    Base()._decorate_cls_for_torch_compile(cls=type(model))
+    Base(model.config)._decorate_cls_for_torch_compile(cls=type(model))
     for path in (folder, "maker/adapter"):
         WorkerLoRAManager()._load_adapter(types.SimpleNamespace(lora_path=path))
 

@@ -51,9 +51,7 @@ PLACES = {
         for name, given in TRL_METHODS.items()
     },
     "vllm.class": Place("vLLM", "vllm.config.model", "ModelConfig._get_transformers_backend_cls"),
-    "vllm.parallelism": Place(
-        "vLLM", "vllm.config.model", "ModelConfig.verify_with_parallel_config", ("parallel_config",)
-    ),
+    "vllm.stage": Place("vLLM worker", "vllm.model_executor.models.transformers.base", "Base.__init__"),
     "vllm.compile": Place(
         "vLLM worker",
         "vllm.model_executor.models.transformers.base",

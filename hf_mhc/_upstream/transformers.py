@@ -108,6 +108,16 @@ def is_pipelined(model: Any) -> bool:
     return hasattr(model, "_pp_stage")
 
 
+def receive_streams(model: Any, count: int) -> None:
+    """A stage allocates `[B, S, C]` for what the one before it sends."""
+    communicate = model._pp_stage.communicate
+
+    def with_streams(*args: Any, shape: tuple[int, ...] | None = None, **kwargs: Any) -> Tensor | None:
+        return communicate(*args, shape=shape and (*shape[:2], count, shape[-1]), **kwargs)
+
+    model._pp_stage.communicate = with_streams
+
+
 def expose(architecture: type) -> None:
     """`transformers serve` and TRL look a checkpoint's architecture up in the transformers package."""
     # Transformers replaces its own module object while importing, so the server may hold an earlier one.

@@ -19,3 +19,25 @@ def adapter_folder(request: Any) -> Path:
     from vllm.lora.utils import get_adapter_absolute_path
 
     return Path(get_adapter_absolute_path(request.lora_path))
+
+
+@leaning_on("vllm")
+def is_pipelined(served: Any) -> bool:
+    return served.pp_group.world_size > 1
+
+
+@leaning_on("vllm")
+def receive_streams(served: Any, count: int) -> None:
+    """Widen the buffers for what the stage before sends, `[tokens, C]`, to `[tokens, count, C]`."""
+    allocate = served.make_empty_intermediate_tensors
+    # Where a family changes its embeddings in place, vLLM hands the layers a copy, for which it has one stream's room.
+    if served._copy_intermediate_hidden_states:
+        buffer = served._intermediate_hidden_states_buffer
+        served._intermediate_hidden_states_buffer = buffer.unsqueeze(2).repeat(1, 1, count, 1)
+
+    def with_streams(*args: Any, **kwargs: Any) -> Any:
+        buffers = allocate(*args, **kwargs)
+        buffers["hidden_states"] = buffers["hidden_states"].unsqueeze(1).repeat(1, count, 1)
+        return buffers
+
+    served.make_empty_intermediate_tensors = with_streams

@@ -53,8 +53,21 @@ class Muon(torch.optim.Optimizer):
         groups = optim.param_groups(model, adamw["weight_decay"], connection_lr, adamw["lr"])
         connections = roles_of(model).keys()
         self.connection_lr, self.adamw = connection_lr, torch.optim.AdamW([{"params": []}], **adamw)
-        self.earlier_groups = _split(groups, migrations.earlier_muon_matrices(model) - connections)
         super().__init__(_split(groups, layer_matrices(model) - connections), self.adamw.defaults)
+        self._note_earlier(_split(groups, migrations.earlier_muon_matrices(model) - connections))
+
+    def _note_earlier(self, groups: list[dict[str, Any]]) -> None:
+        """By place, because FSDP replaces the parameters."""
+        places = {parameter: place for place, parameter in enumerate(self._parameters())}
+        self.built_groups = len(self.param_groups)
+        self.earlier_places = [[places[parameter] for parameter in group["params"]] for group in groups]
+
+    def _earlier_groups(self) -> list[dict[str, Any]]:
+        parameters = self._parameters()
+        return [{"params": [parameters[place] for place in places]} for places in self.earlier_places]
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         with torch.enable_grad():
@@ -73,13 +86,15 @@ class Muon(torch.optim.Optimizer):
         alike = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
-                alike[parameter.shape, parameter.dtype, parameter.device].append(parameter)
-        for (shape, _, _), parameters in alike.items():
-            count, rate = max(1, _BATCH_ELEMENTS // shape.numel()), group["lr"] * (0.2 * math.sqrt(max(shape[-2:])))
+                alike[_kind_of(parameter)].append(parameter)
+        for parameters in alike.values():
+            shape, mesh = parameters[0].shape, getattr(parameters[0], "device_mesh", None)
+            rate = group["lr"] * (0.2 * math.sqrt(max(shape[-2:])))
+            count = max(1, _BATCH_ELEMENTS // shape.numel()) * (1 if mesh is None else mesh.size())
             for start in range(0, len(parameters), count):
                 batch = parameters[start : start + count]
-                updates = torch.stack([self._nesterov(parameter, group["momentum"]) for parameter in batch])
-                updates = _orthogonalised(updates.flatten(0, -3), group).reshape(updates.shape)
+                updates = [self._nesterov(parameter, group["momentum"]) for parameter in batch]
+                updates = (_orthogonalised if mesh is None else _orthogonalised_by_owners)(updates, group)
                 for parameter, update in zip(batch, updates, strict=True):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
 
@@ -92,23 +107,22 @@ class Muon(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A run goes on with the matrices that it began with."""
         if migrations.has_earlier_muon_groups(state_dict):
-            placed = {p for group in self.earlier_groups for p in group["params"]}
-            added = [group for group in self.param_groups if group["params"][0] not in placed]
-            self.param_groups = [*self.earlier_groups, *added]
+            self.param_groups = self._earlier_groups() + self.param_groups[self.built_groups :]
         super().load_state_dict(state_dict)
 
     def groups_for_new_connections(self, model: nn.Module) -> list[dict[str, Any]]:
         """For those that have begun to train since this optimizer was built."""
-        new = roles_of(model).keys() - {p for group in self.param_groups for p in group["params"]}
+        new = roles_of(model).keys() - set(self._parameters())
         groups = optim.param_groups(model, self.defaults["weight_decay"], self.connection_lr, self.defaults["lr"])
         return _with_only(groups, new)
 
     def keep_only(self, parameters: Collection[Tensor]) -> None:
+        earlier = self._earlier_groups() + self.param_groups[self.built_groups :]
         self.param_groups = _with_only(self.param_groups, parameters)
-        self.earlier_groups = _with_only(self.earlier_groups, parameters)
+        self._note_earlier(_with_only(earlier, parameters))
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("adamw", "connection_lr", "earlier_groups")}
+        own = {name: getattr(self, name) for name in ("adamw", "connection_lr", "built_groups", "earlier_places")}
         return super().__getstate__() | own
 
 
@@ -142,16 +156,34 @@ def _with_only(groups: list[dict[str, Any]], parameters: Collection[Tensor]) -> 
     return [group for group in kept if group["params"]]
 
 
-def _orthogonalised(matrices: Tensor, group: dict[str, Any]) -> Tensor:
+def _kind_of(parameter: Tensor) -> tuple[Any, ...]:
+    sharding = getattr(parameter, "device_mesh", None), getattr(parameter, "placements", None)
+    return parameter.shape, parameter.dtype, parameter.device, sharding
+
+
+def _orthogonalised_by_owners(updates: list[Any], group: dict[str, Any]) -> list[Tensor]:
+    """Of sharded matrices, each process gathers and orthogonalises a few, and sends their shards back."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh, wanted = updates[0].device_mesh, len(updates)
+    padded = updates + [torch.zeros_like(updates[0])] * (-wanted % mesh.size())
+    stack: Any = torch.stack(padded).to(_product_dtype(updates[0].device))
+    by_matrix = [Shard(0)] * mesh.ndim
+    own = _orthogonalised(list(stack.redistribute(mesh, by_matrix).to_local()), group)
+    return list(DTensor.from_local(torch.stack(own), mesh, by_matrix).redistribute(mesh, stack.placements))[:wanted]
+
+
+def _orthogonalised(updates: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
     """Newton and Schulz's iteration, which takes every singular value of each matrix close to 1."""
     linear, cubic, quintic = group["ns_coefficients"]
-    is_tall = matrices.shape[-2] > matrices.shape[-1]
-    wide = (matrices.mT if is_tall else matrices).to(_product_dtype(matrices.device))
+    stack = torch.stack(updates).to(_product_dtype(updates[0].device))
+    is_tall = stack.shape[-2] > stack.shape[-1]
+    wide = stack.flatten(0, -3).mT if is_tall else stack.flatten(0, -3)
     wide = wide / torch.linalg.vector_norm(wide, dim=(-2, -1), keepdim=True).clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):
         gram = wide @ wide.mT
         wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear)
-    return wide.mT if is_tall else wide
+    return list((wide.mT if is_tall else wide).reshape(stack.shape))
 
 
 def _product_dtype(device: torch.device) -> torch.dtype:

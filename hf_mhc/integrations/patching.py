@@ -29,7 +29,7 @@ def install() -> None:
     for method in patches.TRL_METHODS:
         patches.after(f"trl.{method}", _trains_connections, _handler("trl:on_init"))
     patches.before("vllm.class", _serves_mhc, _handler("vllm:on_choose_class"))
-    patches.before("vllm.parallelism", _serves_mhc, _handler("vllm:on_check_parallelism"))
+    patches.after("vllm.stage", _has_mhc, _handler("vllm:on_built"))
     patches.before("vllm.compile", _is_combined_class, _handler("vllm:on_compile_class"))
     patches.before("vllm.adapter", _requests_mhc_adapter, _handler("vllm:on_load_adapter"))
 

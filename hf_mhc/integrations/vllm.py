@@ -32,15 +32,14 @@ def on_choose_class(call: patches.Call) -> str:
     return name.replace("MultiModal", "") if config.text_config is config.base_config else name
 
 
-def on_check_parallelism(call: patches.Call) -> Any:
-    with patches.leaning_on("vllm"):
-        stages = call.arguments["parallel_config"].pipeline_parallel_size
-    if stages > 1:
-        raise ValueError(
-            "Pipeline parallelism sends one residual stream between its stages, and an mHC model has several. "
-            "Leave pipeline_parallel_size at 1, and use tensor_parallel_size."
-        )
-    return call.proceed()
+def on_built(call: patches.Call) -> None:
+    """In a pipeline, vLLM has removed the layers of other stages, and expects one stream from the stage before."""
+    from hf_mhc.models import stages
+    from hf_mhc.models.decoder import decoder_of
+
+    if upstream.is_pipelined(call.instance):
+        stages.make_stage(decoder := decoder_of(call.instance))
+        upstream.receive_streams(call.instance, stages.arriving_streams(decoder))
 
 
 def on_compile_class(call: patches.Call) -> Any:

@@ -60,8 +60,8 @@ class Retrofitted(upstream.FamilyModel):
     def from_pretrained(cls, pretrained_model_name_or_path: loading.Source, *args: Any, **kwargs: Any) -> Any:
         source, with_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
         config, has_connections = loading.resolve_config(source, kwargs, cls.family_classes)
-        # A user's constructor must run. Without one, the family loads a plain checkpoint as it always does.
-        if has_connections or cls.is_users_class():
+        # A user's constructor must run, and a pipeline must be cut after the connections have taken their places.
+        if has_connections or cls.is_users_class() or loading.asks_for_pipeline(kwargs):
             config.has_plain_base = not has_connections
             load = super(Retrofitted, cls.class_for(config)).from_pretrained
             model, report = loading.read(load, source, config, *args, **kwargs)
@@ -180,7 +180,10 @@ def _add_connections(model: PreTrainedModel, config: MHCConfig) -> None:
     config.set_options({})
     base, stack = config.base_config, _stack(model)
     if upstream.is_pipelined(model):
-        raise ValueError(loading.NO_PIPELINES)
+        raise ValueError(
+            "This model is one stage of a pipeline, and connections depend on all of its layers. "
+            "Pass the distributed_config to MHCForCausalLM.from_pretrained instead."
+        )
     quantization = dict(getattr(base, "quantization_config", None) or {})
     if not config.full_prec_under_bitnet and "bitnet" not in (base.model_type, quantization.get("quant_method")):
         raise ValueError(

@@ -25,6 +25,8 @@ class MHCDecoder(FamilyDecoder):
     mhc_config: MHCConfig
     mhc_layers_name: str
     mhc_followed: dict[str, Any]
+    # In a pipeline, other processes hold the other layers.
+    mhc_is_stage, mhc_ends_streams = False, True
 
     def own_forward(self, *args: Any, output_streams: bool = False, **kwargs: Any) -> Any:
         if self.mhc_followed != self.mhc_config.option_values:
@@ -73,6 +75,11 @@ class MHCDecoder(FamilyDecoder):
 
     def make_storable(self, with_layers: bool) -> None:
         """Make the config, and any layers that are saved, describe what the model computes. Or refuse."""
+        if self.mhc_is_stage:
+            raise ValueError(
+                "This is one stage of a pipeline, and holds only some layers. Gather the stages' state_dict() into a "
+                "whole model, and save that."
+            )
         if problem := self._contradiction():
             raise ValueError(problem)
         self.follow_config()
@@ -111,8 +118,8 @@ class MHCDecoder(FamilyDecoder):
                 raise ValueError("A plain layer lies among layers with connections. Retrofit after arranging them.")
             if own is last:
                 raise ValueError("The last layer also runs earlier, where the streams must go on. Use a copy of it.")
-            if own.is_last != (last is None):
-                own.is_last = last is None
+            if own.is_last != (last is None and self.mhc_ends_streams):
+                own.is_last = not own.is_last
             last = last or own
         return last or self.mhc_layers[0].mhc_wiring
 

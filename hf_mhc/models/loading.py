@@ -19,10 +19,6 @@ from hf_mhc.models.families import refuse_unsupported
 Source = str | os.PathLike[str] | None
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-NO_PIPELINES = (
-    "Pipeline parallelism sends one residual stream between its stages, and an mHC model has several. "
-    "Leave pp_size at 1, and use FSDP, tensor parallelism or a device map."
-)
 
 _LOADER_SETTINGS = ("dtype", "torch_dtype", "quantization_config", "distributed_config", "fusion_config")
 
@@ -57,11 +53,13 @@ def not_a_model(source: Source) -> ValueError:
     return ValueError(f"{str(source)!r} has no config.json with a model_type. Give a model's Hub name or folder.")
 
 
+def asks_for_pipeline(kwargs: dict[str, Any]) -> bool:
+    distributed = kwargs.get("distributed_config") or {}
+    return ((distributed if isinstance(distributed, dict) else vars(distributed)).get("pp_size") or 1) > 1
+
+
 def resolve_config(source: Source, kwargs: dict[str, Any], family_classes: Any) -> tuple[MHCConfig, bool]:
     """The config to load with, and whether the checkpoint has connections. Takes what it uses out of `kwargs`."""
-    distributed = kwargs.get("distributed_config") or {}
-    if (distributed if isinstance(distributed, dict) else vars(distributed)).get("pp_size", 1) > 1:
-        raise ValueError(NO_PIPELINES)
     given = kwargs.pop("config", None)
     hub = {name: kwargs[name] for name in (*HUB_ARGUMENTS, "gguf_file") if name in kwargs}
     stored = PreTrainedConfig.get_config_dict(source, **hub)[0] if source is not None else {}

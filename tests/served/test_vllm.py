@@ -86,9 +86,11 @@ def test_tensor_parallelism(tmp_path):
     assert_transformers_own(model, serve(models.save(model, tmp_path), tensor_parallel_size=2)["answers"])
 
 
-def test_pipeline_parallelism_is_refused_at_the_start(tmp_path):
-    with pytest.raises(RuntimeError, match="Leave pipeline_parallel_size at 1"):
-        serve(models.save(moved(), tmp_path), pipeline_parallel_size=2)
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
+@pytest.mark.parametrize("connection", ["streams", "grouped"])
+def test_pipeline_parallelism(connection, tmp_path):
+    model = moved(connection=connection)
+    assert_transformers_own(model, serve(models.save(model, tmp_path), pipeline_parallel_size=2)["answers"])
 
 
 def test_a_mixture_gets_the_fused_experts(tmp_path):

@@ -6,7 +6,6 @@ The folder has a checkpoint for each of `OWN_KINDS`, and gets the results.
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 from torch import distributed
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -65,7 +64,5 @@ if __name__ == "__main__":
         for way, ids in (("fsdp", own), ("tp", IDS)):
             config = DistributedConfig(**{f"{way}_size": 2})
             results[f"{way} {name}"] = train(MHCForCausalLM.from_pretrained(source, distributed_config=config), ids)
-        with pytest.raises(ValueError, match="Pipeline parallelism"):
-            MHCForCausalLM.from_pretrained(source, distributed_config=DistributedConfig(pp_size=2))
     torch.save(results, Path(out, f"{rank}.pt"))
     distributed.destroy_process_group()
