@@ -89,7 +89,7 @@ def _compare(backend: str, case: Case) -> list[Finding]:
         weights = {name: value.to(case.device) for name, value in weights.items()}
         first, second = (dict.__or__(*run(backend, case, streams, weights)) for _ in range(2))
         return [
-            Finding(name, _error(first[name], value), _limit(case), torch.equal(first[name], second[name]))
+            Finding(name, _error(first[name], value), _limit(case), _is_same(first[name], second[name]))
             for name, value in expected.items()
         ]
 
@@ -182,6 +182,10 @@ def _error(found: Tensor, expected: Tensor) -> float:
     """`found` may hold several copies of `expected`. A NaN gives NaN, which is within no limit."""
     expected = expected.to(found.device, torch.float32)
     return float((found.reshape(-1, *expected.shape) - expected).abs_().max() / expected.abs().max().clamp(min=1e-6))
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
 
 
 def _limit(case: Case) -> float:

@@ -1,12 +1,17 @@
 """What the Triton kernels compile to, for GPUs that are not there."""
 
+import functools
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-from hf_mhc.kernels import gated
+from hf_mhc.kernels import Formula, gated
 from hf_mhc.kernels.triton.tiles import Place, load_hidden, token_block
+from hf_mhc.manifolds.identity import Identity
+from hf_mhc.manifolds.permutations import Permutations
+from hf_mhc.manifolds.sinkhorn import SinkhornWithEps
 from tests.support import kernels, triton_compiler
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -46,6 +51,33 @@ def test_nothing_but_memory_holds_a_kernel_back(target, n, width, dtype):
         assert (code.barriers_in_loops, code.spilled) == (0, 0), built.name
         assert built.metadata.shared <= SHARED_BYTES, built.name
         assert "tt.dot" not in built.asm["ttir"], built.name
+
+
+OTHER_PATHS = {
+    "static": {"dynamic": False},
+    "unmixed": {"manifold": Identity()},
+    "outside": {"manifold": Permutations()},
+    "native": {"manifold": SinkhornWithEps(20, 1e-6)},
+    "frozen": {},
+    "narrow": {"n": 2, "width": 1},
+    "odd": {"n": 3, "width": 131},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("path", OTHER_PATHS)
+def test_every_other_path_compiles_without_a_spill(path, dtype):
+    manifold, layer = OTHER_PATHS[path].get("manifold", kernels.SINKHORN), kernels.layer
+    if path == "native":
+        layer = functools.partial(layer, constants=Formula(1e-6, 20, False, pre_eps=1e-6, sinkhorn_eps=1e-6))
+    with triton_compiler.compiling("sm_90") as found:
+        for tokens in (1, 17):
+            leaves = kernels.inputs((1, tokens), dtype=DTYPES[dtype], **{"width": 4096} | OTHER_PATHS[path])
+            for name, leaf in leaves.items():
+                leaf.requires_grad_(not (path == "frozen" and name.startswith("phi")))
+            kernels.results("triton", leaves, manifold, layer)
+    assert found and [each.name for each in found.values() if triton_compiler.machine_code(each).spilled] == []
 
 
 def test_the_number_of_tokens_changes_no_code():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from hf_mhc.cli import main
 from hf_mhc.kernels import cpu, dispatch, gated, library, selfcheck
 from tests.support import kernels
 from tests.support.models import assert_same
@@ -178,3 +179,11 @@ def test_the_command_prints_the_device_the_versions_and_each_error(cli):
     assert output.count("ok     gradient of phi: off by") == 2 and "FAILED" not in output
     assert "nothing to check" in cli("check-kernels", "--dtype", "float16")
     assert "cannot use the device 'gpu'" in cli("check-kernels", "--device", "gpu", status=1)
+
+
+@pytest.mark.parametrize("cause", ["gradient of phi_res", "RuntimeError: ptxas is missing"])
+def test_the_command_ends_with_1_for_a_wrong_kernel(cause, monkeypatch, capsys):
+    spoil(monkeypatch, *FAULTS[cause])
+    assert main(["check-kernels", "--width", "24"]) == 1
+    output = capsys.readouterr().out
+    assert output.count("FAILED") == output.count(f"FAILED {cause}") == 2 and "HF_MHC_BACKEND=reference" in output

@@ -15,7 +15,7 @@ from hf_mhc.kernels.triton import phi
 from tests.support import kernels, models, processes, triton_compiler
 
 # Together these take every path of every kernel. The interpreter needs minutes for the rest.
-CHIEF_CHECKS = "any_stream_count and (1-7 or 3-131) or every_manifold and (Simplex or Identity) or native or one_token"
+CHIEF_CHECKS = "3-131 or every_manifold and (Simplex or Identity) or native or one_token or wrong_kernel and True"
 
 
 def interpret(*arguments):
@@ -29,9 +29,9 @@ def test_the_chief_kernel_checks_pass_in_the_interpreter():
 
 # In one process, they would come close to its time limit.
 @pytest.mark.slow
-@pytest.mark.parametrize("half", ["any_stream_count", "not any_stream_count"])
-def test_the_other_kernel_checks_pass_in_the_interpreter(half):
-    interpret("-k", f"{half} and not ({CHIEF_CHECKS})")
+@pytest.mark.parametrize("part", ["any_stream_count", "room_to_spare", "not (any_stream_count or room_to_spare)"])
+def test_the_other_kernel_checks_pass_in_the_interpreter(part):
+    interpret("-k", f"{part} and not ({CHIEF_CHECKS})")
 
 
 def test_a_decoding_step_is_three_launches_a_layer():
