@@ -36,7 +36,7 @@ def pipeline_stage(model: PreTrainedModel, index: int, count: int) -> nn.Module:
     require_mhc(model)
     decoder = decoder_of(model)
     _refuse_unsplittable(model)
-    layers = decoder.layers
+    layers = getattr(decoder, decoder.mhc_layers_name)
     if not 0 <= index < count <= len(layers):
         raise ValueError(
             f"{len(layers)} layers have no stage {index} of {count}. Give 0 <= index < count <= {len(layers)}."
@@ -68,8 +68,8 @@ def _refuse_unsplittable(model: PreTrainedModel) -> None:
 
 
 class _Elsewhere(nn.Identity):
-    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return hidden
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return input
 
 
 class _Stage(nn.Module):
