@@ -37,6 +37,7 @@ def idle_keys(values: dict[str, Any]) -> dict[str, str]:
         ("data.shuffle_buffer", at("data.streaming") is not None, "Set data.streaming to true"),
         ("training.num_train_epochs", at("training.max_steps") in (None, -1), "Set training.max_steps to null"),
         ("training.warmup_steps", at("training.lr_scheduler_type") != "constant", "Choose constant_with_warmup"),
+        ("training.save_on_each_node", False, "The first machine saves, and sends what the others need: rely on that"),
         ("training.logging_nan_inf_filter", False, "A run stops at a loss that is not finite: lower the rates"),
         (
             "training.train_sampling_strategy training.dataloader_num_workers training.dataloader_prefetch_factor",

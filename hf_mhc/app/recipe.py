@@ -191,6 +191,23 @@ class ScheduleSection(Section):
     steps: pydantic.PositiveInt | None = None
 
 
+class Parallelism(Section):
+    """`training.parallelism_config`, with the names that accelerate gives the sizes."""
+
+    dp_replicate_size: pydantic.PositiveInt = 1
+    dp_shard_size: pydantic.PositiveInt = 1
+    tp_size: pydantic.PositiveInt = 1
+    cp_size: pydantic.PositiveInt = 1
+
+    @property
+    def data_size(self) -> int:
+        return self.dp_replicate_size * self.dp_shard_size
+
+    @property
+    def processes(self) -> int:
+        return self.data_size * self.tp_size * self.cp_size
+
+
 class Recipe(Section):
     """Everything that a training run needs."""
 
@@ -227,13 +244,29 @@ class Recipe(Section):
         self.lora = _as_fields(self.lora, LoraConfig, "lora")
         self.training = _as_fields(self.training, TrainingArguments, "training", max_tokens=int | None)
         self._check_length()
-        if self.training.get("parallelism_config") is not None:
-            raise ValueError("A recipe takes no training.parallelism_config. Remove it, and launch with DDP or FSDP.")
+        self._check_parallelism()
         rate = self.training.get("learning_rate", 0)
         if not 0 <= rate < math.inf:
             raise ValueError(f"training.learning_rate must be a number such as 1e-4, not {rate!r}.")
         if self.training.get("push_to_hub") and not self.model.mhc_enabled:
             raise ValueError("Only mHC models are pushed. Remove training.push_to_hub, and upload with `hf upload`.")
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return validate(Parallelism, self.training.get("parallelism_config") or {}, "training.parallelism_config")
+
+    def _check_parallelism(self) -> None:
+        sizes, data = self.parallelism, self.data
+        if sizes.tp_size > 1 and (sizes.cp_size > 1 or self.tune == "lora"):
+            raise ValueError(
+                "Transformers' tensor parallelism goes with neither cp_size nor LoRA. In training.parallelism_config, "
+                "give those processes to dp_shard_size."
+            )
+        if sizes.cp_size > 1 and (not data.pack or data.isolate_documents or data.max_length % (2 * sizes.cp_size)):
+            raise ValueError(
+                "Context parallelism divides whole blocks under a causal mask. Set data.pack, leave isolate_documents "
+                f"off, and make data.max_length a multiple of {2 * sizes.cp_size}."
+            )
 
     def _check_length(self) -> None:
         budget, has_steps = self.training.get("max_tokens"), self.training.get("max_steps", -1) > 0

@@ -1,5 +1,6 @@
 """The command line, for `accelerate launch`. accelerate shards only across GPUs, so CPU processes pose as those."""
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -8,12 +9,20 @@ from accelerate import DistributedType, PartialState
 
 from hf_mhc.cli import main
 
-barrier = torch.distributed.barrier
-with (
-    mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_GPU)),
-    mock.patch.object(PartialState, "set_device", lambda state: setattr(state, "device", torch.device("cpu"))),
-    mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True),
-    mock.patch("accelerate.accelerator.is_bf16_available", return_value=True),
-    mock.patch.object(torch.distributed, "barrier", lambda group=None, **_: barrier(group)),
-):
-    sys.exit(main())
+
+@contextlib.contextmanager
+def posing_as_gpus():
+    barrier = torch.distributed.barrier
+    with (
+        mock.patch.object(PartialState, "_prepare_backend", return_value=("gloo", DistributedType.MULTI_GPU)),
+        mock.patch.object(PartialState, "set_device", lambda state: setattr(state, "device", torch.device("cpu"))),
+        mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True),
+        mock.patch("accelerate.accelerator.is_bf16_available", return_value=True),
+        mock.patch.object(torch.distributed, "barrier", lambda group=None, **_: barrier(group)),
+    ):
+        yield
+
+
+if __name__ == "__main__":
+    with posing_as_gpus():
+        sys.exit(main())

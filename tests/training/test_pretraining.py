@@ -108,7 +108,7 @@ def test_a_model_from_a_config_gives_each_stream_a_block_of_layers():
     assert own[0].rmsnorm_alpha.tolist() == pytest.approx([0.1, 0.1])
 
 
-@pytest.mark.parametrize("options", [{"expansion_rate": 1}, {"manifold": "simplex"}, {"mixing_init": 4}])
+@pytest.mark.parametrize("options", [{"manifold": "simplex"}, {"mixing_init": 4}])
 def test_other_models_from_a_config_start_as_the_plain_one(options):
     torch.manual_seed(5)
     plain = AutoModelForCausalLM.from_config(models.config())

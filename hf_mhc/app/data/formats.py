@@ -113,8 +113,8 @@ class Reader:
             return
         if (known := ending(self.name)) is None:
             raise ValueError(f"its format is unknown. {ENDINGS_RULE}")
-        with _on_hub(self.name) if self.name.startswith("hf://") else Path(self.name).open("rb") as file:
-            unpacked = compr[_COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())](file, mode="rb")
+        with _on_hub(self.name) if self.name.startswith("hf://") else Path(self.name).open("rb") as self.file:
+            unpacked = compr[_COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())](self.file, mode="rb")
             yield from _READERS[known](self, unpacked)
 
     def _decode(self, file: BinaryIO) -> TextIO:

@@ -104,12 +104,12 @@ def is_scored(row: Row) -> bool:
     return bool((row["labels"][1:] != IGNORED_LABEL).any())
 
 
-def collate(rows: list[Row]) -> dict[str, Tensor]:
-    """Pad on the right. Padding is masked, so the tokenizer needs no padding token."""
+def collate(rows: list[Row], length: int = 0) -> dict[str, Tensor]:
+    """Pad on the right, to at least `length`. Padding is masked, so the tokenizer needs no padding token."""
 
     def padded(name: str, value: int) -> Tensor:
         columns = [torch.tensor(row.get(name, row["input_ids"]), dtype=torch.long) for row in rows]
-        return pad_sequence(columns, True, value)
+        return pad_sequence([*columns, torch.empty(length, dtype=torch.long)], True, value)[:-1]
 
     ids = padded("input_ids", -1)
     batch = {

@@ -153,10 +153,6 @@ class Stream(torch.utils.data.IterableDataset[Row]):
         self.feeds, self.buffer_size, self.draws = feeds, buffer_size, random.Random(seed)
         self.weights = [feed.weight for feed in feeds]
         self.buffers: list[list[Row]] = [[] for _ in feeds]
-        self.length = 0  # What a run will take. To Trainer, that is one epoch.
-
-    def __len__(self) -> int:
-        return self.length
 
     def __iter__(self) -> Iterator[Row]:
         while True:

@@ -58,10 +58,6 @@ def record(checkpoint: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.is_file() else migrations.checkpoint_record(checkpoint)
 
 
-def sequences_a_step(args: TrainingArguments) -> int:
-    return int(args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
-
-
 def remove(checkpoint: Path) -> None:
     # First what makes it whole, and last what makes it ours.
     output.remove_files(checkpoint, [TRAINER_STATE_NAME, *_written(checkpoint), output.LEDGER, RECORD])

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import datasets
@@ -11,6 +12,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.tokenization_utils_base import FULL_TOKENIZER_FILE
 
 from hf_mhc.app import pretrained
+from hf_mhc.app.cluster import layout
 from hf_mhc.app.data import corpus, tokenizer
 from hf_mhc.app.data.corpus import HELD_OUT_STEP, MOST_HELD_OUT, Corpus
 from hf_mhc.app.data.encoding import Encoder
@@ -26,9 +28,11 @@ class Data:
     """A tokenizer that the recipe trains, and the choice of held-out rows, come from the folder `earlier` if it can."""
 
     train: Sequences | Stream
+    _unseen: Sequence[Collection[int]] = ()  # For each feed of a stream, the hashes of its held-out rows.
 
     def __init__(self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None) -> None:
         self.section = data = recipe.data
+        self.seed = args.seed if args.data_seed is None else args.data_seed
         self.shape = Shape(data.max_length, data.pack, data.isolate_documents, data.version)
         self.eval_corpora = [Corpus(each, data.loss_on == "replies", data.streaming) for each in data.sources("eval")]
         held_out = [Path(part).resolve() for each in self.eval_corpora for part in each.local_parts if data.version > 1]
@@ -57,17 +61,23 @@ class Data:
         """Those of the whole run."""
         if budget or args.max_steps > 0:
             return math.ceil(budget / self.tokens_a_step(args)) if budget else int(args.max_steps)
-        return math.ceil(args.num_train_epochs * math.ceil(len(self.train) / checkpoints.sequences_a_step(args)))
+        assert isinstance(self.train, Sequences)  # A recipe with a stream has one of the two.
+        return math.ceil(args.num_train_epochs * math.ceil(len(self.train) / layout.sequences_a_step(args)))
 
     def tokens_a_step(self, args: TrainingArguments) -> float:
         """On average, without padding. It is the same in every process, and after a resume."""
-        rows = checkpoints.sequences_a_step(args)
+        rows = layout.sequences_a_step(args)
         if isinstance(self.train, Sequences):
             return self.train.tokens / math.ceil(len(self.train) / rows)
-        sample = self._new_stream(0, 1, "")
-        for feed, own in zip(sample.feeds, self.train.feeds, strict=True):
-            feed.held_out = own.held_out
-        return float(rows * (self.shape.max_length if self.shape.pack else sample.mean_length()))
+        return float(rows * (self.shape.max_length if self.shape.pack else self.lane(0, 1, "").mean_length()))
+
+    def lane(self, number: int, count: int, seed: str | None = None) -> Stream:
+        """One of `count` streams that share out the rows."""
+        groups = [[each] for each in self.corpora] if self.corpora[0].source.weight else [self.corpora]
+        feeds = [Feed(group, self.encoder, self.shape, number, count) for group in groups]
+        for feed, held_out in zip(feeds, self._unseen, strict=False):
+            feed.held_out = held_out
+        return Stream(feeds, self.section.shuffle_buffer, f"{self.seed} {number}" if seed is None else seed)
 
     def _read(self) -> tuple[datasets.Dataset, np.ndarray]:
         """Sets `train`, and gives the rows that it leaves out."""
@@ -86,20 +96,15 @@ class Data:
         return documents, distinct[np.isin(hashes[distinct], self.chosen)]
 
     def _stream(self, args: TrainingArguments) -> tuple[datasets.Dataset | None, np.ndarray]:
-        seed = args.seed if args.data_seed is None else args.data_seed
-        self.train = self._new_stream(args.process_index, args.world_size, f"{seed} {args.process_index}")
+        self.train = self.lane(layout.data_rank(args), layout.data_size(args))
         found = [feed.hold_out(self.chosen) for feed in self.train.feeds if not self.section.eval]
         self.chosen = self.chosen or [key for rows in found for key in rows]
         for feed in self.train.feeds:  # Sources may have rows in common.
             feed.held_out = feed.held_out and set(self.chosen)
+        self._unseen = [feed.held_out for feed in self.train.feeds]
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*(rows.values() for rows in found)))
         rows = list(filter(None, in_turn))[: self.section.max_eval_rows]
         return corpus.in_memory(self.encoder.documents(rows)) if rows else None, np.arange(len(rows))
-
-    def _new_stream(self, rank: int, processes: int, seed: str) -> Stream:
-        groups = [[each] for each in self.corpora] if self.corpora[0].source.weight else [self.corpora]
-        feeds = [Feed(group, self.encoder, self.shape, rank, processes) for group in groups]
-        return Stream(feeds, self.section.shuffle_buffer, seed)
 
 
 def _tokenizer(recipe: Recipe, corpora: list[Corpus], earlier: Path | None) -> PreTrainedTokenizerBase:

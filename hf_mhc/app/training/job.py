@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from hf_mhc.app import output, publishing
+from hf_mhc.app.cluster import hosts, layout
 from hf_mhc.app.recipe import Recipe
 from hf_mhc.app.training import checkpoints, model
 from hf_mhc.app.training.defaults import with_defaults
@@ -24,14 +25,12 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
     is_main = args.process_index == 0
     model.prepare(with_defaults(recipe))
     with contextlib.ExitStack() as stack:
-        with args.main_process_first(local=False):
-            was_written = is_main and stack.enter_context(output.locked(folder))
-        start = Start(recipe)
-        # Other processes cannot know of it, and go through the last checkpoint again.
-        if was_written and args.world_size == 1 and start.unfinished == start.settings:
-            metrics = json.loads((folder / "metrics.json").read_bytes())
+        was_written = hosts.from_main(lambda: stack.enter_context(output.locked(folder)))
+        start = hosts.from_main(lambda: Start(recipe))
+        if was_written and start.unfinished == start.settings:
+            metrics = hosts.from_main(lambda: json.loads((folder / "metrics.json").read_bytes()))
         else:
-            metrics = _train(start, args, start.checkpoint(overwrite))
+            metrics = _train(start, args, hosts.from_main(lambda: start.checkpoint(overwrite)))
         if is_main:
             (folder / MARKER).unlink()
         if is_main and recipe.training.get("push_to_hub"):
@@ -40,10 +39,13 @@ def train(recipe: Recipe, overwrite: bool = False) -> dict[str, Any]:
 
 
 def _train(start: Start, args: TrainingArguments, checkpoint: Path | None) -> dict[str, Any]:
+    machines = hosts.Hosts(start.folder)
+    checkpoint = machines.fetched(checkpoint)
     recipe, has_other_data = start.resumed(checkpoint, args) if checkpoint else (start.recipe, False)
     run = Run(recipe, args, checkpoint)
-    facts = {"data_version": recipe.data.version, "sequences_a_step": checkpoints.sequences_a_step(args)}
+    facts = {"data_version": recipe.data.version, "sequences_a_step": layout.sequences_a_step(args)}
     limit = run.recipe.training["save_total_limit"]
+    run.trainer.add_callback(machines)
     run.trainer.add_callback(checkpoints.Keeper(start.folder, start.settings, limit, held_out=run.data.chosen, **facts))
     if checkpoint:
         run.trainer.go_on_from(checkpoint, has_other_data)

@@ -1,14 +1,15 @@
 """Build the model that a recipe describes, with the right weights set to train."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import peft
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_mhc import options
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
+from hf_mhc.app.cluster import experts, layout, shards
 from hf_mhc.app.recipe import ModelSection, Recipe
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import roles_of
@@ -38,8 +39,20 @@ def _check_source(section: ModelSection) -> bool:
 
 
 def build(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, lora: peft.LoraConfig | None) -> PreTrainedModel:
+    def new() -> PreTrainedModel:
+        return _from_config(AutoModelForCausalLM, _config(recipe, tokenizer), recipe.model)
+
+    if not layout.is_sharded_at_load(recipe):
+        model = new() if recipe.model.config is not None else _pretrained(recipe.model)
+    elif recipe.model.config is not None:
+        model = shards.from_scratch(new, shards.distributed_config(recipe))
+    else:
+        model = _pretrained(recipe.model, distributed_config=shards.distributed_config(recipe))
+    return set_to_train(model, recipe, lora)
+
+
+def set_to_train(model: PreTrainedModel, recipe: Recipe, lora: peft.LoraConfig | None) -> PreTrainedModel:
     section = recipe.model
-    model = _pretrained(section) if section.config is None else _new(section, section.config, tokenizer)
     # A baseline is checkpointed if its mHC counterpart would be.
     if not section.mhc_enabled and section.mhc_options.get("checkpoint"):
         upstream.enable_checkpointing(model)
@@ -52,32 +65,36 @@ def build(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, lora: peft.LoraCon
     return (get_peft_model if section.mhc_enabled else peft.get_peft_model)(model, lora)
 
 
-def skeleton(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
-    """The model without weights, and without any adapter."""
-    section, source = recipe.model, str(recipe.model.name_or_path)
-    with torch.device("meta"):
-        if section.config is not None:
-            return _new(section, section.config, tokenizer)
-        chosen = section.mhc_options
-        if (adapter := describe_base(source, {})) is not None:
-            source, chosen = adapter["base_model_name_or_path"], adapter["options"] | chosen
-        if section.mhc_enabled:
-            kind = pretrained.mhc_class(source)
-            return kind(resolve_config(source, chosen, kind.family_classes)[0])
-        return pretrained.auto_class(source).from_config(
-            AutoConfig.from_pretrained(source, trust_remote_code=False), trust_remote_code=False
-        )
+def skeleton(
+    recipe: Recipe, tokenizer: PreTrainedTokenizerBase, device: str = "meta", changes: Mapping[str, int] = {}
+) -> PreTrainedModel:
+    """The model without weights, and without any adapter. `changes` are to its config."""
+    section, source, chosen = recipe.model, str(recipe.model.name_or_path), recipe.model.mhc_options
+    if section.config is None and (adapter := describe_base(source, {})) is not None:
+        source, chosen = adapter["base_model_name_or_path"], adapter["options"] | chosen
+    if section.config is not None:
+        config, kind = _config(recipe, tokenizer), AutoModelForCausalLM
+    elif section.mhc_enabled:
+        config = resolve_config(source, chosen, pretrained.mhc_class(source).family_classes)[0]
+        kind = pretrained.auto_class(source)
+    else:
+        config, kind = AutoConfig.from_pretrained(source, trust_remote_code=False), pretrained.auto_class(source)
+        config = config.base_config if isinstance(config, MHCConfig) else config
+    config.get_text_config().update(changes)
+    with torch.device(device):
+        return _from_config(kind, config, section)
 
 
-def _pretrained(section: ModelSection) -> PreTrainedModel:
+def _pretrained(section: ModelSection, **sharding: object) -> PreTrainedModel:
     if not section.mhc_enabled:
-        return pretrained.load_plain(str(section.name_or_path), dtype=section.dtype)
-    source = str(section.name_or_path)
-    model = pretrained.mhc_class(source).from_pretrained(source, dtype=section.dtype, **section.mhc_options)
+        return pretrained.load_plain(str(section.name_or_path), dtype=section.dtype, **sharding)
+    source, settings = str(section.name_or_path), section.mhc_options | sharding
+    model = pretrained.mhc_class(source).from_pretrained(source, dtype=section.dtype, **settings)
     return merged(model).requires_grad_() if isinstance(model, peft.PeftModel) else model
 
 
-def _new(section: ModelSection, fields: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+def _config(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
+    section, fields = recipe.model, recipe.model.config or {}
     if "model_type" not in fields:
         raise ValueError("model.config needs a model_type, such as llama.")
     defaults = AutoConfig.for_model(fields["model_type"])
@@ -85,8 +102,13 @@ def _new(section: ModelSection, fields: dict[str, Any], tokenizer: PreTrainedTok
         if not hasattr(defaults, name) and name not in ("rope_theta", "use_mixture_of_depths"):
             raise options.unknown("key of model.config", name, defaults.to_dict())
     special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer)} | special | fields)
-    if section.mhc_enabled:
-        config = MHCConfig(config, **section.mhc_options)
-    dtype = None if section.dtype == "auto" else section.dtype
-    return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    config = AutoConfig.for_model(
+        **{"vocab_size": len(tokenizer)} | special | experts.balancing(defaults, recipe) | fields
+    )
+    return MHCConfig(config, **section.mhc_options) if section.mhc_enabled else config
+
+
+def _from_config(kind: type[AutoModelForCausalLM], config: PreTrainedConfig, section: ModelSection) -> PreTrainedModel:
+    return kind.from_config(
+        config, dtype=config.dtype if section.dtype == "auto" else section.dtype, trust_remote_code=False
+    )

@@ -3,9 +3,11 @@
 import itertools
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+import peft
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_mhc.app import pretrained
+from hf_mhc.app.cluster import booking, corpus_size, layout
 from hf_mhc.app.data.encoding import IGNORED_LABEL
 from hf_mhc.app.data.sequences import Row, Sequences
 from hf_mhc.app.recipe import Recipe
@@ -16,11 +18,12 @@ from hf_mhc.app.training.run import arguments
 from hf_mhc.connections.base import roles_of
 
 _OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
+_MOST_PASSES = 4
 
 
 def preview(recipe: Recipe, count: int) -> dict[str, Any]:
     """`count` sequences, and the sizes of the data, the model and the run."""
-    args, recipe = arguments(recipe), with_defaults(recipe)
+    args, recipe = arguments(recipe, layout.planned_arguments(recipe)), with_defaults(recipe)
     model.prepare(recipe)
     data = Data(recipe, args)
     skeleton, train = model.skeleton(recipe, data.tokenizer), data.train
@@ -31,6 +34,14 @@ def preview(recipe: Recipe, count: int) -> dict[str, Any]:
         rows, sizes = list(itertools.islice(train, count)), dict.fromkeys(_sizes(data.held_out))
     found = [corpus.found for corpus in (*data.corpora, *data.eval_corpora)]
     steps = data.steps(args, recipe.training.get("max_tokens"))
+    tokens = round(steps * data.tokens_a_step(args))
+    passes = tokens / train.tokens if isinstance(train, Sequences) else corpus_size.passes(train, tokens)
+
+    def build(variant: Recipe, device: str, changes: dict[str, int]) -> PreTrainedModel:
+        lora = peft.LoraConfig(**variant.lora) if variant.tune == "lora" else None
+        return model.set_to_train(model.skeleton(variant, data.tokenizer, device, changes), variant, lora)
+
+    length = data.tokens_a_step(args) / layout.sequences_a_step(args)
     return {
         "examples": [_runs(row, data.tokenizer) for row in rows],
         "read": [part for each in found for part in each.parts if isinstance(part, str)],
@@ -42,7 +53,9 @@ def preview(recipe: Recipe, count: int) -> dict[str, Any]:
         "connection_parameters": sum(parameter.numel() for parameter in roles_of(skeleton)),
         "steps": steps,
         "tokens_a_step": round(data.tokens_a_step(args)),
-        "tokens_in_the_run": round(steps * data.tokens_a_step(args)),
+        "tokens_in_the_run": tokens,
+        "passes_over_the_data": passes and round(passes, 2),
+        **booking.needs(recipe, args, build, tokens, length, data.longest),
     }
 
 
@@ -54,7 +67,9 @@ def as_text(found: dict[str, Any]) -> str:
         lines += [f"{number}. " + "".join(each if each.isprintable() else repr(each)[1:-1] for each in marked), ""]
     for name, value in found.items():
         if not isinstance(value, list | dict):
-            lines.append(f"{name.replace('_', ' ')}: {'not counted in a stream' if value is None else f'{value:,}'}")
+            lines.append(f"{name.replace('_', ' ')}: {'not counted' if value is None else f'{value:,}'}")
+    if (found["passes_over_the_data"] or 0) > _MOST_PASSES:
+        lines += ["", f"The run repeats its data {found['passes_over_the_data']:,.0f} times. Is that meant?"]
     return "\n".join(lines)
 
 

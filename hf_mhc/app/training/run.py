@@ -1,5 +1,6 @@
 """A recipe's data, model and Trainer."""
 
+import functools
 import json
 import math
 from pathlib import Path
@@ -9,6 +10,8 @@ import numpy as np
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments, set_seed
 
 from hf_mhc.app import output, pretrained
+from hf_mhc.app.cluster import experts, layout
+from hf_mhc.app.cluster.lanes import Lanes
 from hf_mhc.app.data import sequences
 from hf_mhc.app.data.sequences import Sequences
 from hf_mhc.app.data.stream import Stream
@@ -34,15 +37,16 @@ _FIXED_ARGUMENTS = {
 }
 
 
-def arguments(recipe: Recipe) -> TrainingArguments:
+def arguments(recipe: Recipe, kind: type[TrainingArguments] = TrainingArguments) -> TrainingArguments:
     """Without the keys and values that only a recipe has."""
     # Batches of token ids are too small to gain from pinned memory, and without a GPU it warns.
     values = {"include_num_input_tokens_seen": "non_padding", "dataloader_pin_memory": False}
     values |= with_defaults(recipe).training | _FIXED_ARGUMENTS
+    values |= layout.trainer_arguments(recipe)
     values.pop("max_tokens", None)
     if values.get("optim") == "muon":
         del values["optim"]
-    return TrainingArguments(**values | ({"ignore_data_skip": True} if recipe.data.streaming else {}))
+    return kind(**values | ({"ignore_data_skip": True} if recipe.data.streaming else {}))
 
 
 class DivergedError(ValueError):
@@ -57,6 +61,7 @@ class Run:
     """`earlier` is the checkpoint that the run goes on from, or a folder with a tokenizer that the recipe trained."""
 
     def __init__(self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None) -> None:
+        layout.refuse_other_launch(recipe, args)
         self.named_rates = recipe.connection_lr
         self.recipe = recipe = with_defaults(recipe)
         lora = model.prepare(recipe)
@@ -76,27 +81,31 @@ class Run:
         self.use_cache = getattr(self.model.config, "use_cache", True)
         if recipe.model.mhc_enabled:
             recipe.model.mhc |= registry.in_effect(self.model.config.mhc_options)
-        self.trainer = trainer = RecipeTrainer(
-            model=self.model,
-            args=args,
-            train_dataset=data.train,
-            eval_dataset=self.held_out,
-            data_collator=sequences.collate,
-            processing_class=self.tokenizer,
-        )
+        train: Sequences | Stream | Lanes = data.train
+        if isinstance(train, Stream):
+            train = Lanes(data.lane, args, earlier)
+            data.train = next(iter(train.streams.values()))
+        # Trainer refuses to save the optimizer of a model that is sharded at load, which `RecipeTrainer` can.
+        saves_only_model, args.save_only_model = args.save_only_model, layout.is_sharded_at_load(recipe)
+        length = recipe.data.max_length * (recipe.parallelism.cp_size > 1)
+        collate = functools.partial(sequences.collate, length=length)
+        self.trainer = trainer = RecipeTrainer(self.model, args, collate, train, self.held_out, self.tokenizer)
+        trainer.is_sharded_at_load, args.save_only_model = args.save_only_model, saves_only_model
+        trainer.averages_balancing = recipe.data.version > 1
         if earlier and recipe.model.config is not None:
             named = self.named_rates | checkpoints.record(earlier).get("settings", {}).get("connection_lr", {})
             trainer.unnamed_roles = recipe.connection_lr.keys() - named.keys()
-        self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-        if recipe.data.isolate_documents and not trainer.is_deepspeed_enabled:
-            sequences.refuse_leaks(self.model)
+        self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_sharded_at_load
         rates = recipe.connection_lr
         if recipe.training.get("optim") == "muon":
-            if self.is_sharded:
-                raise ValueError("Muon needs whole matrices, which FSDP and DeepSpeed split. Use DDP, or AdamW.")
+            if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2):
+                raise ValueError("DeepSpeed and FSDP1 flatten the matrices that Muon needs. Use FSDP2, or AdamW.")
             adam = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
             trainer.optimizer, rates = muon(self.model, args.learning_rate, args.weight_decay, rates, *adam), {}
         self.trained_parameters = trainer.get_num_trainable_parameters()
+        if recipe.data.isolate_documents and not trainer.is_deepspeed_enabled:
+            sequences.refuse_leaks(self.model)
+        trainer.add_callback(layout.CountTokensOnce())
         trainer.add_callback(_StopOnDivergence(trainer.accelerator.mixed_precision))
         if recipe.model.mhc_enabled:
             prepare_trainer(trainer, rates)
@@ -140,11 +149,15 @@ class Run:
     def export(self, folder: Path, metrics: dict[str, Any]) -> None:
         trainer = self.trainer
         # Every process takes part in gathering the shards.
-        weights = trainer.accelerator.get_state_dict(trainer.model_wrapped) if self.is_sharded else None
+        is_wrapped = self.is_sharded and not trainer.is_sharded_at_load
+        weights = trainer.accelerator.get_state_dict(trainer.model_wrapped) if is_wrapped else None
         if not trainer.is_world_process_zero():
+            if trainer.is_sharded_at_load:
+                self.model.save_pretrained(folder, is_main_process=False)
             return
         # Trainer turns the cache off in the config, where it would be saved.
         self.model.config.use_cache = self.use_cache
+        experts.stop_balancing(self.model.config, self.recipe)
         # Rates that follow learning_rate stay unsaid, so that they follow another.
         if self.recipe.model.config is not None or self.recipe.tune == "connections":
             self.recipe.connection_lr = {**self.named_rates, **trainer.kept_rates}

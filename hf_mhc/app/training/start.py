@@ -10,6 +10,7 @@ from transformers import TrainingArguments
 
 from hf_mhc import migrations
 from hf_mhc.app import output
+from hf_mhc.app.cluster import layout
 from hf_mhc.app.data import corpus, files
 from hf_mhc.app.recipe import Recipe, Source
 from hf_mhc.app.training import checkpoints
@@ -120,11 +121,11 @@ def _identity(source: Source, streaming: bool) -> str:
 
 def _keep_size_of_steps(args: TrainingArguments, size: int, is_same_recipe: bool) -> None:
     """The budget, the schedule and the place in the data are all counted in steps."""
-    share, rest = divmod(size, args.world_size * max(args.n_gpu, 1))
-    if checkpoints.sequences_a_step(args) != size and (rest or not is_same_recipe):
+    share, rest = divmod(size, layout.data_size(args) * max(args.n_gpu, 1))
+    if layout.sequences_a_step(args) != size and (rest or not is_same_recipe):
         raise ValueError(
             f"A step of this run has {size} sequences, which its budget and schedule depend on. Make that the product "
-            f"of the processes, per_device_train_batch_size and gradient_accumulation_steps, {_OR_AFRESH}"
+            f"of the data's processes, per_device_train_batch_size and gradient_accumulation_steps, {_OR_AFRESH}"
         )
     batch = max(each for each in range(1, args.per_device_train_batch_size + 1) if share % each == 0)
     args.per_device_train_batch_size, args.gradient_accumulation_steps = batch, share // batch

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.utils import CONFIG_NAME
 
-from hf_mhc.app.data.sequences import collate, model_inputs
-from hf_mhc.app.data.stream import Stream
+from hf_mhc.app.cluster import experts, shards
+from hf_mhc.app.cluster.lanes import Lanes
+from hf_mhc.app.data.sequences import model_inputs
 from hf_mhc.app.training import evaluation
 from hf_mhc.connections.base import roles_of
 
@@ -18,24 +20,26 @@ _CHOSEN = ("initial_lr", "weight_decay", "betas", "eps")
 
 class RecipeTrainer(Trainer):
     unnamed_roles: Container[str] = ()  # A resume leaves their rates as they were, unless the base's rate has changed.
-    first_step = 0
     kept_rates: Mapping[str, float] = {}  # Those of them that differ from the defaults.
+    first_step = 0
+    is_sharded_at_load = False
+    averages_balancing = True
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        if model.training:
-            return super().compute_loss(model, model_inputs(inputs), return_outputs, **kwargs)
-        loss = evaluation.text_loss(model, inputs)
-        return (loss, {}) if return_outputs else loss
+        if not model.training:
+            loss = evaluation.text_loss(model, inputs)
+            return (loss, {}) if return_outputs else loss
+        loss, outputs = super().compute_loss(model, model_inputs(inputs), True, **kwargs)
+        if self.averages_balancing and kwargs.get("num_items_in_batch") is not None:
+            loss = loss - experts.surplus(self, outputs)
+        return (loss, outputs) if return_outputs else loss
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader[Any]:
-        stream, args = self.train_dataset, self.args
-        if not isinstance(stream, Stream):
+        if not isinstance(lanes := self.train_dataset, Lanes):
             return super().get_train_dataloader()
-        stream.length = args.max_steps * args.gradient_accumulation_steps * args.train_batch_size
         # Nothing may read ahead of the saved state, as accelerate's loader does, or draw the model's random numbers.
-        return torch.utils.data.DataLoader(
-            stream, args.train_batch_size, collate_fn=collate, generator=torch.Generator()
-        )
+        size = self.args.train_batch_size
+        return torch.utils.data.DataLoader(lanes, size, collate_fn=self.data_collator, generator=torch.Generator())
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """It is the first step of saving a checkpoint, in every process."""
@@ -43,23 +47,19 @@ class RecipeTrainer(Trainer):
         for callback in self.callback_handler.callbacks:
             if hasattr(callback, "before_save") and self.args.should_save:
                 callback.before_save(folder)
-        if isinstance(self.train_dataset, Stream):
-            self.accelerator.wait_for_everyone()
-            folder.mkdir(parents=True, exist_ok=True)
-            torch.save(self.train_dataset.state(), self._stream_file(folder))
-            self.accelerator.wait_for_everyone()
+        self.accelerator.wait_for_everyone()
+        if isinstance(self.train_dataset, Lanes):
+            self.train_dataset.save(folder)
         super().save_model(output_dir, *args, **kwargs)
+        if self.is_sharded_at_load and not self.args.save_only_model:
+            shards.save_whole_optimizer(self.optimizer.optimizer, self.args)
 
     def go_on_from(self, checkpoint: Path, has_other_data: bool = False) -> None:
         self.first_step = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME).global_step
-        if not isinstance(self.train_dataset, Stream):
-            return
-        if not (path := self._stream_file(checkpoint)).is_file():
-            raise ValueError(
-                f"{str(checkpoint)!r} was not streamed by as many processes as these {self.args.world_size}, so its "
-                "place in the data is unknown. Resume it as it began, or give it as model.name_or_path of a new run."
-            )
-        self.train_dataset.restore(torch.load(path, weights_only=True), has_other_data)
+        if isinstance(self.train_dataset, Lanes):
+            self.train_dataset.restore(checkpoint, has_other_data)
+        if (checkpoint / CONFIG_NAME).is_file() and not self.is_fsdp_enabled and not self.is_deepspeed_enabled:
+            shards.load_whole_weights(self.model, checkpoint)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """From a run's last checkpoint, Trainer would take one step more."""
@@ -68,12 +68,11 @@ class RecipeTrainer(Trainer):
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         scheduler = super().create_scheduler(num_training_steps, optimizer)
+        if self.is_sharded_at_load:
+            shards.load_whole_optimizer(self.optimizer.optimizer)
         self.pop_callback(_RecipeOverCheckpoint)
         self.add_callback(_RecipeOverCheckpoint(self))
         return scheduler
-
-    def _stream_file(self, folder: Path) -> Path:
-        return folder / f"stream-{self.args.process_index + 1}-of-{self.args.world_size}.pt"
 
 
 class _RecipeOverCheckpoint(TrainerCallback):

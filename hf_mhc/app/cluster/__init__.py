@@ -1,0 +1,1 @@
+"""A recipe on many devices and machines, and what to book for it."""

@@ -1,0 +1,108 @@
+"""What a run will ask of its devices, worked out without any weights."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, TrainingArguments
+
+from hf_mhc._upstream import tracing
+from hf_mhc.app.recipe import Recipe
+from hf_mhc.integrations.muon import layer_matrices
+
+# The model as the recipe would train it, on the device that is named, with these fields of its config changed.
+Build = Callable[[Recipe, str, dict[str, int]], PreTrainedModel]
+
+_LOGGER = logging.getLogger(__name__)
+_DIVIDED_BY_TP = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size")
+
+
+def needs(
+    recipe: Recipe, args: TrainingArguments, build: Build, tokens: int, mean_length: float, longest: int
+) -> dict[str, float | None]:
+    """The figures for a run of so many tokens."""
+    flops, memory = _flops_a_token(build(recipe, "meta", {}), mean_length), _memory(recipe, args, build, longest)
+    total, of_streams = (round(each / 2**20, 1) for each in memory) if memory else (None, None)
+    return {
+        "flops_a_token": flops,
+        "flops_in_the_run": flops * tokens,
+        "devices": args.world_size,
+        "mib_a_device": total,
+        "mib_of_that_for_the_streams": of_streams,
+    }
+
+
+def _flops_a_token(model: PreTrainedModel, length: float) -> int:
+    """Of the products with matrices and of causal attention, forward and backward, without any recomputation."""
+    config = model.config.get_text_config()
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    tables -= {getattr(model.get_output_embeddings(), "weight", None)}
+    total = 6.0 * config.num_hidden_layers * length * getattr(config, "num_attention_heads", 0) * _head_size(model)
+    for weight in set(model.parameters()) - tables:
+        # Of a stack of experts, a token meets a few.
+        used = getattr(config, "num_experts_per_tok", len(weight)) / len(weight) if weight.ndim == 3 else 1
+        total += (6 if weight.requires_grad else 4) * weight.numel() * used * (weight.ndim > 1)
+    return round(total)
+
+
+def _memory(recipe: Recipe, args: TrainingArguments, build: Build, length: int) -> tuple[int, int] | None:
+    """The most that one device's tensors hold, and how much of that is owed to the streams."""
+    plain = recipe.model_copy(deep=True)
+    plain.model.mhc["enabled"] = False
+    plain.tune = "full" if recipe.tune == "connections" else recipe.tune
+    try:
+        activations = _activations(recipe, args, build, length)
+        without = _activations(plain, args, build, length) if recipe.model.mhc_enabled else activations
+    except Exception as error:  # Any layer may look at its input's values, which this has none of.
+        _LOGGER.warning("This model's memory cannot be estimated: %s", str(error).partition("\n")[0])
+        return None
+    model = build(recipe, "meta", {})
+    total = _peak(recipe, args, model, activations)
+    return total, max(0, total - _peak(recipe, args, model, without))
+
+
+def _peak(recipe: Recipe, args: TrainingArguments, model: PreTrainedModel, activations: int) -> int:
+    sizes, trained = recipe.parallelism, [each for each in model.parameters() if each.requires_grad]
+    shards = sizes.processes // sizes.dp_replicate_size
+    gradients, by_muon = _bytes(trained), layer_matrices(model) if recipe.training.get("optim") == "muon" else set()
+    kept = _bytes(model.parameters()) + 2 * gradients - _bytes(by_muon.intersection(trained))
+    # DDP keeps a copy of the gradients. FSDP gathers what lies outside the layers, and two layers at a time.
+    extra = gradients * (shards == 1 < args.world_size)
+    if shards > sizes.tp_size:
+        layer = _bytes(layer_matrices(model)) // model.config.get_text_config().num_hidden_layers
+        outside = _bytes(set(model.parameters()) - layer_matrices(model))
+        extra = (outside + 2 * layer) // sizes.tp_size // (2 if args.bf16 else 1)
+    in_a_batch = activations + gradients // shards * (args.gradient_accumulation_steps > 1)
+    in_the_step = (gradients + 2 * max(_bytes([each]) for each in trained)) // shards
+    return kept // shards + extra + max(in_a_batch, in_the_step)
+
+
+def _activations(recipe: Recipe, args: TrainingArguments, build: Build, length: int) -> int:
+    """The peak of one batch, forward and backward. A tensor-parallel device runs a narrower model."""
+    sizes, whole = recipe.parallelism, build(recipe, "meta", {})
+    config, narrower = whole.config.get_text_config(), {}
+    if sizes.tp_size > 1:
+        present = [name for name in _DIVIDED_BY_TP if getattr(config, name, None)]
+        narrower = {name: getattr(config, name) // sizes.tp_size for name in present} | {"head_dim": _head_size(whole)}
+    with tracing.without_memory():
+        model = build(recipe, "cpu", narrower).train()
+        if args.gradient_checkpointing:
+            model.gradient_checkpointing_enable()
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+        ids = torch.zeros(args.per_device_train_batch_size, length // sizes.cp_size, dtype=torch.long)
+        with tracing.PeakBytes() as found:
+            with torch.autocast("cpu", torch.bfloat16, enabled=args.bf16 or args.fp16):
+                loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss.backward()
+    return found.peak
+
+
+def _head_size(model: PreTrainedModel) -> int:
+    config = model.config.get_text_config()
+    return int(getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1))
+
+
+def _bytes(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(each.numel() * each.element_size() for each in parameters)
