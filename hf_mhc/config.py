@@ -13,7 +13,8 @@ from hf_mhc.mixins import Alias
 
 FORMAT_VERSION = 1
 
-_SHIM_MODULE = "modeling_mhc"
+CODE_MODULE = "modeling_mhc"
+CODE_FILE = f"{CODE_MODULE}.py"
 AUTO_CLASSES = {
     "AutoConfig": "MHCConfig",
     "AutoModel": "MHCModel",
@@ -24,7 +25,7 @@ AUTO_CLASSES = {
 }
 # A family's own class would find the base's config and load the base without its connections. It stops at a
 # weights file that it cannot read, and prints that file's name.
-_PLAIN_LOAD_GUARD = {"transformers_weights": "(this is an mHC checkpoint: load it with hf_mhc.MHCForCausalLM)"}
+PLAIN_LOAD_GUARD = {"transformers_weights": "(this is an mHC checkpoint: load it with hf_mhc.MHCForCausalLM)"}
 _STATE = frozenset({"base_config", "base_model_name", "architectures", "has_plain_base", "is_loaded", "option_values"})
 # Everything else is the base's.
 _OWN = _STATE.union(
@@ -125,21 +126,8 @@ class MHCConfig(PreTrainedConfig):
         yield from (*self.base_config, *self.option_values)
 
     def to_dict(self) -> dict[str, Any]:
-        base = self.base_config.to_dict()
-        # Loaders look for the settings that every config has, such as the dtype, at the top.
-        common = {name: base[name] for name in (*PreTrainedConfig().to_dict(), "quantization_config") if name in base}
-        nested = {k: v for k, v in base.items() if k not in ("_name_or_path", "auto_map", "transformers_version")}
-        # A part's config must get no keys that its family's own file would lack.
-        if parts := self.base_config.sub_configs.keys():
-            nested |= {name: value for name, value in self.base_config.to_diff_dict().items() if name in parts}
-        return common | self.option_values | {
-            "model_type": MHCConfig.model_type,
-            "architectures": self.architectures,
-            "base_model_name": self.base_model_name,
-            "base_config" if is_multimodal(self) else "text_config": nested | _PLAIN_LOAD_GUARD,
-            "format_version": FORMAT_VERSION,
-            "auto_map": {auto: f"{_SHIM_MODULE}.{name}" for auto, name in _auto_classes(self).items()},
-        }  # fmt: skip
+        names = {"architectures": self.architectures, "base_model_name": self.base_model_name}
+        return stored_form(self.base_config, self.option_values | names)
 
     def to_diff_dict(self) -> dict[str, Any]:
         stored, usual = self.to_dict(), PreTrainedConfig().to_dict() | {"transformers_version": None}
@@ -161,10 +149,13 @@ class MHCConfig(PreTrainedConfig):
         return super().from_dict(config_dict | chosen, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
-        """Write `config.json`, and the one-line module that `trust_remote_code=True` imports."""
-        super().save_pretrained(save_directory, push_to_hub, **kwargs)
-        shim = f"from hf_mhc import {', '.join(sorted(_auto_classes(self).values()))}\n"
-        Path(save_directory, f"{_SHIM_MODULE}.py").write_text(shim, encoding="utf-8")
+        """Write `config.json`, and the module that `trust_remote_code=True` imports."""
+        from hf_mhc import standalone
+
+        super().save_pretrained(save_directory)
+        Path(save_directory, CODE_FILE).write_text(standalone.code_for(self), encoding="utf-8")
+        if push_to_hub:
+            self.push_to_hub(kwargs.pop("repo_id", Path(save_directory).resolve().name), **kwargs)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
@@ -192,8 +183,22 @@ def check_format(version: Any) -> None:
         )
 
 
-def _auto_classes(config: MHCConfig) -> dict[str, str]:
-    return {auto: name for auto, name in AUTO_CLASSES.items() if is_multimodal(config) or "Image" not in auto}
+def stored_form(base: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:
+    """What config.json holds: the base's config, with our `own` entries around it."""
+    values, has_towers = base.to_dict(), getattr(base, "text_config", base) is not base
+    # Loaders look for the settings that every config has, such as the dtype, at the top.
+    common = {name: values[name] for name in (*PreTrainedConfig().to_dict(), "quantization_config") if name in values}
+    nested = {k: v for k, v in values.items() if k not in ("_name_or_path", "auto_map", "transformers_version")}
+    # A part's config must get no keys that its family's own file would lack.
+    if parts := base.sub_configs.keys():
+        nested |= {name: value for name, value in base.to_diff_dict().items() if name in parts}
+    classes = {auto: name for auto, name in AUTO_CLASSES.items() if has_towers or "Image" not in name}
+    return common | own | {
+        "model_type": "mhc",
+        "base_config" if has_towers else "text_config": nested | PLAIN_LOAD_GUARD,
+        "format_version": FORMAT_VERSION,
+        "auto_map": {auto: f"{CODE_MODULE}.{name}" for auto, name in classes.items()},
+    }  # fmt: skip
 
 
 def _changed(current: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
@@ -219,7 +224,7 @@ def _as_config(base: PreTrainedConfig | dict[str, Any] | None) -> PreTrainedConf
                 f"The base model's type is {model_type!r}, which this version of transformers does not know. "
                 "Give a model_type such as 'llama', or upgrade transformers."
             )
-        fields = {name: value for name, value in base.items() if (name, value) not in _PLAIN_LOAD_GUARD.items()}
+        fields = {name: value for name, value in base.items() if (name, value) not in PLAIN_LOAD_GUARD.items()}
         base = CONFIG_MAPPING[model_type](**fields)
     if isinstance(base, MHCConfig):
         raise ValueError("This config already has mHC. Use it as it is, or pass its `text_config`.")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import ModelCard
 
-from hf_mhc.config import AUTO_CLASSES, MHCConfig
+from hf_mhc import standalone
+from hf_mhc.config import AUTO_CLASSES, CODE_FILE, MHCConfig
 from hf_mhc.connections import registry
 
 TAGS = ("mhc", "hf-mhc")
@@ -18,6 +19,15 @@ _SECTION = re.compile(f"^{_BEGIN}$.*?^{_END}$", re.DOTALL | re.MULTILINE)
 _OUR_TITLE = re.compile(r"\A\s*# `.*`$", re.MULTILINE)
 _PLACEHOLDER_TITLE = "# Model Card for Model ID"
 _HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_INSTALL = "which is not on PyPI. Run `pip install .` in a clone of its repository. Then:"
+_NEEDS_PACKAGE = f"It needs the hf-mhc package, {_INSTALL}"
+_WITHOUT_PACKAGE = f"""It loads with PyTorch and Transformers alone. This runs `{CODE_FILE}`, so read that first:
+
+```python
+{{code}}
+```
+
+It runs faster, and with no remote code, on the hf-mhc package, {_INSTALL}"""
 
 
 def blank() -> ModelCard:
@@ -43,14 +53,16 @@ def describe(card: ModelCard, config: MHCConfig, repo_id: str, adapted_class: st
     fitting = (auto for auto, name in AUTO_CLASSES.items() if [name] == config.architectures)
     loader = next(fitting, "AutoModelForCausalLM")
     origin = f"retrofitted from {_as_code(base)}" if base else "built from a config"
-    code = f"import hf_mhc  # registers the model type\nfrom transformers import {loader}\n\n"
-    code += f"model = {loader}.from_pretrained({repo_id!r})"
-    remark = "`trust_remote_code=True` does the import for you."
+    imports, call = f"from transformers import {loader}\n\n", f"model = {loader}.from_pretrained({repo_id!r}"
+    if standalone.parts_of(config).is_complete:
+        loading = _WITHOUT_PACKAGE.format(code=f"{imports}{call}, trust_remote_code=True)")
+    else:
+        loading = f"Its author's own connection, manifold or layout must be registered first. {_NEEDS_PACKAGE}"
+    loading += _block(f"import hf_mhc  # registers the model type\n{imports}{call})")
     if card.data.get("library_name") == "peft":
         card.data["library_name"] = None
-    return _with_section(
-        card, repo_id, base, _section(f"A {config.base_config.model_type} model", origin, options, code, remark)
-    )
+    subject = f"A {config.base_config.model_type} model"
+    return _with_section(card, repo_id, base, _section(subject, origin, options, loading))
 
 
 def describe_adapter(
@@ -67,7 +79,8 @@ def describe_adapter(
         code += (
             f"base = {loader}.from_pretrained(BASE{arguments})\nmodel = PeftModel.from_pretrained(base, {repo_id!r})"
         )
-    return _with_section(card, repo_id, base, _section("An adapter", origin, options, code, remark))
+    loading = f"{_NEEDS_PACKAGE}{_block(code)}\n\n{remark}"
+    return _with_section(card, repo_id, base, _section("An adapter", origin, options, loading))
 
 
 def update_card_file(
@@ -99,7 +112,7 @@ def _with_section(card: ModelCard, repo_id: str, base: str | None, section: str)
     return card
 
 
-def _section(subject: str, origin: str, options: Mapping[str, object], code: str, remark: str) -> str:
+def _section(subject: str, origin: str, options: Mapping[str, object], loading: str) -> str:
     rows = "\n".join(f"| `{name}` | {value} |" for name, value in registry.in_effect(dict(options)).items())
     return f"""{_BEGIN}
 ## Hyper-connections
@@ -110,14 +123,12 @@ def _section(subject: str, origin: str, options: Mapping[str, object], code: str
 |---|---|
 {rows}
 
-It needs the hf-mhc package, which is not on PyPI. Run `pip install .` in a clone of its repository. Then:
-
-```python
-{code}
-```
-
-{remark}
+{loading}
 {_END}"""
+
+
+def _block(code: str) -> str:
+    return f"\n\n```python\n{code}\n```"
 
 
 def _as_code(text: str) -> str:

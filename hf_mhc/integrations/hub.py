@@ -17,8 +17,9 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from hf_mhc import standalone
 from hf_mhc._upstream.transformers import has_native_adapter
-from hf_mhc.config import MHCConfig
+from hf_mhc.config import CODE_FILE, MHCConfig
 from hf_mhc.integrations import cards, local_paths, model_files
 from hf_mhc.integrations.adapter_files import SIDECAR
 from hf_mhc.integrations.cards import CARD_FILE, update_card_file
@@ -101,6 +102,10 @@ def push(
         wanted = [part for part in parts if prefix in sidecars or part is not model_files.WEIGHTS]
         names = model_files.in_folder(folder / prefix, wanted)
         files |= repository.without_paths(folder / prefix, names, prefix)
+        if CONFIG_NAME in names:
+            # An older checkpoint has only an import there, and the card promises more.
+            names.append(CODE_FILE)
+            files[prefix + CODE_FILE] = standalone.code_for(MHCConfig.from_pretrained(folder / prefix)).encode()
         there = (name.removeprefix(prefix) for name in repository.files if name.startswith(prefix))
         removed += [prefix + name for name in model_files.replaced_by(names, there)]
     files[CARD_FILE] = _card(folder, sidecars[prefixes[0]], repository, tags, model_files.RECORDS in parts).encode()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from transformers.utils import ADAPTER_CONFIG_NAME, CHAT_TEMPLATE_DIR, CONFIG_NAME
 
+from hf_mhc.config import CODE_FILE
 from hf_mhc.integrations.adapter_files import CHANGED, SIDECAR
 
 
@@ -17,7 +18,7 @@ def _any_of(patterns: str) -> re.Pattern[str]:
 _ENDING = r"(.\w+)?(-\d+-of-\d+)?.(safetensors|bin)(.index(.\w+)?.json)?"
 _TENSORS = _any_of(f"(pytorch_|adapter_)?model{_ENDING}")
 WEIGHTS = _any_of(f"""
-    {CONFIG_NAME} generation_config.json modeling_mhc.py (pytorch_|adapter_)?model{_ENDING}
+    {CONFIG_NAME} generation_config.json {CODE_FILE} (pytorch_|adapter_)?model{_ENDING}
     {ADAPTER_CONFIG_NAME} {SIDECAR} {CHANGED}
 """)
 TOKENIZER = _any_of(rf"""

@@ -93,7 +93,8 @@ _TABLE: dict[str, Layout] = {
     "inkling_text": Irregular(describe=irregular.inkling),
     "longcat_flash": Irregular(describe=irregular.longcat),
 }
-FAMILIES: dict[str, Layout] = {name: layout for names, layout in _TABLE.items() for name in names.split()}
+BUILT_IN = {name: layout for names, layout in _TABLE.items() for name in names.split()}
+FAMILIES: dict[str, Layout] = dict(BUILT_IN)
 
 # Multimodal types. Each takes the layout of the language model within it.
 _WRAPPERS = """

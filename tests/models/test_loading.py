@@ -137,7 +137,7 @@ def test_retrofit_with_disk_offload_runs_and_saves(plain_folder, tmp_path):
     assert_same(logits(MHCForCausalLM.from_pretrained(tmp_path / "out")), logits(models.moved()))
 
 
-def test_a_new_process_needs_the_import_or_the_shim(moved_folder, tmp_path):
+def test_a_new_process_needs_the_import_or_the_folders_code_which_hands_over(moved_folder, tmp_path):
     torch.save((models.IDS, logits(models.moved())), tmp_path / "expected.pt")
     done = processes.python(
         """
@@ -150,6 +150,7 @@ def test_a_new_process_needs_the_import_or_the_shim(moved_folder, tmp_path):
             AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
         assert "hf_mhc" not in sys.modules
         model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+        assert isinstance(model, sys.modules["hf_mhc"].MHCForCausalLM)
         ids, expected = torch.load(scratch + "/expected.pt")
         with torch.no_grad():
             assert torch.equal(model(ids).logits, expected)
@@ -163,7 +164,6 @@ def test_a_new_process_needs_the_import_or_the_shim(moved_folder, tmp_path):
     assert "[y/N]" not in done.stdout
     [shim] = (tmp_path / "again").glob("*.py")
     assert shim.read_text() == (moved_folder / shim.name).read_text()
-    assert len(shim.read_text().splitlines()) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,206 @@
+"""A checkpoint's own code gives the live model's results, in a process that cannot import this package."""
+
+import ast
+import json
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+import hf_mhc
+from hf_mhc import MHCConfig, retrofit, standalone
+from hf_mhc.config import CODE_FILE
+from hf_mhc.connections.registry import CONNECTIONS
+from hf_mhc.manifolds.base import MANIFOLDS
+from hf_mhc.models.families import FAMILIES, WRAPPERS
+from hf_mhc.options import KINDS
+from tests.support import families, models, processes, without_package, wrappers
+from tests.support.models import IDS, assert_near, assert_same
+
+TEXT = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
+GROUPED = {"connection": "grouped", "expansion_rate": 2, "channel_gains": True}
+# A parallel block, three sublayers, layers that return tuples, experts, and images between the layers.
+UNUSUAL = [
+    ("cohere", {}),
+    ("cohere", GROUPED),
+    ("gemma4_text", GROUPED),
+    ("bloom", {}),
+    ("mixtral", {}),
+    ("qwen3_vl", {}),
+]
+SAME = [*models.VARIANTS, "ternary", "classifier", "text of llama4", *(f"{name} {own}" for name, own in UNUSUAL)]
+HOSTILE = '"""\nraise SystemExit("from the config")\n"""'
+
+
+class Cases:
+    """Saves models, and notes what to do with each and what must come of it."""
+
+    def __init__(self, folder):
+        self.folder, self.jobs, self.expected, self.found = folder, {}, {}, {}
+
+    def add(self, name, model, inputs=TEXT, **arguments):
+        folder = self.folder / f"model{len(self.jobs)}"
+        model.save_pretrained(folder)
+        self.jobs[name] = ("run", {"folder": str(folder), "inputs": inputs, **arguments})
+        self.expected[name] = without_package.observe(model, inputs)
+        return folder
+
+    def add_family(self, name, model_type, options):
+        if model_type in WRAPPERS:
+            plain = wrappers.plain(model_type)
+            plain.generation_config.suppress_tokens = [wrappers.IMAGE_TOKEN, wrappers.IMAGE_TOKEN - 1]
+            how = {"inputs": wrappers.inputs(plain), "auto": "AutoModelForImageTextToText"}
+        else:
+            plain, how = families.plain(model_type), {}
+        self.add(name, models.move_connections(retrofit(plain, **options)), **how)
+
+    def run(self):
+        torch.save(self.jobs, self.folder / "jobs.pt")
+        processes.run(sys.executable, "-P", without_package.__file__, self.folder, HF_HOME=self.folder / "home")
+        self.found = torch.load(self.folder / "results.pt", weights_only=False)
+        return self
+
+    def folder_of(self, name):
+        return Path(self.jobs[name][1]["folder"])
+
+    def check(self, name):
+        found, expected = self.found[name], self.expected[name]
+        assert isinstance(found, dict), found
+        assert found["dtypes"] == {torch.float32}
+        torch.testing.assert_close(found["outputs"], expected["outputs"], rtol=0, atol=1e-4)
+        assert_near(found["hidden"], expected["hidden"])
+        assert_near(found["gradients"], expected["gradients"], relative=1e-3)
+        assert_same(found.get("tokens"), expected.get("tokens"))
+
+
+def edit(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory, moved_folder):
+    cases = Cases(tmp_path_factory.mktemp("standalone"))
+    for name, options in models.VARIANTS.items():
+        cases.add(name, models.moved(**options))
+    for model_type, options in UNUSUAL:
+        cases.add_family(f"{model_type} {options}", model_type, options)
+    cases.add("ternary", models.moved("bitnet", full_prec_under_bitnet=False))
+    classifier = transformers.AutoModelForSequenceClassification.from_config(models.config(num_labels=3))
+    classifier = models.move_connections(retrofit(models.randomise_base(classifier).eval()))
+    cases.add("classifier", classifier, auto="AutoModelForSequenceClassification")
+    folder = cases.add("text of llama4", models.move_connections(retrofit(wrappers.plain("llama4"))))
+    cases.expected["text of llama4"] = without_package.observe(AutoModelForCausalLM.from_pretrained(folder), TEXT)
+
+    cases.add("bf16", models.moved().bfloat16(), dtype="bfloat16")
+    places = {f"model.{name}": "cpu" for name in ("embed_tokens", "layers.0", "layers.2", "norm", "rotary_emb")}
+    places |= {"model.layers.1": "disk", "lm_head": "cpu"}
+    cases.add("offloaded", models.moved(), device_map=places, offload_folder=str(cases.folder / "offloaded"))
+    cases.jobs["pipeline"] = ("pipeline", {"folder": str(moved_folder)})
+
+    edit(cases.add("fewer connections", models.moved()), first_layer=1)
+    edit(cases.add("more connections", models.moved(first_layer=1)), first_layer=0)
+    edit(cases.add("edited option", models.moved()), channel_gains=True)
+    with mock.patch.dict(CONNECTIONS), mock.patch.dict(KINDS), mock.patch.dict(MANIFOLDS), mock.patch.dict(FAMILIES):
+        hf_mhc.register_connection("mine", type("Mine", (hf_mhc.StreamConnection,), {}))
+        hf_mhc.register_manifold("mine", type("Mine", (MANIFOLDS["unconstrained"],), {}))
+        hf_mhc.register_layout("qwen2", hf_mhc.Layout(parallel="summed"))
+        cases.add("own kind", models.moved(connection="mine"))
+        cases.add("own manifold", models.moved(manifold="mine"))
+        cases.add("own layout", models.moved("qwen2"))
+    return cases.run()
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_the_folder_computes_what_the_live_model_does(cases, name):
+    cases.check(name)
+
+
+@pytest.mark.parametrize("name", ["sinkhorn", "grouped", "history", "classifier", "mixtral {}", "qwen3_vl {}"])
+def test_saved_again_it_is_the_same_checkpoint(cases, name):
+    first, job = cases.folder_of(name), cases.jobs[name][1]
+    again, auto = Path(f"{first}-again"), getattr(transformers, job.get("auto", "AutoModelForCausalLM"))
+    assert (again / CODE_FILE).read_text() == (first / CODE_FILE).read_text()
+    before, after = auto.from_pretrained(first), auto.from_pretrained(again)
+    after.config.base_config.architectures = None  # The test's base was never saved, and so names no class.
+    assert after.config.to_diff_dict() == before.config.to_diff_dict()
+    assert str(cases.folder) not in (again / "config.json").read_text()
+    assert_same(after.state_dict(), before.state_dict())
+
+
+def test_in_bf16_the_connections_stay_in_fp32(cases):
+    found = cases.found["bf16"]
+    assert found["dtypes"] == {torch.float32} and found["outputs"].dtype == torch.bfloat16
+    assert_near(found["outputs"], cases.expected["bf16"]["outputs"], relative=0.03)
+
+
+def test_a_device_map_and_a_pipeline(cases, moved_folder):
+    assert_near(cases.found["offloaded"]["outputs"], cases.expected["offloaded"]["outputs"])
+    assert_same(cases.found["offloaded"]["tokens"], cases.expected["offloaded"]["tokens"])
+    assert cases.found["pipeline"] == without_package.pipeline(str(moved_folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("own kind", "no code for the connection 'mine'"),
+        ("own manifold", "no code for the manifold 'mine'"),
+        ("own layout", "no code for the layout 'qwen2'"),
+        ("edited option", "no code for the option channel_gains"),
+        ("fewer connections", "do not fit its config.json: ['model.layers.0.attn_hc"),
+        ("more connections", "do not fit its config.json: ['model.layers.0.attn_hc"),
+    ],
+)
+def test_the_load_says_what_is_missing(cases, name, message):
+    assert message in cases.found[name]
+    assert "mine" not in (cases.folder_of(name) / CODE_FILE).read_text().lower()
+
+
+def test_no_text_of_a_config_gets_into_the_code():
+    hostile = MHCConfig(models.config(name_or_path=HOSTILE), base_model_name=HOSTILE, expansion_rate=3)
+    assert standalone.code_for(hostile) == standalone.code_for(MHCConfig(models.config()))
+
+
+def test_the_code_is_short_and_needs_only_torch_and_transformers(cases):
+    for name in SAME:
+        nodes = ast.parse((cases.folder_of(name) / CODE_FILE).read_text()).body[:-1]  # The last hands over.
+        imports = [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Import | ast.ImportFrom)]
+        packages = {getattr(node, "module", alias.name).partition(".")[0] for node in imports for alias in node.names}
+        assert packages - sys.stdlib_module_names == {"torch", "transformers"}
+    assert len(standalone.code_for(MHCConfig()).splitlines()) < 850
+
+
+def test_every_known_value_still_shortens_the_code():
+    """When the source changes, so must its entry in `hf_mhc.standalone`."""
+    assert not standalone.bundle_of(standalone.parts_of(MHCConfig())).simplifier.unmet
+
+
+def test_an_older_checkpoint_gets_the_code_when_it_is_saved_again(moved_folder, tmp_path):
+    older = shutil.copytree(moved_folder, tmp_path / "older")
+    (older / CODE_FILE).write_text("from hf_mhc import MHCConfig, MHCForCausalLM\n")
+    AutoModelForCausalLM.from_pretrained(older, trust_remote_code=True).save_pretrained(older)
+    assert (older / CODE_FILE).read_text() == (moved_folder / CODE_FILE).read_text()
+
+
+@pytest.mark.slow
+def test_every_family(tmp_path):
+    cases = Cases(tmp_path)
+    causal = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name in FAMILIES]
+    for name in [*causal, *(name for name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if name in WRAPPERS)]:
+        cases.add_family(name, name, {})
+    failures = {}
+    for name in cases.run().jobs:
+        try:
+            cases.check(name)
+        except AssertionError as error:
+            failures[name] = str(error)[:200]
+    assert not failures, json.dumps(failures, indent=1)

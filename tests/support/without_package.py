@@ -1,0 +1,48 @@
+"""Run as a script: load checkpoints as someone would who has neither hf-mhc nor what it depends on."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    # accelerate stays, since Transformers needs it for a device map.
+    absent = "hf_mhc datasets llvmlite matplotlib numba pandas peft pydantic scipy sklearn triton trl wrapt"
+    sys.modules.update(dict.fromkeys(absent.split()))
+
+import torch
+import transformers
+
+
+def observe(model, inputs):
+    """What must be the same with the package and without."""
+    outputs = model(**inputs, output_hidden_states=True)
+    outputs[0].float().square().mean().backward()
+    found = {"outputs": outputs[0].detach(), "hidden": outputs.hidden_states[2].detach()}
+    gradients = (each.grad for name, each in sorted(model.named_parameters()) if "_hc." in name)
+    found["gradients"] = torch.cat([each.flatten() for each in gradients if each is not None])
+    if model.can_generate():
+        found["tokens"] = model.generate(**inputs, max_new_tokens=4, do_sample=False)
+    return found
+
+
+def run(folder, inputs, auto="AutoModelForCausalLM", **arguments):
+    model = getattr(transformers, auto).from_pretrained(folder, trust_remote_code=True, **arguments)
+    if "device_map" not in arguments:
+        model.save_pretrained(f"{folder}-again")
+    return observe(model, inputs) | {
+        "dtypes": {each.dtype for name, each in model.named_parameters() if "_hc." in name}
+    }
+
+
+def pipeline(folder):
+    generate = transformers.pipeline("text-generation", folder, trust_remote_code=True)
+    return generate("Harbour log.", max_new_tokens=4, do_sample=False)
+
+
+if __name__ == "__main__":
+    results = {}
+    for name, (job, arguments) in torch.load(Path(sys.argv[1], "jobs.pt"), weights_only=False).items():
+        try:
+            results[name] = globals()[job](**arguments)
+        except Exception as error:
+            results[name] = f"{type(error).__name__}: {error}"
+    torch.save(results, Path(sys.argv[1], "results.pt"))
