@@ -105,10 +105,10 @@ def build_parser() -> argparse.ArgumentParser:
     _add_data_arguments(add, max_rows=32)
     add("--html", type=Path, metavar="FILE", help="also write a page of heat maps and curves")
 
-    summary = "Write a model as a graph that runs without PyTorch, and check it against PyTorch."
+    summary = "Write a model for ONNX Runtime or for MLX, and check it against PyTorch."
     add = command(commands.export, summary, "model", "--overwrite")
-    add("out", type=Path, help="the folder for the graph and the tokenizer")
-    add("--format", default="onnx", choices=["onnx"])
+    add("out", type=Path, help="the folder for the model and the tokenizer")
+    add("--format", default="onnx", choices=["onnx", "mlx"], help="default: onnx")
 
     add = command(commands.push, "Upload a saved mHC model to the Hub, with a model card.")
     add("dir", type=Path)

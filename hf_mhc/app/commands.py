@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import importlib.util
 import math
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
@@ -161,29 +159,9 @@ def inspect(args: argparse.Namespace) -> Result:
 
 
 def export(args: argparse.Namespace) -> Result:
-    output.refuse_occupied(args.out, args.overwrite)
-    if any((args.out / name).is_file() for name in ("config.json", "adapter_config.json")):
-        raise ValueError(f"{str(args.out)!r} holds a model, which the export would replace. Choose another folder.")
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
-        raise ValueError(f"The export needs {', '.join(missing)}. Run: pip install {' '.join(missing)}")
-    from hf_mhc.app import pretrained
-    from hf_mhc.integrations import local_paths, merging, onnx
+    from hf_mhc.app import exporting
 
-    if pretrained.needs_towers(args.model):
-        raise ValueError(f"{args.model!r} takes images, and this export is for text. Use Transformers' OnnxExporter.")
-    model = merging.merged(pretrained.load_any(args.model, dtype="float32"))
-    tokenizer = pretrained.load_tokenizer(args.model)
-    with output.locked(args.out), tempfile.TemporaryDirectory(prefix=output.SCRATCH, dir=args.out) as name:
-        onnx.export(model, Path(name))
-        error = onnx.check(model, Path(name))
-        with output.staged(args.out, replaces_result=True) as scratch:
-            for path in Path(name).iterdir():
-                path.replace(scratch / path.name)
-            tokenizer.save_pretrained(scratch)
-            model.generation_config.save_pretrained(scratch)
-            local_paths.remove_from(scratch)
-    found = f"ONNX Runtime gives PyTorch's tokens, with log-probabilities within {error:.1g}."
-    return f"Saved {args.out / onnx.GRAPH}. {found}"
+    return exporting.export(args.model, args.out, args.format, args.overwrite)
 
 
 def push(args: argparse.Namespace) -> Result:

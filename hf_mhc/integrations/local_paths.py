@@ -72,7 +72,8 @@ class PathFilter:
             return not self.is_public(value)
         if is_recipe and key in _RECIPE_KEYS:
             return not self.is_public(value, _RECIPE_KEYS[key])
-        if _PATH_KEY.fullmatch(key):
+        # mlx-lm's model_file names a file in the model's own folder.
+        if _PATH_KEY.fullmatch(key) and not (key == "model_file" and Path(value).name == value):
             return True
         # A token or a label may look like a path.
         return is_absolute(value) and (is_recipe or key == "base_model_name" or _exists(value))

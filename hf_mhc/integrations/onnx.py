@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from hf_mhc._upstream.transformers import cache_argument
+from hf_mhc.integrations.agreement import TOLERANCE, distance
 
 GRAPH = "model.onnx"
-TOLERANCE = 1e-4
 
 _TOKENS = ("input_ids", "attention_mask", "position_ids")
 _NEW_TOKENS = 8
@@ -121,12 +121,7 @@ def check(model: PreTrainedModel, folder: Path) -> float:
     # Each row alone, without padding and without a cache.
     rows = (torch.from_numpy(row[is_token == 1])[None, :-1] for row, is_token in zip(ids, mask, strict=True))
     expected = torch.cat([model(input_ids=row, use_cache=False).logits[:, -_NEW_TOKENS:] for row in rows])
-    expected, chosen = expected.log_softmax(-1), torch.from_numpy(ids[:, -_NEW_TOKENS:, None])
-    errors = (
-        (torch.stack(scores, 1) - expected).gather(-1, chosen),
-        expected.gather(-1, chosen) - expected.amax(-1, True),
-    )
-    error = float(torch.cat(errors).abs().max())
+    error = distance(torch.stack(scores, 1), expected.log_softmax(-1))
     if not error <= TOLERANCE:
         raise ValueError(
             f"In ONNX Runtime, the log-probabilities are up to {error:.2g} from PyTorch's, so nothing was saved. "
