@@ -122,10 +122,11 @@ class Bundle:
             self._follow(name.module, part)
 
     def _is_wanted(self, module: str, owner: ast.ClassDef, member: ast.stmt) -> bool:
-        name = next(_defined(member), None)
-        if name is None or module == self.choices.root or isinstance(member, ast.AnnAssign):
+        names = list(_defined(member))
+        if not names or module == self.choices.root or isinstance(member, ast.AnnAssign):
             return True
-        return self.choices.members.get(f"{owner.name}.{name}", name in self.attributes or name.startswith("__"))
+        is_named = any(name in self.attributes or name.startswith("__") for name in names)
+        return self.choices.members.get(f"{owner.name}.{names[0]}", is_named)
 
     def _follow(self, module: str, part: ast.AST) -> None:
         """Keep what `part` names, and turn each `module.name` into a plain name."""

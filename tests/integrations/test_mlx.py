@@ -98,7 +98,13 @@ def test_the_command_keeps_the_dtype_and_convert_leaves_the_connections_in_fp32(
     connections = {key: each for key, each in full.items() if "_hc." in key}
     assert {stored[key].dtype for key in connections} == {mx.float32}
     assert all(mx.array_equal(stored[key], each) for key, each in connections.items())
-    assert torch.cosine_similarity(logits(mlx.load(small)), models.logits(model).float(), -1).mean() > 0.9
+    (quantized := mlx.load(small)).set_dtype(mx.float32)
+    model = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+    for key, parameter in model.named_parameters():
+        if f"{(name := key.removesuffix('.weight'))}.scales" in stored:
+            steps = (stored[f"{name}.{part}"].astype(mx.float32) for part in ("scales", "biases"))
+            parameter.data = torch.tensor(mx.dequantize(stored[key], *steps, bits=4).tolist())
+    assert_near(logits(quantized), models.logits(model))
 
 
 def test_an_adapter_is_merged(cli, plain_folder, tmp_path):
