@@ -130,9 +130,7 @@ class MHCConfig(PreTrainedConfig):
         return stored_form(self.base_config, self.option_values | names)
 
     def to_diff_dict(self) -> dict[str, Any]:
-        stored, usual = self.to_dict(), PreTrainedConfig().to_dict() | {"transformers_version": None}
-        stored.pop("_name_or_path", None)
-        return {name: value for name, value in stored.items() if name not in usual or value != usual[name]}
+        return without_usual(self.to_dict())
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
@@ -199,6 +197,11 @@ def stored_form(base: PreTrainedConfig, own: dict[str, Any]) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "auto_map": {auto: f"{CODE_MODULE}.{name}" for auto, name in classes.items()},
     }  # fmt: skip
+
+
+def without_usual(stored: dict[str, Any]) -> dict[str, Any]:
+    usual = PreTrainedConfig().to_dict() | {"transformers_version": None, "_name_or_path": stored.get("_name_or_path")}
+    return {name: value for name, value in stored.items() if name not in usual or value != usual[name]}
 
 
 def _changed(current: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:

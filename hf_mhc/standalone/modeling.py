@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from hf_mhc._upstream.transformers import expose, keep_in_fp32
-from hf_mhc.config import AUTO_CLASSES, CODE_FILE, CODE_MODULE, PLAIN_LOAD_GUARD, stored_form
+from hf_mhc.config import AUTO_CLASSES, CODE_FILE, CODE_MODULE, PLAIN_LOAD_GUARD, stored_form, without_usual
 from hf_mhc.connections.base import ConnectionModule, is_connection_key
 from hf_mhc.connections.registry import CONNECTIONS
 from hf_mhc.kernels import reference
@@ -109,7 +109,7 @@ class MHCConfig:
         base = copy.copy(self)
         base.__class__ = self.host_class
         own = vars(base).pop("mhc")
-        return {name: value for name, value in stored_form(base, own).items() if name != "_name_or_path"}
+        return without_usual(stored_form(base, own))
 
     def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]

@@ -132,7 +132,7 @@ def test_a_missing_library_is_to_be_installed_by_its_own_name(cli, moved_folder,
 
 
 def test_the_manuals_route_to_onnx_runtime(tmp_path, monkeypatch):
-    [command] = [line for line in manual.commands("docs/deploying.md") if line[:2] == ["hf-mhc", "export"]]
+    [command] = [line for line in manual.commands("docs/deploying.md") if line[-2:] == ["--format", "onnx"]]
     model = small()
     models.save(model, tmp_path / command[2])
     monkeypatch.chdir(tmp_path)
