@@ -211,3 +211,14 @@ def test_a_base_models_name_stays_text():
     card = describe(ModelCard("---\n{}\n---\n"), MHCConfig(models.config(), "a`<b>\n# c\\1"), "tester/model")
     assert "`` a`<b> # c\\1 ``" in card.text
     assert card.data.base_model is None
+
+
+def test_an_older_checkpoint_is_pushed_with_its_code_and_the_card_shows_both_ways_to_load(hub, moved_folder):
+    Path(models.save(models.moved(), "older"), "modeling_mhc.py").write_text("from hf_mhc import MHCConfig\n")
+    assert main(["push", "older", "maker/model"]) == 0
+    files = hub.repos["maker/model"]
+    assert files["modeling_mhc.py"] == (moved_folder / "modeling_mhc.py").read_bytes()
+    assert b"('maker/model', trust_remote_code=True)" in files["README.md"] and b"import hf_mhc" in files["README.md"]
+
+    models.moved().config.save_pretrained("config", push_to_hub=True, repo_id="maker/config")
+    assert hub.repos["maker/config"]["modeling_mhc.py"] == files["modeling_mhc.py"]

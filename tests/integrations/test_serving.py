@@ -1,6 +1,7 @@
 """Tools that know nothing of hf-mhc, and reach it through the checkpoint's one-line module."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -13,8 +14,16 @@ from tests.support import models, processes
 from tests.support.models import IDS, assert_near
 
 
+@pytest.fixture(params=["with the package", pytest.param("without", marks=pytest.mark.slow)])
+def variables(request, tmp_path):
+    """The environment of a tool's process."""
+    if request.param == "without":
+        (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['hf_mhc'] = None")
+    return {"HF_HOME": tmp_path / "home", "HF_HUB_OFFLINE": 1, "PYTHONPATH": f"{tmp_path}{os.pathsep}{processes.ROOT}"}
+
+
 @pytest.mark.slow
-def test_lm_eval_scores_a_local_task(moved_folder, tmp_path):
+def test_lm_eval_scores_a_local_task(moved_folder, variables, tmp_path):
     text = "The tide turned at four."
     (tmp_path / "rows.jsonl").write_text(json.dumps({"text": text}))
     task = {
@@ -30,22 +39,22 @@ def test_lm_eval_scores_a_local_task(moved_folder, tmp_path):
     (tmp_path / "tide.yaml").write_text(json.dumps(task))
     model = ["--model", "hf", "--model_args", f"pretrained={moved_folder},trust_remote_code=True", "--device", "cpu"]
     tasks = ["--include_path", tmp_path, "--tasks", "tide", "--output_path", tmp_path / "scores"]
-    processes.run(sys.executable, "-m", "lm_eval", *model, *tasks, HF_HOME=tmp_path / "home", HF_HUB_OFFLINE=1)
+    processes.run(sys.executable, "-m", "lm_eval", *model, *tasks, **variables)
 
     scores = json.loads(next((tmp_path / "scores").rglob("results*.json")).read_text())["results"]["tide"]
     ids = torch.tensor([[1, *models.tokenizer()(text).input_ids]])
     assert scores["byte_perplexity,none"] == pytest.approx(models.moved()(ids, labels=ids).loss.exp().item(), rel=1e-4)
 
 
-def test_transformers_serve_answers_a_chat_request(moved_folder, tmp_path):
+def test_transformers_serve_answers_a_chat_request(moved_folder, variables, tmp_path):
     port, log = processes.free_port(), tmp_path / "log"
     messages = [{"role": "user", "content": "Hello"}]
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", moved_folder, "--trust-remote-code"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
-    variables = processes.environment(HF_HOME=tmp_path / "home", HF_HUB_OFFLINE=1)
+    environment = processes.environment(**variables)
     local = openai.DefaultHttpxClient(trust_env=False)
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, http_client=local)
-    with log.open("w") as sink, subprocess.Popen(command, env=variables, stdout=sink, stderr=sink) as server:
+    with log.open("w") as sink, subprocess.Popen(command, env=environment, stdout=sink, stderr=sink) as server:
         try:
             for _ in range(600):
                 assert server.poll() is None, log.read_text()

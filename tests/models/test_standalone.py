@@ -61,6 +61,8 @@ class Cases:
             how = {"inputs": wrappers.inputs(plain), "auto": "AutoModelForImageTextToText"}
         else:
             plain, how = families.plain(model_type), {}
+        if model_type == "youtu":
+            plain.get_input_embeddings().weight.data[0] = 0  # As Transformers does whenever it loads this family.
         self.add(name, models.move_connections(retrofit(plain, **options)), **how)
 
     def run(self):
