@@ -18,7 +18,7 @@ def kernel_times(settings: Settings) -> list[Figure]:
     copy = statistics.median(_launches(lambda: target.copy_(streams), settings)[0][1])
     figures = [Figure("a copy of the streams", "bandwidth", 2 * streams.nbytes / copy / 1e6, "GB/s", 1.0, 1.0, 1.0)]
     launches = _launches(connections(settings, count=2), settings)
-    totals = [sum(each) for each in zip(*(times for _, times in launches), strict=True)]
+    totals = [sum(each) for each in zip(*(times for _, times in launches), strict=False)]  # A profiler may drop one.
     for name, times in [("a copy of the streams", [copy] * 2), *launches, ("all", totals)]:
         low, median, high = statistics.quantiles(times, n=4, method="inclusive")
         figures.append(Figure("a layer's kernels", name, median, "ms", median / copy, low / copy, high / copy))
@@ -41,11 +41,10 @@ def _launches(work: Work, settings: Settings) -> list[tuple[str, list[float]]]:
         seen[event.name].append(event)
     if not seen:
         raise RuntimeError("PyTorch's profiler saw no kernel on this device.")
-    # A kernel may run several times in a round. Its first launch of each round is one row, its second another.
-    rows = [
-        each[turn::calls] for each in seen.values() for calls in [len(each) // settings.rounds] for turn in range(calls)
-    ]
+    rows = []
+    for launches in seen.values():
+        # A kernel may run several times in a round. Its first launch of each round is one row, its second another.
+        in_a_round = round(len(launches) / settings.rounds)
+        rows += [launches[turn::in_a_round] for turn in range(in_a_round)]
     rows.sort(key=lambda row: row[0].time_range.start)
-    return [
-        (row[0].name[:80], [event.time_range.elapsed_us() / 1e3 for event in row[: settings.rounds]]) for row in rows
-    ]
+    return [(row[0].name[:80], [event.time_range.elapsed_us() / 1e3 for event in row]) for row in rows]
