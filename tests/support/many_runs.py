@@ -13,10 +13,12 @@ from accelerate.state import AcceleratorState
 from hf_mhc.app.recipe import load_recipe
 from hf_mhc.app.training import job
 from hf_mhc.integrations import muon
+from tests.support import ring_on_cpu
 from tests.support.launch_on_cpu import posing_as_gpus
 
 if __name__ == "__main__":
     muon._product_dtype = lambda _: torch.float32  # In bf16, the order of a sum shows.
+    ring_on_cpu.register()
     with contextlib.nullcontext() if torch.cuda.is_available() else posing_as_gpus():
         for overrides in map(json.loads, sys.argv[2:]):
             print("Running", *overrides, flush=True)

@@ -114,10 +114,17 @@ def test_a_stream_goes_on_with_the_same_sequences_in_more_or_fewer_processes(run
         assert_same_run(name, expected)
 
 
-@pytest.mark.skipif(not ON_GPUS, reason="PyTorch's context parallelism has no attention for a CPU.")
 def test_context_parallelism_ends_as_one_process_does(runs):
-    layouts = {"context": {"cp_size": 4}, "sharded": {"cp_size": 2, "dp_shard_size": 2}}
-    runs.alone("one")
-    runs.together(4, *(placed(name, sizes) for name, sizes in layouts.items()))
-    for name in layouts:
-        assert_same_run(name, "one")
+    grouped, sharded = ["model.name_or_path=base", MUON], {"cp_size": 2, "dp_shard_size": 2}
+    for name, keys in (("streams", []), ("grouped", grouped), ("streamed", STREAMED)):
+        runs.alone(name, *keys)
+    runs.together(
+        4,
+        [*placed("context", {"cp_size": 4}), "training.eval_strategy=steps", "training.eval_steps=4"],
+        [*placed("sharded", sharded), *grouped],
+        [*placed("context-streamed", {"cp_size": 4}), *STREAMED],
+    )
+    for name, expected in (("context", "streams"), ("sharded", "grouped"), ("context-streamed", "streamed")):
+        assert_same_run(name, expected)
+    logged = json.loads(Path("context/checkpoint-4/trainer_state.json").read_text())["log_history"][-1]["eval_loss"]
+    assert logged == pytest.approx(json.loads(Path("streams/metrics.json").read_text())["eval_loss"], abs=1e-4)

@@ -69,13 +69,14 @@ def sequences_a_step(args: TrainingArguments) -> int:
 
 
 class CountTokensOnce(TrainerCallback):
-    """Trainer adds up the tokens of all processes, though some share theirs."""
+    """Trainer adds up the tokens of all processes, though tensor-parallel ones have the same."""
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self.before = state.num_input_tokens_seen
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        state.num_input_tokens_seen = self.before + (state.num_input_tokens_seen - self.before) // sharing_a_batch(args)
+        copies = args.parallelism_config.tp_size if args.parallelism_config else 1
+        state.num_input_tokens_seen = self.before + (state.num_input_tokens_seen - self.before) // copies
 
 
 def _has_own_engine(recipe: Recipe) -> bool:

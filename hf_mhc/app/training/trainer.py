@@ -26,11 +26,14 @@ class RecipeTrainer(Trainer):
     averages_balancing = True
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        if not model.training:
+        # Context parallelism deals out the tokens, with labels that are shifted already.
+        if not model.training and "shift_labels" not in inputs:
             loss = evaluation.text_loss(model, inputs)
             return (loss, {}) if return_outputs else loss
         loss, outputs = super().compute_loss(model, model_inputs(inputs), True, **kwargs)
-        if self.averages_balancing and kwargs.get("num_items_in_batch") is not None:
+        if not model.training:  # Of a last batch, Trainer would keep only the first process's tokens.
+            loss = self.accelerator.reduce(loss, "mean")
+        elif self.averages_balancing and kwargs.get("num_items_in_batch") is not None:
             loss = loss - experts.surplus(self, outputs)
         return (loss, outputs) if return_outputs else loss
 
