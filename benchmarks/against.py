@@ -13,7 +13,7 @@ import pandas
 import torch
 
 import hf_mhc
-from benchmarks.relay import from_checkout, relay
+from benchmarks import relay  # The other checkout's processes import this file too, with their own `relay`.
 from hf_mhc.app.bench import Figure, Settings
 from hf_mhc.app.bench.measure import order_in_turn
 from hf_mhc.app.bench.model import decoding, prefill_work, training_work
@@ -34,7 +34,7 @@ def compare(checkouts: dict[str, Path], model: str, rounds: int) -> Iterator[tup
         ("training step", training_work, model, 2),
         ("training step", training_work, NARROW, 15),
     ):
-        figures = relay(measure, prepare, dataclasses.replace(settings, model=name, turns=turns), checkouts)
+        figures = relay.relay(measure, prepare, dataclasses.replace(settings, model=name, turns=turns), checkouts)
         yield from ((name, 1, figure) for figure in figures[1:])
 
 
@@ -44,7 +44,7 @@ def in_decoding(checkouts: dict[str, Path], settings: Settings, rounds: int) -> 
     with ProcessPoolExecutor(1, spawn) as other, ProcessPoolExecutor(1, spawn) as own:
         workers = dict(zip(checkouts, (other, own), strict=True))
         for name, folder in checkouts.items():
-            with from_checkout(folder):
+            with relay.from_checkout(folder):
                 if (found := workers[name].submit(_checkout).result()) != folder:
                     raise SystemExit(
                         f"A process for {folder} has imported hf_mhc from {found}. Give a checkout's root."
