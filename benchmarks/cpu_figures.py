@@ -20,9 +20,10 @@ from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
 from hf_mhc.app.bench.model import prefill_work, training_work
 from hf_mhc.app.bench.sublayer import sublayer
 
+GROUPED = {"grouped": {"connection": "grouped"}}
 FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), new_tokens=1, rounds=5, turns=7)
 SETUPS = {
-    "fp32": dataclasses.replace(FP32, variants={"mHC": {}, "mHC with gains": {"channel_gains": True}}),
+    "fp32": dataclasses.replace(FP32, variants={"mHC": {}, "mHC with gains": {"channel_gains": True}, **GROUPED}),
     "LoRA": dataclasses.replace(FP32, lora=True),
     "bf16": dataclasses.replace(FP32, dtype=torch.bfloat16),
 }
@@ -30,7 +31,7 @@ NARROW = dataclasses.replace(
     FP32,
     model=str(Path(__file__).with_name("qwen3-narrow.json")),
     turns=31,
-    variants={"mHC": {}, "two unmixed streams": {"manifold": "identity", "expansion_rate": 2}},
+    variants={"mHC": {}, "two unmixed streams": {"manifold": "identity", "expansion_rate": 2}, **GROUPED},
 )
 # The shorter a turn, the more of the machine's drift cancels.
 IN_SHORT_TURNS: dict[str, Callable[[Settings], list[Figure]]] = {
@@ -64,7 +65,7 @@ def times(setups: set[str], with_peers: bool) -> Iterator[dict[str, Any]]:
 def memory() -> Iterator[dict[str, Any]]:
     torch.set_num_threads(2)
     yield from rows("fp32", BENCHMARKS["scaling"](FP32))
-    yield from rows("fp32", BENCHMARKS["memory"](FP32))
+    yield from rows("fp32", BENCHMARKS["memory"](dataclasses.replace(FP32, variants={"mHC": {}, **GROUPED})))
     yield from rows("LoRA", BENCHMARKS["memory"](SETUPS["LoRA"]))
 
 

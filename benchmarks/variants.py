@@ -28,6 +28,7 @@ MODEL, CPU = "HuggingFaceTB/SmolLM2-135M", torch.device("cpu")
 RECIPE = Path(__file__).parents[1] / "recipes/smollm2-135m/gsm8k.yaml"
 VARIANTS: dict[str, dict[str, Any]] = {
     **{name: {"manifold": name} for name in ("sinkhorn", "permutations", "simplex", "identity", "unconstrained")},
+    "grouped": {"connection": "grouped"},
     "learned boundary": {"boundary": "learned"},
     "static": {"dynamic": False},
     "history": {"connection": "history"},

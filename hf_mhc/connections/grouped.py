@@ -2,15 +2,12 @@
 
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from hf_mhc import kernels
 from hf_mhc.connections.base import constant
 from hf_mhc.connections.registry import register_connection
 from hf_mhc.connections.streams import PHI, StreamConnection
-from hf_mhc.kernels import reference
-from hf_mhc.kernels.types import Origin, Source
 from hf_mhc.options import GroupedOptions, StreamOptions
 
 
@@ -34,26 +31,14 @@ class GroupedConnection(StreamConnection):
         return values
 
     def read(self, state: Tensor | kernels.Unwritten) -> tuple[Tensor, kernels.Route]:
-        weights, streams = self.weights(), self.settle(state)
-        for adjust in self.adjustments:
-            weights = adjust(weights, self.site.options)
-        x, n, later = reference.widen(streams), streams.shape[-2], None
-        with reference.without_autocast(streams):
-            z = weights.bias.expand(*x.shape[:-2], -1)
-            if weights.alpha is not None:
-                if weights.phi is None:
-                    projection = state.route.later  # type: ignore[union-attr]
-                else:
-                    flat = x.flatten(-2)
-                    phi = weights.phi if weights.phi_res is None else torch.cat([weights.phi, weights.phi_res])
-                    projection = flat @ phi.to(x).T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + self.site.eps)
-                assert projection is not None
-                z = z + weights.alpha.repeat_interleave(n) * projection[..., : 2 * n]
-                later = projection[..., 2 * n :]
-            pre = torch.ones_like(z[..., :n]) if n == 1 else z[..., :n].sigmoid()
-            gates = torch.cat([pre, 2 * z[..., n:].sigmoid()], -1).to(x.dtype)
-            hidden = (gates[..., None, :n] @ x).squeeze(-2).to(streams.dtype)
-        return hidden, kernels.Route(streams, gates, Origin(Source(streams), self.formula, "reference"), later)
+        later = None if isinstance(state, Tensor) else state.route.later
+        if later is None:
+            return super().read(state)
+        own, weights = 2 * self.site.options.expansion_rate, self.weights()
+        if later.shape[-1] == own:
+            return kernels.read(state, weights._replace(projected=later), self.formula, self.manifold)
+        hidden, route = kernels.read(state, weights._replace(projected=later[..., :own]), self.formula, self.manifold)
+        return hidden, route._replace(later=later[..., own:])
 
 
 register_connection("grouped", GroupedConnection)

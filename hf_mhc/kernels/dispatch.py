@@ -33,8 +33,7 @@ def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold
     if is_exporting():
         return exported.read(state if isinstance(state, Tensor) else write(state), weights, formula, manifold)
     if isinstance(state, Tensor):
-        logits = 0 if weights.bias_res is None else weights.bias_res.shape[0]
-        backend = choose(state, logits, formula, weights.phi is not None)
+        backend = choose(state, weights.further_rows, formula, weights.phi is not None, weights.bias_res is None)
     else:
         origin = state.route.origin
         backend = origin.backend
@@ -48,7 +47,8 @@ def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold
         return fused.read(state, weights, formula, manifold, backend)
     assert isinstance(state, Tensor)
     hidden, gates = reference.read(state, weights, formula, manifold)
-    return hidden, Route(state, gates, Origin(Source(state), formula, backend))
+    later = reference.project_for_later(state, weights, formula)
+    return hidden, Route(state, gates, Origin(Source(state), formula, backend), later)
 
 
 def write(state: Unwritten) -> Tensor:
@@ -71,20 +71,27 @@ def streams_of(route: Route) -> Tensor:
     return origin.source.streams if is_written else library.write(origin.backend, origin.source, origin.formula)
 
 
-def choose(streams: Tensor, mixing_logits: int, formula: Formula | None = None, is_dynamic: bool = False) -> str:
+def choose(
+    streams: Tensor,
+    further_logits: int,
+    formula: Formula | None = None,
+    is_dynamic: bool = False,
+    is_unmixed: bool = False,
+) -> str:
     """For a read with this formula, or without one for a gated read."""
-    backend = candidate(streams, mixing_logits)
+    backend = candidate(streams, further_logits)
     if backend != "triton" or os.environ.get(BACKEND_VARIABLE) == backend:
         return backend
-    traits: tuple[int, ...] = (*streams.shape[-2:], mixing_logits, formula is None)
+    traits: tuple[int, ...] = (*streams.shape[-2:], further_logits, formula is None)
     if formula is not None:
         traits += (is_dynamic, formula.iters > 0, formula.sinkhorn_eps > 0, formula.unit_sums, formula.reads_whole)
+        traits += (is_unmixed and further_logits > 0,)
     # Under torch.compile, these may be symbols.
     values = [guard_scalar(each) for each in traits]
     return backend if _triton_proves_itself(streams.device, streams.dtype, *values) else "reference"
 
 
-def candidate(streams: Tensor, mixing_logits: int) -> str:
+def candidate(streams: Tensor, further_logits: int) -> str:
     """The backend that runs, unless `auto` finds it wrong on this device."""
     wanted = os.environ.get(BACKEND_VARIABLE) or "auto"
     if wanted == "reference" or is_transformed() or is_exporting() or torch.jit.is_tracing():
@@ -92,11 +99,11 @@ def candidate(streams: Tensor, mixing_logits: int) -> str:
     if wanted == "auto":
         if streams.is_cpu:
             return "cpu" if streams.dtype in _CPU_DTYPES else "reference"
-        is_suited = streams.is_cuda and not _triton_objection(streams, mixing_logits)
+        is_suited = streams.is_cuda and not _triton_objection(streams, further_logits)
         return "triton" if is_suited and _is_recent(streams.device) else "reference"
     if wanted not in ("cpu", "triton"):
         raise options.unknown(BACKEND_VARIABLE, wanted, ("auto", "reference", "cpu", "triton"))
-    if objection := _cpu_objection(streams) if wanted == "cpu" else _triton_objection(streams, mixing_logits):
+    if objection := _cpu_objection(streams) if wanted == "cpu" else _triton_objection(streams, further_logits):
         raise ValueError(f"{BACKEND_VARIABLE}={wanted} cannot run: {objection}. Unset it, or set it to auto.")
     return wanted
 
@@ -114,7 +121,7 @@ def _cpu_objection(streams: Tensor) -> str | None:
     return None
 
 
-def _triton_objection(streams: Tensor, mixing_logits: int) -> str | None:
+def _triton_objection(streams: Tensor, further_logits: int) -> str | None:
     if not _HAS_TRITON:
         return "the triton package is not installed"
     if not streams.is_cuda and not (streams.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"):
@@ -122,10 +129,10 @@ def _triton_objection(streams: Tensor, mixing_logits: int) -> str | None:
     if streams.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"it takes float32, bfloat16 and float16, and the model is in {streams.dtype}"
     n = streams.shape[-2]
-    if n > _MOST_TRITON_STREAMS or 2 * n + mixing_logits > _MOST_TRITON_LOGITS:
+    if n > _MOST_TRITON_STREAMS or 2 * n + further_logits > _MOST_TRITON_LOGITS:
         return (
             f"it takes up to {_MOST_TRITON_STREAMS} streams and {_MOST_TRITON_LOGITS} logits a token, "
-            f"and the model has {n} and {2 * n + mixing_logits}"
+            f"and the model has {n} and {2 * n + further_logits}"
         )
     return None
 

@@ -19,34 +19,39 @@ def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold
     is_cast = torch.is_autocast_enabled(streams.device.type)
     with reference.without_autocast(streams) if is_cast else contextlib.nullcontext():
         n, x = streams.shape[-2], _as(streams, torch.promote_types(streams.dtype, torch.float32))
-        logits = _logits(x, weights, formula)
+        logits, later = _logits(x, weights, formula)
         own, others = (logits, None) if weights.bias_res is None else logits.split((2 * n, len(weights.bias_res)), -1)
         pre, post = own.sigmoid().split((n, n), -1)
         pre, post = _plus(pre, formula.pre_eps), _plus(formula.post_scale * post, formula.post_eps)
         hidden = x.squeeze(-2) if formula.reads_whole else (pre.unsqueeze(-2) @ x).squeeze(-2)
         mixed = x if others is None else _h_res(others, n, formula, manifold) @ x
     origin = Origin(Source(streams), formula, "exported")
-    return _as(hidden, streams.dtype), Route(mixed, post.unsqueeze(-1), origin)
+    return _as(hidden, streams.dtype), Route(mixed, post.unsqueeze(-1), origin, later)
 
 
 def write(route: Route, update: Tensor) -> Tensor:
     return _as(route.skip + route.gates * update.unsqueeze(-2), route.origin.source.streams.dtype)
 
 
-def _logits(x: Tensor, weights: Weights, formula: Formula) -> Tensor:
-    """What depends on the weights alone is kept apart, so that an engine folds it."""
-    phi, alpha, bias, phi_res, alpha_res, bias_res = (w if w is None else _as(w, x.dtype) for w in weights)
+def _logits(x: Tensor, weights: Weights, formula: Formula) -> tuple[Tensor, Tensor | None]:
+    """Also the projection for later reads. What depends on the weights alone is kept apart, so an engine folds it."""
+    phi, alpha, bias, phi_res, alpha_res, bias_res, projection = (w if w is None else _as(w, x.dtype) for w in weights)
     assert bias is not None
     bias = bias if bias_res is None else torch.cat([bias, bias_res])
-    if phi is None or alpha is None:
-        return bias
-    n, flat = x.shape[-2], x.flatten(-2)
-    if phi_res is not None and alpha_res is not None:
-        phi, alpha = torch.cat([phi, phi_res]), torch.cat([alpha, alpha_res])
+    if alpha is None:
+        return bias, None
+    n, flat, later = x.shape[-2], x.flatten(-2), None
+    if phi is not None:
+        norm = torch.linalg.vector_norm(flat, dim=-1, keepdim=True)
+        projection = torch.nn.functional.linear(flat, phi if phi_res is None else torch.cat([phi, phi_res]))
+        projection = projection / (norm * norm + flat.shape[-1] * formula.eps).sqrt()
+    assert projection is not None
+    if alpha_res is not None:
+        alpha = torch.cat([alpha, alpha_res])
+    elif phi_res is not None:
+        projection, later = projection.split((2 * n, len(phi_res)), -1)
     spread = [[flat.shape[-1] ** 0.5 * (min(k // n, 2) == row) for k in range(len(bias))] for row in range(len(alpha))]
-    norm = torch.linalg.vector_norm(flat, dim=-1, keepdim=True)
-    projection = torch.nn.functional.linear(flat, phi) / (norm * norm + flat.shape[-1] * formula.eps).sqrt()
-    return projection * (alpha @ torch.tensor(spread, dtype=x.dtype, device=x.device)) + bias
+    return projection * (alpha @ torch.tensor(spread, dtype=x.dtype, device=x.device)) + bias, later
 
 
 def _h_res(logits: Tensor, n: int, formula: Formula, manifold: Manifold) -> Tensor:

@@ -31,11 +31,12 @@ def read(
     else:
         source, skip = _extended(state), state.route.skip
     if torch.is_grad_enabled():
-        skip, hidden, gates = _Read.apply(_Settings(backend, formula, manifold), skip, *source[:3], *weights)
+        settings = _Settings(backend, formula, manifold)
+        skip, hidden, gates, *later = _Read.apply(settings, skip, *source[:3], *weights)
         recompute.keep_as_recipe(hidden, source.streams)
-    else:
-        skip, (hidden, gates, _) = source.streams, _read(backend, source, weights, formula, manifold, False)
-    return hidden, Route(skip, gates, Origin(source, formula, backend))
+        return hidden, Route(skip, gates, Origin(source, formula, backend), *later)
+    hidden, gates, _, for_later = _read(backend, source, weights, formula, manifold, False)
+    return hidden, Route(source.streams, gates, Origin(source, formula, backend), for_later)
 
 
 def write(state: Unwritten) -> Tensor:
@@ -62,15 +63,15 @@ def _extended(state: Unwritten) -> Source:
 
 def _read(
     backend: str, source: Source, weights: Weights, formula: Formula, manifold: Manifold, keeps: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     if weights.bias_res is None or formula.iters:
         return library.read(backend, source, weights, formula, keeps)
     # This manifold is outside the kernels.
-    n, (hidden, gates, projection) = source.streams.shape[-2], library.read(backend, source, weights, formula, True)
+    n, (hidden, gates, projection, _) = source.streams.shape[-2], library.read(backend, source, weights, formula, True)
     with reference.without_autocast(gates):
         mix = manifold.forward(_mixing_logits(gates, projection, weights.alpha_res, weights.bias_res), n)
     gates[..., 2 * n :] = mix.flatten(-2)
-    return hidden, gates, projection
+    return hidden, gates, projection, None
 
 
 def _mixing_logits(gates: Tensor, projection: Tensor | None, alpha: Tensor | None, bias: Tensor) -> Tensor:
@@ -101,26 +102,25 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: _Settings, skip: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
         source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
-        hidden, gates, projection = _read(settings.backend, source, weights, settings.formula, settings.manifold, True)
+        backend, formula, manifold = settings
+        hidden, gates, projection, later = _read(backend, source, weights, formula, manifold, True)
         ctx.settings = settings
         ctx.save_for_backward(*tensors, gates, projection)
-        return source.streams.view_as(source.streams), hidden, gates
+        return source.streams.view_as(source.streams), hidden, gates, *(() if later is None else (later,))
 
     @staticmethod
-    def backward(ctx: Any, grad_mixed: Tensor, grad_hidden: Tensor, grad_gates: Tensor) -> _Gradients:
+    def backward(ctx: Any, grad_mixed: Tensor, grad_hidden: Tensor, grad_gates: Tensor, *others: Tensor) -> _Gradients:
         *tensors, gates, projection = ctx.saved_tensors
         source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
-        downstream, wanted = (
-            Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, None),
-            ctx.needs_input_grad,
-        )
+        grad_later, wanted = others[0] if others else None, ctx.needs_input_grad
+        downstream = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, grad_later)
         # With `create_graph=True`, the gradients must have gradients of their own.
         if torch.is_grad_enabled():
-            grad_streams, *others = _differentiable_read_gradients(ctx.settings, source, weights, downstream)
+            grad_streams, *rest = _differentiable_read_gradients(ctx.settings, source, weights, downstream)
         else:
             needs = Needs(any(wanted[1:5]), bool(wanted[5] or wanted[8]))
-            grad_streams, *others = _read_gradients(ctx.settings, source, weights, downstream, needs)
-        found = (None, None, grad_streams, *others) if source.update is None else (None, grad_streams, None, *others)
+            grad_streams, *rest = _read_gradients(ctx.settings, source, weights, downstream, needs)
+        found = (None, None, grad_streams, *rest) if source.update is None else (None, grad_streams, None, *rest)
         return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))
 
 
@@ -154,10 +154,14 @@ def _differentiable_read_gradients(
     if gates is not None and update is not None:
         streams = reference.write(streams, gates, update, formula)
     # A view is a node of its own, so that no other use of a weight counts.
-    inputs = [x if x is None else x.view_as(x).requires_grad_() for x in (streams, *weights)]
-    hidden, new_gates = reference.read(inputs[0], Weights(*inputs[1:]), formula, manifold)  # type: ignore[arg-type]
-    outputs = reference.mix(inputs[0], new_gates, formula).to(streams.dtype), hidden, new_gates  # type: ignore[arg-type]
-    directions = downstream.grad_mixed, downstream.grad_hidden, downstream.grad_gates
+    streams = streams.view_as(streams).requires_grad_()
+    weights = Weights._make(x if x is None else x.view_as(x).requires_grad_() for x in weights)
+    hidden, new_gates = reference.read(streams, weights, formula, manifold)
+    outputs = [reference.mix(streams, new_gates, formula).to(streams.dtype), hidden, new_gates]
+    if (later := reference.project_for_later(streams, weights, formula)) is not None:
+        outputs.append(later)
+    directions = [each for each in downstream[2:] if each is not None]
+    inputs = (streams, *weights)
     present = [each for each in inputs if each is not None]
     found = iter(torch.autograd.grad(outputs, present, directions, create_graph=True, materialize_grads=True))
     grad_streams, *grad_weights = (each if each is None else next(found) for each in inputs)

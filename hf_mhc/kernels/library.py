@@ -28,7 +28,7 @@ _Records = TypeVarTuple("_Records")
 
 # The role of each of an op's tensors, in their order. `_implied` says what a role looks like.
 _SOURCE = "streams first_gates first_update second_gates second_update"
-_READ = f"{_SOURCE} phi alpha bias phi_res alpha_res bias_res"
+_READ = f"{_SOURCE} phi alpha bias phi_res alpha_res bias_res projected"
 _READ_BACKWARD = f"{_READ} gates projection streams hidden gates logits"
 
 _Shape = tuple[int, ...]
@@ -154,10 +154,15 @@ def _implied(streams: _Shape, iters: int, given: dict[str, _Shape]) -> dict[str,
         shapes["bias_res"] = (logits,)
     if logits and not iters:
         shapes["logits"] = (*tokens, logits)
+    later = given["phi_res"][0] if {"phi", "phi_res"} <= given.keys() and not (logits or iters) else 0
     if "phi" in given:
-        shapes |= {"phi": (2 * n, n * width), "alpha": (2,), "projection": (*tokens, 2 * n + logits + 1)}
+        shapes |= {"phi": (2 * n, n * width), "alpha": (2,), "projection": (*tokens, 2 * n + logits + later + 1)}
     if "phi" in given and logits:
         shapes |= {"phi_res": (logits, n * width), "alpha_res": (1,)}
+    if later:
+        shapes |= {"phi_res": (later, n * width), "later": (*tokens, later), "logits": (*tokens, later)}
+    if "projected" in given and "phi" not in given and not logits:
+        shapes |= {"projected": (*tokens, 2 * n), "alpha": (2,)}
     for write in itertools.takewhile(lambda write: f"{write}_update" in given, ("first", "second")):
         is_unmixed = given.get(f"{write}_gates", ())[-1:] == (2 * n,)
         shapes[f"{write}_gates"] = (*tokens, 2 * n if is_unmixed else n * (n + 2))
@@ -169,7 +174,7 @@ def _described(form: _Form | None) -> str:
     return "None" if form is None else f"a tensor of shape {list(form[0])} in {form[1]} on {form[2]}"
 
 
-@op(3)
+@op(4)
 def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps: bool) -> Reading:
     """Without Sinkhorn's rounds, the mixing matrix is left for the caller to fill."""
     (shapes, kernels), (source, weights) = _checked(backend, _READ, formula.iters, source, weights)
@@ -177,6 +182,7 @@ def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps
         source.streams.new_empty(*shapes["hidden"]),
         weights.bias.new_empty(*shapes["gates"]),
         weights.bias.new_empty(*shapes["projection"]) if keeps and "projection" in shapes else None,
+        weights.bias.new_empty(*shapes["later"]) if "later" in shapes else None,
     )
     if kernels:
         kernels.read(source, weights, formula, out)
@@ -213,17 +219,17 @@ def mixing_gradient(backend: str, source: Source, formula: Formula, grad_mixed: 
     return out
 
 
-@op(9)
+@op(10)
 def read_backward(
     backend: str, source: Source, weights: Weights, formula: Formula, downstream: Downstream, needs: Needs
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of the source as written, of its write's gates and update, and of the six weights."""
+    """The gradients of the source as written, of its write's gates and update, and of the weights."""
     (_, kernels), (source, weights, downstream) = _checked(
         backend, _READ_BACKWARD, formula.iters, source, weights, downstream
     )
     # A sum over no tokens is zero.
     new = Tensor.new_empty if kernels else Tensor.new_zeros
-    is_wanted = (needs.source,) * 3 + (needs.phi, True, True) * 2
+    is_wanted = (needs.source,) * 3 + (needs.phi, True, True) * 2 + (True,)
     out: list[Any] = [
         new(tensor, tensor.shape) if wanted and tensor is not None else None
         for tensor, wanted in zip((*source[:3], *weights), is_wanted, strict=True)

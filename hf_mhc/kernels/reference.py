@@ -16,12 +16,16 @@ def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold
     x, n = widen(streams), streams.shape[-2]
     with without_autocast(streams), made_again(x, widen, streams):
         flat = x.flatten(-2)
-        inverse_rms = torch.rsqrt(flat.square().mean(-1, keepdim=True) + formula.eps)
+        inverse_rms = _inverse_rms(flat, formula)
 
         def logits(phi: Tensor | None, alpha: Tensor | None, bias: Tensor) -> Tensor:
-            if phi is None or alpha is None:
+            if alpha is None:
                 return bias.to(x.dtype).expand(*flat.shape[:-1], -1)
-            return alpha.repeat_interleave(len(bias) // len(alpha)) * (flat @ phi.to(x.dtype).T) * inverse_rms + bias
+            alpha = alpha.repeat_interleave(len(bias) // len(alpha))
+            if phi is None:
+                assert weights.projected is not None
+                return alpha * weights.projected + bias
+            return alpha * (flat @ phi.to(x.dtype).T) * inverse_rms + bias
 
         z = logits(weights.phi, weights.alpha, weights.bias)
         pre = torch.ones_like(z[..., :n]) if formula.reads_whole else torch.sigmoid(z[..., :n]) + formula.pre_eps
@@ -29,6 +33,19 @@ def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold
         if weights.bias_res is not None:
             gates.append(manifold(logits(weights.phi_res, weights.alpha_res, weights.bias_res), n).flatten(-2))
         return (pre.unsqueeze(-2) @ x).squeeze(-2).to(streams.dtype), torch.cat(gates, -1)
+
+
+def project_for_later(streams: Tensor, weights: Weights, formula: Formula) -> Tensor | None:
+    """In a grouped layer's first read: `phi @ vec(X) / rms(X)` for each of the later ones."""
+    if weights.phi_res is None or weights.bias_res is not None:
+        return None
+    x = widen(streams)
+    with without_autocast(streams), made_again(x, widen, streams):
+        return x.flatten(-2) @ weights.phi_res.to(x.dtype).T * _inverse_rms(x.flatten(-2), formula)
+
+
+def _inverse_rms(flat: Tensor, formula: Formula) -> Tensor:
+    return torch.rsqrt(flat.square().mean(-1, keepdim=True) + formula.eps)
 
 
 def mix(streams: Tensor, gates: Tensor, formula: Formula) -> Tensor:

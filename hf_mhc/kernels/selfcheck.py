@@ -36,9 +36,10 @@ class Case(NamedTuple):
     has_sinkhorn_eps: bool = False
     unit_sums: bool = True
     reads_whole: bool = False
+    is_grouped: bool = False  # If so, `mixing_logits` counts the logits of the layer's later reads.
 
     def __str__(self) -> str:
-        read = "a gated read of " if self.is_gated else ""
+        read = "a gated read of " if self.is_gated else "a grouped layer of " if self.is_grouped else ""
         return f"{read}{self.n} streams of width {self.width} in {str(self.dtype).removeprefix('torch.')}"
 
 
@@ -105,6 +106,12 @@ def _inputs(case: Case) -> tuple[Tensors, Tensors]:
     if case.is_gated:
         streams |= {"logits": random(_TOKENS, n, width).to(case.dtype), "gates": random(_TOKENS, 2 * n)}
         return streams, {"norm": random(n, width)}
+    if case.is_grouped:
+        for name, rows in (("phi 0", 2 * n), ("phi_res 0", case.mixing_logits)):
+            weights[name] = random(rows, n * width) * (n * width) ** -0.5
+        for index in range(1 + case.mixing_logits // (2 * n)):
+            weights |= {f"bias {index}": 0.5 * random(2 * n), f"alpha {index}": 0.5 + 0.5 * random(2).sigmoid()}
+        return streams, weights
     for index in range(2):
         for suffix, rows, gains in (("", 2 * n, 2), ("_res", case.mixing_logits, 1)):
             if rows:
@@ -118,10 +125,10 @@ def _inputs(case: Case) -> tuple[Tensors, Tensors]:
 def _layer(backend: str, case: Case, tokens: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
     """Results for each token, and results that are sums over the tokens."""
     streams, leaves = tokens["streams"].detach().requires_grad_(), {k: v.requires_grad_() for k, v in weights.items()}
-    output = _two_connections(backend, case, streams, leaves)
+    output = _connections(backend, case, streams, leaves)
     grad_streams, *grads = torch.autograd.grad(output, [streams, *leaves.values()], tokens["direction"])
     with torch.no_grad():
-        prefill, decoding = (_two_connections(backend, case, each, leaves) for each in (streams, streams[:_DECODED]))
+        prefill, decoding = (_connections(backend, case, each, leaves) for each in (streams, streams[:_DECODED]))
     # A gain's gradient is one sum whose terms may cancel, so alone it gives no scale for an error.
     groups: dict[str, list[Tensor]] = {}
     for name, grad in zip(leaves, grads, strict=True):
@@ -131,21 +138,28 @@ def _layer(backend: str, case: Case, tokens: Tensors, weights: Tensors) -> tuple
     return found | {"gradient of the streams": grad_streams}, {name: torch.cat(each) for name, each in groups.items()}
 
 
-def _two_connections(backend: str, case: Case, streams: Tensor, leaves: Tensors) -> Tensor:
+def _connections(backend: str, case: Case, streams: Tensor, leaves: Tensors) -> Tensor:
     """Around sublayers that reverse their input, which keeps its bits."""
     sinkhorn = SinkhornWithEps(_ROUNDS, _EPS) if case.has_sinkhorn_eps else Sinkhorn(_ROUNDS)
     manifold = sinkhorn if case.has_sinkhorn else _AnyManifold(case.mixing_logits)
     constants = {"pre_eps": _EPS, "post_scale": 1.5, "post_eps": _EPS, "sinkhorn_eps": _EPS * case.has_sinkhorn_eps}
     formula = Formula(_EPS, _ROUNDS * case.has_sinkhorn, case.unit_sums, case.reads_whole, **constants)
     state: Tensor | Unwritten = streams
-    for index in range(2):
+    projected: list[Tensor] = []
+    for index in range(sum(name.startswith("bias ") for name in leaves)):
         weights = Weights._make(leaves.get(f"{name} {index}") for name in Weights._fields)
+        weights = weights._replace(projected=projected.pop(0) if projected else None)
         if backend == "reference":
             hidden, gates = reference.read(streams, weights, formula, manifold)
+            later = reference.project_for_later(streams, weights, formula)
             state = streams = reference.write(streams, gates, hidden.flip(-1), formula)
         else:
+            if isinstance(state, Unwritten) and state.route.origin.source.update is not None:
+                state = fused.write(state)
             hidden, route = fused.read(state, weights, formula, manifold, backend)
-            state = Unwritten(route, hidden.flip(-1))
+            state, later = Unwritten(route, hidden.flip(-1)), route.later
+        if later is not None:
+            projected = list(later.split(2 * case.n, -1))
     return state if isinstance(state, Tensor) else fused.write(state)
 
 

@@ -12,6 +12,9 @@ class Weights(NamedTuple):
     """One connection's parameters, in fp32: those for `pre` and `post`, then those for the mixing matrix.
 
     Without `phi` and `alpha`, the connection is the same for every token. Without `bias_res`, H_res is the identity.
+
+    In a grouped layer, the first read has a `phi_res` alone, whose rows are those of the later reads. Each of these
+    gets its part of the result as `projected`, in place of a `phi`.
     """
 
     phi: Tensor | None  # [2n, nC]
@@ -20,6 +23,13 @@ class Weights(NamedTuple):
     phi_res: Tensor | None  # [R, nC]
     alpha_res: Tensor | None  # [1]
     bias_res: Tensor | None  # [R]
+    projected: Tensor | None = None  # [..., 2n]
+
+    @property
+    def further_rows(self) -> int:
+        """R, whether they are for the mixing or for later reads."""
+        rows = self.phi_res if self.bias_res is None else self.bias_res
+        return 0 if rows is None else rows.shape[0]
 
 
 class Formula(NamedTuple):
@@ -50,6 +60,7 @@ class Reading(NamedTuple):
     gates: Tensor
     # A backend may shift each row of Sinkhorn's logits here.
     projection: Tensor | None  # [..., 2n + R + 1]: `phi @ vec(X) / rms(X)`, then `1 / rms(X)`
+    later: Tensor | None  # [..., R]: the projection's part for later reads
 
 
 class Downstream(NamedTuple):
@@ -60,7 +71,7 @@ class Downstream(NamedTuple):
     grad_mixed: Tensor  # of `H_res @ X`, which is that of the written streams
     grad_hidden: Tensor
     grad_gates: Tensor
-    grad_logits: Tensor | None  # [..., R], from a manifold outside the kernels
+    grad_logits: Tensor | None  # [..., R], from a manifold outside the kernels, or that of `Reading.later`
 
 
 class Needs(NamedTuple):

@@ -64,8 +64,8 @@ class UnmixedConnection(_ProjectedConnection):
     def forward(self, state: State) -> tuple[Tensor, kernels.Route]:
         norm_eps, eps, scale = norm_epsilon_of(self.input_norm), self.hc_eps, float(self.hc_post_magnitude)
         formula = kernels.Formula(norm_eps, 0, False, pre_eps=eps, post_scale=scale, post_eps=eps)
-        weights = kernels.Weights._make([*map(reference.widen, (self.fn, self.scale, self.base)), None, None, None])
-        return kernels.read(state, weights, formula, _IDENTITY)
+        phi, alpha, bias = map(reference.widen, (self.fn, self.scale, self.base))
+        return kernels.read(state, kernels.Weights(phi, alpha, bias, None, None, None), formula, _IDENTITY)
 
     def settings(self) -> dict[str, int | str]:
         return {"expansion_rate": self.hc_mult, "manifold": "identity"}

@@ -31,8 +31,8 @@ def tensors():
     """Those of `read_backward`, which takes the most."""
     leaves = {name: leaf.detach() for name, leaf in kernels.inputs(tokens=(2, 3), width=5).items()}
     streams, weights = leaves["streams"], kernels.weights(leaves, 0)
-    hidden, gates, projection = library.read("cpu", Source(streams), weights, FORMULA, True)
-    return [streams, gates, hidden, *weights, gates, projection, streams.sin(), hidden.sin(), gates.sin()]
+    hidden, gates, projection, _ = library.read("cpu", Source(streams), weights, FORMULA, True)
+    return [streams, gates, hidden, *weights[:6], gates, projection, streams.sin(), hidden.sin(), gates.sin()]
 
 
 def backward(tensors):
@@ -59,6 +59,14 @@ def test_a_second_write_needs_a_first(tensors):
     streams, gates, update = tensors[:3]
     with pytest.raises(ValueError, match="need None as second_gates"):
         library.write("cpu", Source(streams, None, None, gates, update), FORMULA)
+
+
+@pytest.mark.parametrize("unfit", UNFIT)
+def test_an_unfit_projection_for_a_later_read_is_refused(unfit):
+    leaves = kernels.grouped_inputs(tokens=(2, 3), width=5)
+    weights = kernels.weights(leaves, 1)._replace(projected=UNFIT[unfit](torch.ones(2, 3, 8)))
+    with pytest.raises(ValueError, match=r"Streams of shape \[2, 3, 4, 5\] need|no memory"):
+        library.read("cpu", Source(leaves["streams"]), weights, FORMULA._replace(iters=0), True)
 
 
 def test_what_ran_in_inference_mode_runs_outside_it():

@@ -105,3 +105,19 @@ EVERYTHING = [(target, n, dtype) for target in triton_compiler.TARGETS for n in 
 @pytest.mark.parametrize(("target", "n", "dtype"), slow_but(("gfx942", 2, "fp16"), EVERYTHING))
 def test_all_that_auto_accepts_compiles(target, n, dtype):
     assert max(built.metadata.shared for built in compiled(target, n, 4096, dtype).values()) <= SHARED_BYTES
+
+
+GROUPED = [(target, n, width, dtype) for target in NVIDIA for n, width in SHAPES[1:] for dtype in ("bf16", "fp32")]
+
+
+@pytest.mark.parametrize(("target", "n", "width", "dtype"), slow_but(("sm_90", 2, 4096, "bf16"), GROUPED))
+def test_nor_does_anything_else_hold_back_a_grouped_layer(target, n, width, dtype):
+    with triton_compiler.compiling(target) as found:
+        for tokens in (1, 17):
+            leaves = kernels.grouped_inputs(tokens=(1, tokens), n=n, width=width, dtype=DTYPES[dtype])
+            kernels.results("triton", leaves, kernels.IDENTITY, kernels.grouped_layer)
+    assert found
+    for built in found.values():
+        code = triton_compiler.machine_code(built)
+        assert code.stream_bits == (set() if built.name in WITHOUT_STREAMS else {128}), built.name
+        assert (code.barriers_in_loops, code.spilled) == (0, 0), built.name

@@ -54,6 +54,7 @@ def backend_of_a_read(leaves):
         {"has_sinkhorn": False, "mixing_logits": 24},
         {"has_sinkhorn": False, "mixing_logits": 0, "is_dynamic": False},
         {"is_gated": True},
+        {"is_grouped": True, "has_sinkhorn": False, "mixing_logits": 16},
     ],
     ids=str,
 )
@@ -97,6 +98,22 @@ def test_the_gated_read_has_a_check_of_its_own(as_triton, monkeypatch):
     spoil(monkeypatch, "norm_streams_backward", lambda given, _: given.grad_second.mul_(1.01))
     with pytest.warns(UserWarning, match="a gated read of 4 streams.*gradient of the norm's weight"):
         assert gated.route(torch.ones(1, 4, 24), torch.ones(1, 4)).origin.backend == "reference"
+    assert backend_of_a_read(kernels.inputs(width=24)) == "triton"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "change"),
+    [
+        ("read", lambda *given: given[-1].later is not None and given[-1].later[..., -1].mul_(1.01)),
+        ("read_backward", lambda *given: given[-1].projected is not None and given[-1].projected.mul_(1.01)),
+    ],
+)
+def test_a_grouped_layer_has_a_check_of_its_own(kernel, change, as_triton, monkeypatch):
+    spoil(monkeypatch, kernel, change)
+    leaves = kernels.grouped_inputs(3, width=24)
+    with pytest.warns(UserWarning, match="a grouped layer of 4 streams"):
+        found = kernels.results("auto", leaves, kernels.IDENTITY, kernels.grouped_layer)
+    assert_same(found, kernels.results("reference", leaves, kernels.IDENTITY, kernels.grouped_layer))
     assert backend_of_a_read(kernels.inputs(width=24)) == "triton"
 
 

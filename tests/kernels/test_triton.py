@@ -42,6 +42,15 @@ def test_a_decoding_step_is_three_launches_a_layer():
     assert launches == ["read_few", "read_few", "write"]
 
 
+def test_so_is_that_of_a_grouped_layer_whose_later_read_goes_back_in_one_pass():
+    launches, leaves = [], kernels.grouped_inputs(tokens=(4, 1), n=2, width=64)
+    counting = triton_compiler.instead_of_launching(lambda kernel, *_, **__: launches.append(kernel.__name__))
+    with counting, kernels.backend("triton"):
+        kernels.grouped_layer(leaves).sum().backward()
+    assert launches[:3] == ["read_few", "read", "write"]
+    assert launches.count("through_streams") == launches.count("split_phi") == 1
+
+
 @contextlib.contextmanager
 def operations_outside_the_kernels():
     class Recorder(TorchDispatchMode):

@@ -88,6 +88,23 @@ class KernelChecks:
             leaves = self.inputs(tokens=(1, 5), n=3, width=20, dtype=dtype, manifold=manifold, dynamic=dynamic)
             kernels.assert_matches_reference(self.backend, leaves, manifold)
 
+    @pytest.mark.parametrize(
+        ("sublayers", "tokens", "n", "width"),
+        [(2, 17, 2, 300), (3, 3, 3, 20), (4, 18, 4, 9), (2, 1, 1, 7), (2, 0, 2, 8)],
+    )
+    def test_a_grouped_layer(self, sublayers, tokens, n, width):
+        for dtype in self.dtypes[:2]:
+            leaves = kernels.grouped_inputs(
+                sublayers, tokens=(1, tokens), n=n, width=width, dtype=dtype, device=self.device
+            )
+            kernels.assert_matches_reference(self.backend, leaves, kernels.IDENTITY, True, kernels.grouped_layer)
+
+    @pytest.mark.parametrize("wanted", ["streams", "phi_res0", "alpha1", "gain0"])
+    def test_one_gradient_of_a_grouped_layer_alone(self, wanted):
+        leaves = kernels.grouped_inputs(tokens=(1, 5), n=2, width=20, device=self.device)
+        leaves = {name: leaf.requires_grad_(name == wanted) for name, leaf in leaves.items()}
+        kernels.assert_matches_reference(self.backend, leaves, kernels.IDENTITY, function=kernels.grouped_layer)
+
     def test_a_native_formula(self):
         manifold = SinkhornWithEps(3, 0.02)
         formula = Formula(1e-5, 3, False, pre_eps=0.1, post_scale=1.5, post_eps=0.2, sinkhorn_eps=0.02)
@@ -102,16 +119,17 @@ class KernelChecks:
             )
         )
 
-    def test_second_derivatives(self):
+    @pytest.mark.parametrize("is_grouped", [False, True])
+    def test_second_derivatives(self, is_grouped):
         def penalty_gradients(name):
             with kernels.backend(name):
-                first = torch.autograd.grad(
-                    kernels.layer(leaves, self.manifold).sin().sum(), [*leaves.values()], create_graph=True
-                )
+                first = torch.autograd.grad(layer(leaves).sin().sum(), [*leaves.values()], create_graph=True)
                 second = torch.autograd.grad(sum(each.square().sum() for each in first), [*leaves.values()])
             return kernels.by_connection(dict(zip(leaves, second, strict=True)))
 
-        leaves = self.inputs(tokens=(1, 5), width=20)
+        inputs = kernels.grouped_inputs if is_grouped else kernels.inputs
+        layer = kernels.grouped_layer if is_grouped else functools.partial(kernels.layer, manifold=self.manifold)
+        leaves = inputs(tokens=(1, 5), width=20, device=self.device)
         assert_near(penalty_gradients(self.backend), penalty_gradients("reference"))
 
     def test_strided_inputs(self):
@@ -181,6 +199,8 @@ class KernelChecks:
             self.gated_read(self.backend, torch.float32, (1, 2, 2, 8))
             self.results(self.inputs(tokens=(1, 3), width=8))
             kernels.results(self.backend, self.inputs(tokens=(1, 3), n=2, width=8, manifold=Simplex(0.1)), Simplex(0.1))
+            grouped = kernels.grouped_inputs(tokens=(1, 3), n=2, width=8, device=self.device)
+            kernels.results(self.backend, grouped, kernels.IDENTITY, kernels.grouped_layer)
         assert len({op for op, *_ in calls.seen}) == 9
         for op, args, _ in calls.seen:
             torch.library.opcheck(op, tuple(a.detach() if torch.is_tensor(a) else a for a in args))

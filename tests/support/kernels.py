@@ -6,10 +6,11 @@ from unittest import mock
 import torch
 
 from hf_mhc.kernels import Formula, Unwritten, Weights, read, write
+from hf_mhc.manifolds.identity import Identity
 from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from tests.support.models import assert_near
 
-SINKHORN = Sinkhorn(20)
+SINKHORN, IDENTITY = Sinkhorn(20), Identity()
 
 
 def backend(name):
@@ -53,6 +54,29 @@ def layer(leaves, manifold=SINKHORN, constants=None):
     return write(state)
 
 
+def grouped_inputs(sublayers=2, **settings):
+    """The first sublayer has the rows of `phi` for all."""
+    found = inputs(manifold=IDENTITY, **settings)
+    for index in range(2, sublayers):
+        found |= {
+            f"{name}{index}": _leaf(name, found[f"{name}1"].data.roll(index)) for name in ("gain", "alpha", "bias")
+        }
+    phi = found.pop("phi1").data
+    return found | {"phi_res0": _leaf("phi", torch.cat([phi.roll(index, 1) for index in range(sublayers - 1)]))}
+
+
+def grouped_layer(leaves, manifold=IDENTITY):
+    state, parts = leaves["streams"], [None]
+    n = state.shape[-2]
+    for index in range(sum(name.startswith("gain") for name in leaves)):
+        own = weights(leaves, index)._replace(projected=parts[index])
+        hidden, route = read(state, own, formula(manifold, n), manifold)
+        state = Unwritten(route, (hidden * leaves[f"gain{index}"]).to(hidden.dtype))
+        if index == 0:
+            parts += route.later.split(2 * n, -1)
+    return write(state)
+
+
 def results(name, leaves, manifold=SINKHORN, function=layer):
     """The layer's output with and without autograd, and every gradient that is asked for."""
     with backend(name):
@@ -65,12 +89,12 @@ def results(name, leaves, manifold=SINKHORN, function=layer):
     return {"output": output.detach(), "inference": inference, **dict(zip(wanted, grads, strict=True))}
 
 
-def assert_matches_reference(name, leaves, manifold=SINKHORN, in_fp64=False):
+def assert_matches_reference(name, leaves, manifold=SINKHORN, in_fp64=False, function=layer):
     # A 16-bit result passes through up to four roundings, each of half its epsilon.
     dtype = leaves["streams"].dtype
     tolerance = 1e-4 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
     given = {key: leaf.detach().double().requires_grad_() for key, leaf in leaves.items()} if in_fp64 else leaves
-    actual, expected = results(name, leaves, manifold), results("reference", given, manifold)
+    actual, expected = results(name, leaves, manifold, function), results("reference", given, manifold, function)
     assert actual["output"].dtype == dtype
     assert_near(by_connection(actual), by_connection(expected), tolerance)
 

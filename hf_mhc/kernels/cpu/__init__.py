@@ -16,8 +16,7 @@ _NOTHING_BEFORE = (None,) * (len(Weights._fields + Reading._fields + Downstream.
 
 
 def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> None:
-    logits = 0 if weights.bias_res is None else weights.bias_res.shape[0]
-    run(forward.read, formula, None, source, weights + out, logits)
+    run(forward.read, formula, None, source, weights + out, weights.further_rows)
 
 
 def write(source: Source, formula: Formula, out: Tensor) -> None:
@@ -41,7 +40,7 @@ def read_backward(
     grad_source: Source,
     grad_weights: Weights,
 ) -> None:
-    shape, logits = source.streams.shape, 0 if weights.bias_res is None else weights.bias_res.shape[0]
+    shape, logits = source.streams.shape, weights.further_rows
     room = backward.room_for_parts(count_parts(shape, torch.get_num_threads()), shape[-2], shape[-1], logits)
     pages.prefer_huge(grad_source.streams)
     others = (*weights, *_NO_READING, *downstream, *grad_source, *grad_weights)

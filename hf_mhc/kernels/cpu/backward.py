@@ -4,7 +4,18 @@ import numpy as np
 
 from hf_mhc.kernels.cpu.algebra import product
 from hf_mhc.kernels.cpu.compiler import helper, inlined
-from hf_mhc.kernels.cpu.gates import alpha_of, gather, get, set_logits, sigmoid, sinkhorn, sinkhorn_backward
+from hf_mhc.kernels.cpu.gates import (
+    alpha_of,
+    gather,
+    get,
+    own_gates,
+    own_logits,
+    scatter,
+    set_logits,
+    sigmoid,
+    sinkhorn,
+    sinkhorn_backward,
+)
 from hf_mhc.kernels.cpu.jobs import Job, claim, finishes_last
 from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, put, registers, scratch
 from hf_mhc.kernels.cpu.phi import complete_gradient, logit_of, pack_logits, pack_phi, packed_rows, phi_row
@@ -55,7 +66,7 @@ def room_for_parts(parts: int, n: int, width: int, logits: int) -> tuple[int, in
 def read_backward(job: Job) -> None:
     """`job.out` is the `room_for_parts`."""
     n, given, is_dynamic = job.size.n, job.downstream, job.weights.phi != 0
-    rows, gate_count = 2 * n + job.size.logits, n * (n + 2) if job.size.logits else 2 * n
+    rows, gate_count = 2 * n + job.size.logits, own_gates(job)
     length, runs_sinkhorn = n * pitch(job), job.formula.iters > 0 and job.size.logits > 0
     needs_phi, packed = is_dynamic and job.grad_source.streams != 0, packed_rows(job)
     x, phi = flat_rows(job, np.intp(TILE)), flat_rows(job, packed * needs_phi)
@@ -82,6 +93,9 @@ def read_backward(job: Job) -> None:
                 _to_gates(job, first + t, x, t, runs_sinkhorn, grad)
             if is_dynamic:
                 gather(projection, np.intp(0), given.projection, rows + 1, first, count)
+            elif job.weights.projected:
+                gather(projection, np.intp(0), job.weights.projected, rows, first, count)
+                store(projection, rows, 0, splat_tokens(1))
             set_logits(job, projection, logits)
             if runs_sinkhorn:
                 sinkhorn(job, logits, row_softmax, sums)
@@ -89,6 +103,9 @@ def read_backward(job: Job) -> None:
             elif job.size.logits:
                 gather(grad, 2 * n, given.grad_logits, job.size.logits, first, count)
             _through_logits(job, projection, logits, grad, grad_weights)
+            if job.weights.projected:  # The layer's first read takes it on, through the RMS too.
+                scatter(job.grad_weights.projected, rows, first, count, grad, np.intp(0))
+                store(grad, rows, 0, splat_tokens(0))
             pack_logits(job, grad)
             if job.grad_weights.phi:
                 for k in range(packed):
@@ -166,7 +183,7 @@ def _to_source(job: Job, token: int, x: Matrix, through_phi: Matrix, t: int, thr
     """The gradients of the streams, and of the write that made them, in one sweep."""
     n, step, given, out = job.size.n, pitch(job), job.downstream, as_streams(job, job.grad_source.streams)
     grad_mixed, grad_hidden = as_streams(job, given.grad_mixed), as_hidden(job, given.grad_hidden)
-    gates = gates_of(job, given.gates, n * (n + 2) if job.size.logits else 2 * n, token)
+    gates = gates_of(job, given.gates, own_gates(job), token)
     grad, grad_x, grad_post = registers(), registers(), registers()
     _zero(job, grad_post)
     for c in range(0, step, SPAN):
@@ -222,7 +239,7 @@ def _sum_parts(job: Job, rows: int, length: int) -> None:
                 put(phi_row(job, out, logit_of(job, packed), 1), j, c, values)
     if out.phi:
         complete_gradient(job)
-    for k in range(rows):
+    for k in range(own_logits(job)):
         bias = matrix(out.bias + 4 * k if k < 2 * n else out.bias_res + 4 * (k - 2 * n), 1, 1)
         bias[0, 0] = 0
         for part in range(job.size.parts):

@@ -1,8 +1,10 @@
 """The forward kernels. Each thread runs one until no part of the job is left."""
 
+import numpy as np
+
 from hf_mhc.kernels.cpu.algebra import dots
 from hf_mhc.kernels.cpu.compiler import helper
-from hf_mhc.kernels.cpu.gates import get, scatter, set_logits, sigmoid, sinkhorn
+from hf_mhc.kernels.cpu.gates import gather, get, own_gates, scatter, set_logits, sigmoid, sinkhorn
 from hf_mhc.kernels.cpu.jobs import Job, claim
 from hf_mhc.kernels.cpu.memory import Matrix, fetch, put, registers, scratch
 from hf_mhc.kernels.cpu.phi import pack_phi, packed_rows, phi_row, unpack_logits
@@ -45,7 +47,7 @@ def write(job: Job) -> None:
 
 def read(job: Job) -> None:
     n, rows = job.size.n, 2 * job.size.n + job.size.logits
-    gate_count, packs_phi = n * (n + 2) if job.size.logits else 2 * n, job.weights.phi and job.size.tokens >= _FEW
+    gate_count, packs_phi = own_gates(job), job.weights.phi and job.size.tokens >= _FEW
     x = flat_rows(job, min(TILE, job.size.tokens), 4 if packs_phi else 1)
     phi = flat_rows(job, packed_rows(job) if packs_phi else 0)
     projection, gates = scratch(rows + 1, TILE), scratch(max(rows, gate_count), TILE)
@@ -66,13 +68,17 @@ def read(job: Job) -> None:
                 _project_few(job, projection, x, count)
             if job.weights.phi:
                 _normalise(job, projection, x, count)
+            elif job.weights.projected:
+                gather(projection, np.intp(0), job.weights.projected, rows, first, count)
             if job.reading.projection:
-                scatter(job.reading.projection, rows + 1, first, count, projection)
+                scatter(job.reading.projection, rows + 1, first, count, projection, np.intp(0))
+            if job.reading.later:
+                scatter(job.reading.later, job.size.logits, first, count, projection, 2 * n)
             set_logits(job, projection, gates)
             _squash(job, gates)
             if job.formula.iters and job.size.logits:
                 sinkhorn(job, gates, row_softmax, sums)
-            scatter(job.reading.gates, gate_count, first, count, gates)
+            scatter(job.reading.gates, gate_count, first, count, gates, np.intp(0))
             _put_hidden(job, gates, x, first, count)
 
 

@@ -16,16 +16,29 @@ def get(values: Matrix, row: int) -> Vector:
 @inlined
 def alpha_of(job: Job, k: int) -> np.float32:
     n = job.size.n
-    if not job.weights.phi:
+    if not job.weights.alpha:
         return np.float32(0)
-    return matrix(job.weights.alpha, 1, 2)[0, k // n] if k < 2 * n else matrix(job.weights.alpha_res, 1, 1)[0, 0]
+    if k < 2 * n:
+        return matrix(job.weights.alpha, 1, 2)[0, k // n]
+    # Later reads apply their own.
+    return matrix(job.weights.alpha_res, 1, 1)[0, 0] if job.weights.alpha_res else np.float32(1)
+
+
+@inlined
+def own_logits(job: Job) -> int:
+    return 2 * job.size.n + (job.size.logits if job.weights.bias_res else 0)
+
+
+@inlined
+def own_gates(job: Job) -> int:
+    return job.size.n * (job.size.n + 2 if job.weights.bias_res else 2)
 
 
 @helper
 def set_logits(job: Job, projection: Matrix, logits: Matrix) -> None:
     n = job.size.n
     bias, bias_res = matrix(job.weights.bias, 1, 2 * n), matrix(job.weights.bias_res, 1, job.size.logits)
-    for k in range(2 * n + job.size.logits):
+    for k in range(own_logits(job)):
         store(
             logits, k, 0, fma(alpha_of(job, k), get(projection, k), bias[0, k] if k < 2 * n else bias_res[0, k - 2 * n])
         )
@@ -126,8 +139,8 @@ def gather(out: Matrix, top: int, tensor: int, size: int, first: int, count: int
 
 
 @helper
-def scatter(tensor: int, size: int, first: int, count: int, columns: Matrix) -> None:
+def scatter(tensor: int, size: int, first: int, count: int, columns: Matrix, top: int) -> None:
     rows = matrix(tensor + 4 * first * size, count, size)
     for t in range(count):
         for k in range(size):
-            rows[t, k] = columns[k, t]
+            rows[t, k] = columns[top + k, t]

@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
     n: int
     width: int
     is_bf16: bool
-    logits: int  # of the mixing matrix
+    logits: int  # beyond the first 2n: of the mixing matrix, or for later reads
     gate_count: int  # of the source's first write
     second_gate_count: int
 

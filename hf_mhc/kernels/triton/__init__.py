@@ -31,7 +31,7 @@ _counters_taken = itertools.count(0, _FEW)
 
 
 def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> None:
-    tokens, width, shape = _sizes(source, formula, weights.bias_res)
+    tokens, width, shape = _sizes(source, formula, weights)
     streams, constants, sums = source.streams, _constants(formula), None
     if weights.phi is not None and tokens <= _FEW:
         columns = max(1, _FEW_THREADS // shape.ROWS) * shape.VECTOR
@@ -50,8 +50,10 @@ def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> No
             source, shape = Source(streams), shape._replace(FIRST_GATES=0)
         sums = phi.product_in_fp32(streams.view(tokens, -1), phi.in_pieces(weights, streams, shape).T)
     threads, columns = _row_tile(streams, _ROW_THREADS)
-    given = (source, weights, constants, sums, out.hidden, tokens, width)
+    given = (source, weights, constants, sums, out, tokens, width)
     launcher.launch(forward.read, (tokens,), threads, streams, *given, shape, columns)
+    if shape.ONE_PASS:
+        return
     block = max(1, _THREADS // shape.SLOTS**2)
     given = (weights, constants, formula.iters, sums, out, tokens, width)
     launcher.launch(forward.find_gates, (cdiv(tokens, block),), _THREADS, streams, *given, shape, block)
@@ -80,10 +82,10 @@ def read_backward(
     grad_source: Source,
     grad_weights: Weights,
 ) -> None:
-    tokens, width, shape = sizes = _sizes(source, formula, weights.bias_res)
+    tokens, width, shape = sizes = _sizes(source, formula, weights)
     streams, new = source.streams, weights.bias.new_empty
     threads, columns = _row_tile(streams)
-    tiles, written, phi_shares = cdiv(width, columns), None, None
+    tiles, written, phi_shares = 1 if shape.ONE_PASS else cdiv(width, columns), None, None
     if grad_weights.phi is not None and source.update is not None:
         # The product needs the written streams in memory, and that of their gradient is still free.
         written = torch.empty_like(streams) if grad_source.streams is None else grad_source.streams
@@ -94,12 +96,13 @@ def read_backward(
         new((tokens, 2 * formula.iters * shape.SLOTS)) if shape.SINKHORN else None,
         new((shape.SIZE + 3, tokens)),
         None if grad_source.gates is None else new((tiles, tokens, shape.N)),
+        grad_weights.projected,
     )
-    given = (source, weights, _constants(formula), formula.iters, downstream, work, written)
+    given = (source, weights, _constants(formula), formula.iters, downstream, work, written, grad_source)
     _along_rows(backward.through_gates, streams, sizes, *given)
     if factors is not None and grad_weights.phi is not None:
         phi_shares = phi.product_in_fp32(factors.T, (streams if written is None else written).view(tokens, -1))
-    if grad_source.streams is not None:
+    if grad_source.streams is not None and not shape.ONE_PASS:
         if factors is not None:
             # The result is rounded to the streams' dtype, so the high pieces are enough.
             pieces, flat = phi.in_pieces(weights, streams, shape), grad_source.streams.view(tokens, -1)
@@ -138,9 +141,9 @@ def gated_mean_backward(given: Operands) -> None:
     _for_each_tile(gated.gated_mean_backward, given)
 
 
-def _sizes(source: Source, formula: Formula, bias_res: Tensor | None = None) -> tuple[int, int, Shape]:
+def _sizes(source: Source, formula: Formula, weights: Weights | None = None) -> tuple[int, int, Shape]:
     n, width = source.streams.shape[-2:]
-    logits = 0 if bias_res is None else len(bias_res)
+    logits, mixes = (0, False) if weights is None else (weights.further_rows, weights.bias_res is not None)
     shape = Shape(
         N=n,
         SLOTS=next_power_of_2(n),
@@ -150,9 +153,11 @@ def _sizes(source: Source, formula: Formula, bias_res: Tensor | None = None) -> 
         SIZE=2 * n + logits,
         ROWS=next_power_of_2(2 * n + logits),
         PADDED=8 * cdiv(2 * n + logits + 1, 8),
-        GATES=n * (n + 2) if logits else 2 * n,
+        GATES=n * (n + 2) if mixes else 2 * n,
         FIRST_GATES=0 if source.gates is None else source.gates.shape[-1],
         SECOND_GATES=0 if source.second_gates is None else source.second_gates.shape[-1],
+        MIXES=mixes,
+        ONE_PASS=weights is not None and weights.phi is None and not mixes,
         UNIT_SUMS=formula.unit_sums,
         READS_WHOLE=formula.reads_whole,
         SINKHORN=bool(formula.iters and logits),

@@ -40,6 +40,7 @@ class Work(NamedTuple):
     notes: Block  # Sinkhorn's sums
     small_shares: Block  # [SIZE + 3, tokens]: of the gradients of the biases, then of the three alphas
     post_shares: Block  # [tiles of a row, tokens, N]
+    grad_projected: Block  # [tokens, 2N]: what a later read has in place of `factors`
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -91,6 +92,7 @@ def through_gates(
     given: Downstream,
     work: Work,
     written: Block,
+    out: Source,
     tokens: Block,
     width: Block,
     S: tl.constexpr,
@@ -99,7 +101,11 @@ def through_gates(
     """From the gradients of what a read returned to those of its logits. It also stores the written streams."""
     t, i = token_block(tl.program_id(0), 1), tl.arange(0, S.SLOTS)
     grad_mixed = given.grad_mixed if S.SINKHORN else None
-    pre_terms, mix_terms = _gate_products(source, grad_mixed, given.grad_hidden, written, t, tokens, width, S, COLUMNS)
+    if S.ONE_PASS and out.streams is not None:
+        pre_terms = _in_one_pass(source, given, work, out, t, tokens, width, S, COLUMNS)
+    else:
+        products = _gate_products(source, grad_mixed, given.grad_hidden, written, t, tokens, width, S, COLUMNS)
+        pre_terms, mix_terms = products
 
     gates = Place(t, tokens, i, S.N)
     share = sigmoid(_logits(weights, given, gates, PRE, S))
@@ -141,6 +147,45 @@ def through_streams(
 ) -> None:
     """Finish the streams' gradient in place. With a `phi`, it holds the part that came through the projection."""
     at = own_tile(tokens, width, COLUMNS)
+    post_terms = _to_source(source, given, work, out, at, S)
+    if S.FIRST_GATES > 0:
+        tile = tl.program_id(0) % tl.cdiv(width, COLUMNS)
+        for j in tl.static_range(S.N):
+            tl.store(work.post_shares + (tile.to(tl.int64) * tokens + at.t) * S.N + j, tl.sum(post_terms[j], 1))
+
+
+@triton.jit
+def _in_one_pass(
+    source: Source,
+    given: Downstream,
+    work: Work,
+    out: Source,
+    t: Block,
+    tokens: Block,
+    width: Block,
+    S: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> Blocks:
+    """The work of `through_streams` too. Returns the gradient of `pre`, as `_gate_products` does."""
+    pre_terms, grad_post = zeros(S.N, 1, COLUMNS // S.VECTOR), zeros(S.N, 1, COLUMNS // S.VECTOR)
+    for first in range(0, width, COLUMNS):
+        at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
+        x, incoming = load_source(source, at, S), load_hidden(given.grad_hidden, width, at)
+        post_terms, pre_sums, post_sums = _to_source(source, given, work, out, at, S), (), ()
+        for j in tl.static_range(S.N):
+            pre_sums += (pre_terms[j] + thread_sums(x[j] * incoming, S),)
+            post_sums += (grad_post[j] + thread_sums(post_terms[j], S),)
+        pre_terms, grad_post = pre_sums, post_sums
+    if S.FIRST_GATES > 0:
+        i = tl.arange(0, S.SLOTS)
+        store_tile(work.post_shares, S.N, Place(t, tokens, i, S.N), _side_by_side(grad_post, i, S.N))
+    return pre_terms
+
+
+@triton.jit
+def _to_source(source: Source, given: Downstream, work: Work, out: Source, at: Place, S: tl.constexpr) -> Blocks:
+    """Store the gradients of the streams and of the update. Returns the terms of that of the source's `post`."""
+    width = at.width
     grad_hidden, grad_mixed = load_hidden(given.grad_hidden, width, at), load_streams(given.grad_mixed, at, S)
     if work.factors is not None:
         x, so_far, multiple = (
@@ -153,21 +198,20 @@ def through_streams(
         values = load_each(given.gates + j, S.GATES, at) * grad_hidden
         if work.factors is not None:
             values += so_far[j] + multiple * x[j]
-        if S.LOGITS == 0:
+        if not S.MIXES:
             values += grad_mixed[j]
-        for i in tl.static_range(S.N if S.LOGITS > 0 else 0):
+        for i in tl.static_range(S.N if S.MIXES else 0):
             values += load_each(given.gates + (2 + j) * S.N + i, S.GATES, at) * grad_mixed[i]
         grad_x += (values,)
+    post_terms = zeros(S.N, 1, at.c.shape[0])
     if S.FIRST_GATES > 0:
-        update, grad_update = load_hidden(source.update, width, at), tl.zeros_like(grad_hidden)
+        update, grad_update, post_terms = load_hidden(source.update, width, at), tl.zeros_like(grad_hidden), ()
         for j in tl.static_range(S.N):
             grad_update += load_each(source.gates + S.N + j, S.FIRST_GATES, at) * grad_x[j]
+            post_terms += (grad_x[j] * update,)
         store_hidden(out.update, width, at, grad_update)
     store_streams(out.streams, at, grad_x, S)
-    if S.FIRST_GATES > 0:
-        tile = tl.program_id(0) % tl.cdiv(width, COLUMNS)
-        for j in tl.static_range(S.N):
-            tl.store(work.post_shares + (tile.to(tl.int64) * tokens + at.t) * S.N + j, tl.sum(grad_x[j] * update, 1))
+    return post_terms
 
 
 @triton.jit(do_not_specialize=["post_count", "tokens"])
@@ -219,7 +263,7 @@ def _add_small(shares: Block, count: Block, index: Block, out: Weights, S: tl.co
         sums += tl.load(shares + first + lanes, first + lanes < count, 0.0)
     total = tl.sum(sums)
     tl.store(out.bias + index, total, index < 2 * S.N)
-    if S.LOGITS > 0:
+    if S.MIXES:
         tl.store(out.bias_res + index - 2 * S.N, total, (index >= 2 * S.N) & (index < S.SIZE))
     if out.alpha is not None:
         tl.store(out.alpha + index - S.SIZE, total, (index >= S.SIZE) & (index < S.SIZE + 2))
@@ -272,6 +316,8 @@ def _gate_products(
 def _projected(weights: Weights, given: Downstream, at: Place, SECTION: tl.constexpr, S: tl.constexpr) -> Block:
     if weights.phi is not None:
         values = load_tile(given.projection + SECTION * S.N, S.SIZE + 1, at)
+    elif weights.projected is not None:
+        values = load_tile(weights.projected + SECTION * S.N, 2 * S.N, at)
     else:
         values = tl.zeros((at.t.shape[0], at.c.shape[0]), tl.float32)
     return values
@@ -296,8 +342,11 @@ def _onward(
     small, stride = work.small_shares + tl.program_id(0), tl.num_programs(0).to(tl.int64)
     tl.store(small + (SECTION * S.N + at.c) * stride, tl.sum(grad_logits, 0), at.c < at.width)
     grad_alpha = grad_logits * _projected(weights, given, at, SECTION, S)
-    if weights.phi is not None:
+    if weights.alpha is not None:
         tl.store(small + (S.SIZE + SECTION) * stride, tl.sum(grad_alpha))
+    if weights.projected is not None:
+        store_tile(work.grad_projected + SECTION * S.N, 2 * S.N, at, grad_logits * alpha_of(weights, SECTION))
+    if weights.phi is not None:
         alpha, inverse_rms = alpha_of(weights, SECTION), load_each(given.projection + S.SIZE, S.SIZE + 1, at)
         factors = grad_logits * alpha * inverse_rms
         store_pieces(work.factors + SECTION * S.N, S.PIECES * S.PADDED, S.PADDED, at, factors, S)

@@ -31,7 +31,7 @@ def read(
     weights: Weights,
     constants: Constants,
     sums: Block,
-    hidden: Block,
+    out: Reading,
     tokens: Block,
     width: Block,
     S: tl.constexpr,
@@ -47,10 +47,13 @@ def read(
         tl.store(sums + tl.program_id(0).to(tl.int64) * (S.PIECES * S.PADDED) + S.SIZE, total)
         inverse_rms = inverse_rms_of(total, width, constants, S)
     shares, token = Shares(sums, S.PIECES), Place(t, tokens, c, width)
-    pre = _one_by_one(find_pre(shares, inverse_rms, weights, constants, token, S, S.PIECES), S)
+    if S.ONE_PASS:
+        pre = _one_by_one(store_gates(shares, weights, constants, 0, out, token, S, S.PIECES), S)
+    else:
+        pre = _one_by_one(find_pre(shares, inverse_rms, weights, constants, token, S, S.PIECES), S)
     for first in range(0, width, COLUMNS):
         at = Place(t, tokens, first + c, width)
-        store_hidden(hidden, width, at, _weighed(load_source(source, at, S), pre, S))
+        store_hidden(out.hidden, width, at, _weighed(load_source(source, at, S), pre, S))
 
 
 @triton.jit(do_not_specialize=["iters", "tokens"])

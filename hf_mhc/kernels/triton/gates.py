@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from hf_mhc.kernels.triton import sinkhorn
-from hf_mhc.kernels.triton.tiles import Block, Constants, Place, store_tile
+from hf_mhc.kernels.triton.tiles import Block, Constants, Place, load_tile, store_tile
 from hf_mhc.kernels.types import Reading, Weights
 
 PRE, POST, MIX = (tl.constexpr(index) for index in range(3))
@@ -21,7 +21,10 @@ class Shares(NamedTuple):
 
 @triton.jit
 def alpha_of(weights: Weights, SECTION: tl.constexpr) -> Block:
-    return tl.load(weights.alpha_res if SECTION == MIX else weights.alpha + SECTION)
+    if SECTION == MIX and weights.alpha_res is None:
+        return 1.0  # Later reads apply their own.
+    else:
+        return tl.load(weights.alpha_res if SECTION == MIX else weights.alpha + SECTION)
 
 
 @triton.jit
@@ -30,7 +33,7 @@ def logits_of(
 ) -> Block:
     """The section's logits at the places `k`."""
     bias = tl.load((weights.bias_res if SECTION == MIX else weights.bias + SECTION * S.N) + k, exists, 0.0)[None, :]
-    if weights.phi is not None:
+    if weights.alpha is not None:
         projected *= alpha_of(weights, SECTION)
     return projected + bias
 
@@ -66,6 +69,25 @@ def _inverse_rms(shares: Shares, constants: Constants, at: Place, S: tl.constexp
 
 
 @triton.jit
+def _own_logits(
+    shares: Shares,
+    inverse_rms: Block,
+    weights: Weights,
+    at: Place,
+    SECTION: tl.constexpr,
+    S: tl.constexpr,
+    SHARES: tl.constexpr,
+) -> Block:
+    """Of `pre` or of `post`."""
+    i = tl.arange(0, S.SLOTS)
+    if weights.projected is not None:
+        projected = load_tile(weights.projected + SECTION * S.N, 2 * S.N, Place(at.t, at.tokens, i, S.N))
+    else:
+        projected = _sum_shares(shares, at, i + SECTION * S.N, i < S.N, S, SHARES) * inverse_rms
+    return logits_of(weights, projected, i, i < S.N, SECTION, S)
+
+
+@triton.jit
 def find_pre(
     shares: Shares,
     inverse_rms: Block,
@@ -75,8 +97,7 @@ def find_pre(
     S: tl.constexpr,
     SHARES: tl.constexpr,
 ) -> Block:
-    i = tl.arange(0, S.SLOTS)
-    z = logits_of(weights, _sum_shares(shares, at, i, i < S.N, S, SHARES) * inverse_rms, i, i < S.N, PRE, S)
+    z = _own_logits(shares, inverse_rms, weights, at, PRE, S, SHARES)
     return tl.full(z.shape, 1.0, tl.float32) if S.READS_WHOLE else sigmoid(z) + constants.pre_eps
 
 
@@ -97,12 +118,15 @@ def store_gates(
     # All loads come before any store, so that they overlap.
     inverse_rms = _inverse_rms(shares, constants, at, S, SHARES)
     pre = find_pre(shares, inverse_rms, weights, constants, at, S, SHARES)
-    z = logits_of(weights, _sum_shares(shares, at, S.N + i, i < S.N, S, SHARES) * inverse_rms, i, i < S.N, POST, S)
+    z = _own_logits(shares, inverse_rms, weights, at, POST, S, SHARES)
     if S.SINKHORN:
         projected = _sum_shares(shares, at, 2 * S.N + entry, exists, S, SHARES) * inverse_rms
         mix = sinkhorn.forward(logits_of(weights, projected, entry, exists, MIX, S), iters, constants.sinkhorn_eps, S)
     else:  # The caller fills it.
         mix = tl.zeros((t.shape[0], S.SLOTS * S.SLOTS), tl.float32)
+    if out.later is not None:
+        later = _sum_shares(shares, at, 2 * S.N + k, k < S.LOGITS, S, SHARES) * inverse_rms
+        store_tile(out.later, S.LOGITS, Place(t, tokens, k, S.LOGITS), later)
     if out.projection is not None:
         whole = _sum_shares(shares, at, k, k < S.SIZE, S, SHARES) * inverse_rms
         store_tile(out.projection, S.SIZE + 1, Place(t, tokens, k, S.SIZE), whole)
@@ -110,6 +134,6 @@ def store_gates(
     each = Place(t, tokens, i, S.N)
     store_tile(out.gates, S.GATES, each, pre)
     store_tile(out.gates + S.N, S.GATES, each, constants.post_scale * sigmoid(z) + constants.post_eps)
-    if S.LOGITS > 0:
+    if S.MIXES:
         store_tile(out.gates + 2 * S.N, S.GATES, Place(t, tokens, tl.where(exists, entry, S.N * S.N), S.N * S.N), mix)
     return pre

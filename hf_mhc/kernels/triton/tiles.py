@@ -24,13 +24,15 @@ class Shape(NamedTuple):
     SLOTS: int  # N, rounded up to a power of two
     VECTOR: int  # values of a stream in one load
     PIECES: int  # of the streams' dtype, that stand for an fp32 operand of a product
-    LOGITS: int  # of the mixing matrix
+    LOGITS: int  # beyond the first 2N: of the mixing matrix, or for later reads
     SIZE: int  # all the logits
     ROWS: int  # SIZE, rounded up to a power of two
     PADDED: int  # SIZE and a place for the sum of squares, rounded up to what matrix products run well with
     GATES: int  # of this connection
     FIRST_GATES: int  # of the source's writes
     SECOND_GATES: int
+    MIXES: bool
+    ONE_PASS: bool  # Without `phi` and mixing, one pass over a token does all of a read, or of its backward pass.
     UNIT_SUMS: bool
     READS_WHOLE: bool
     SINKHORN: bool
