@@ -31,7 +31,10 @@ class Steps:
         self.has_failed = False
 
     def check(self) -> None:
-        self.has_failed = bool(cli.main(["check-kernels", "--device", self.args.device]))
+        command = ["check-kernels", "--device", self.args.device]
+        self.has_failed = any(
+            [cli.main(command), cli.main([*command, "--connection", "grouped", "--dtype", "bfloat16"])]
+        )
         self.add(measure="hf-mhc check-kernels", error="failed" if self.has_failed else None)
 
     def kernels(self) -> None:
@@ -41,7 +44,8 @@ class Steps:
             self._measure(name, sublayer, settings)
 
     def train(self) -> None:
-        self._measure("bfloat16", model.training_step, self.whole)
+        variants = {"mHC": {}, "grouped": {"connection": "grouped"}}
+        self._measure("bfloat16", model.training_step, dataclasses.replace(self.whole, variants=variants))
 
     def autocast(self) -> None:
         settings = dataclasses.replace(self.whole, dtype=torch.float32, autocast=True)

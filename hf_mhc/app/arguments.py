@@ -133,7 +133,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--device", help="such as cuda:1; default: the first accelerator, or else the CPU")
     add("--dtype", nargs="+", default=["bfloat16", "float32"], choices=_DTYPES, help="default: bfloat16 float32")
     add("--width", type=_positive, help="the model's hidden size; default: 2048 on a GPU, and 96 on a CPU")
-    add("--expansion-rate", type=_positive, default=4, help="the number of streams; default: 4")
+    add("--connection", default="streams", choices=("streams", "grouped"), help="default: streams")
+    add("--expansion-rate", type=_positive, help="the number of streams; default: 4, and 2 for grouped")
     return parser
 
 

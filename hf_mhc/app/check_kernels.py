@@ -4,6 +4,8 @@ import argparse
 import importlib.metadata
 import platform
 
+from hf_mhc import options
+
 _WIDTH_ON_A_GPU, _WIDTH_ON_A_CPU = 2048, 96  # The latter is for Triton's interpreter.
 _PACKAGES = ("triton", "numba", "hf-mhc")
 
@@ -24,7 +26,8 @@ def check_kernels(args: argparse.Namespace) -> str:
         raise ValueError(
             f"PyTorch cannot use the device {args.device!r}. Choose another, or leave out --device."
         ) from error
-    n, width = args.expansion_rate, args.width or (_WIDTH_ON_A_GPU if device.type == "cuda" else _WIDTH_ON_A_CPU)
+    n = args.expansion_rate or options.defaults(args.connection)["expansion_rate"]
+    width = args.width or (_WIDTH_ON_A_GPU if device.type == "cuda" else _WIDTH_ON_A_CPU)
     name = platform.machine()
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
@@ -36,6 +39,8 @@ def check_kernels(args: argparse.Namespace) -> str:
     checked = failed = 0
     for dtype in (getattr(torch, each) for each in args.dtype):
         case = selfcheck.Case(device, dtype, n, width, n * n, reads_whole=n == 1)
+        if args.connection == "grouped":
+            case = case._replace(mixing_logits=2 * n, has_sinkhorn=False, is_grouped=True)
         backend = dispatch.candidate(torch.empty((0, n, width), dtype=dtype, device=device), case.mixing_logits)
         lines += ["", f"{case}, with the backend {backend}"]
         if backend == "reference":

@@ -19,6 +19,11 @@ def test_a_full_size_layer_matches_the_reference(dtype):
     kernels.assert_matches_reference("triton", kernels.inputs((2, 1024), width=4096, dtype=dtype, device="cuda"))
 
 
+def test_so_does_a_full_size_grouped_layer():
+    leaves = kernels.grouped_inputs(tokens=(2, 1024), n=2, width=4096, dtype=torch.bfloat16, device="cuda")
+    kernels.assert_matches_reference("triton", leaves, kernels.IDENTITY, function=kernels.grouped_layer)
+
+
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_the_programs_of_a_decoding_read_never_race(tokens):
     first, second = (kernels.inputs((1, tokens), width=4096, dtype=torch.bfloat16, device="cuda") for _ in range(2))

@@ -194,6 +194,8 @@ def test_the_command_prints_the_device_the_versions_and_each_error(cli):
     output = cli("check-kernels", "--width", 24)
     assert "device: cpu" in output and f"torch {torch.__version__}" in output and "with the backend cpu" in output
     assert output.count("ok     gradient of phi: off by") == 2 and "FAILED" not in output
+    output = cli("check-kernels", "--width", 24, "--connection", "grouped")
+    assert "a grouped layer of 2 streams" in output and output.count("ok     gradient of phi_res") == 2
     assert "nothing to check" in cli("check-kernels", "--dtype", "float16")
     assert "cannot use the device 'gpu'" in cli("check-kernels", "--device", "gpu", status=1)
 

@@ -15,7 +15,9 @@ from hf_mhc.kernels.triton import phi
 from tests.support import kernels, models, processes, triton_compiler
 
 # Together these take every path of every kernel. The interpreter needs minutes for the rest.
-CHIEF_CHECKS = "3-131 or every_manifold and (Simplex or Identity) or native or one_token or wrong_kernel and True"
+CHIEF_CHECKS = (
+    "3-131 or every_manifold and (Simplex or Identity) or native or one_token or wrong_kernel and True or 3-3-3-20"
+)
 
 
 def interpret(*arguments):
