@@ -10,7 +10,7 @@ from tests.support import manual, models, processes, sharded_training
 
 def test_two_processes_end_with_the_connections_of_one(plain_folder, moved_folder, own_registries, tmp_path):
     manual.own_kinds()
-    for kind in sharded_training.OWN_KINDS:
+    for kind in sharded_training.OTHER_KINDS:
         models.moved(connection=kind).save_pretrained(tmp_path / kind)
     address = ["--master-addr", "127.0.0.1", "--master-port", processes.free_port()]
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *address]
@@ -24,7 +24,7 @@ def test_two_processes_end_with_the_connections_of_one(plain_folder, moved_folde
         return torch.cat([(value - start[name]).flatten() for name, value in found.items()])
 
     for way, found in first.items():
-        folder = tmp_path / way if way in sharded_training.OWN_KINDS else moved_folder
+        folder = tmp_path / way if way in sharded_training.OTHER_KINDS else moved_folder
         folder = plain_folder if "plain" in way else folder
         expected = change(sharded_training.train(MHCForCausalLM.from_pretrained(folder), models.IDS), folder)
         assert (change(found, folder) - expected).norm() < (0.1 if "bf16" in way else 1e-3) * expected.norm(), way

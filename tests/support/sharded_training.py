@@ -1,6 +1,6 @@
 """Two steps of SGD under each way of sharding. Run by two processes, with two checkpoints and a folder.
 
-The folder has a checkpoint for each of `OWN_KINDS`, and gets the results.
+The folder has a checkpoint for each of `OTHER_KINDS`, and gets the results.
 """
 
 import sys
@@ -17,7 +17,7 @@ from hf_mhc.connections import Connection
 from tests.support import manual
 from tests.support.models import IDS
 
-OWN_KINDS = ("once_a_layer", "streams_with_tables")
+OTHER_KINDS = ("grouped", "once_a_layer", "streams_with_tables")
 
 
 def train(model, ids):
@@ -58,7 +58,7 @@ if __name__ == "__main__":
         "bf16 policy": train(layer_by_layer(moved, wrap=checkpoint_wrapper, root=True, mp_policy=half), own),
     }
     manual.own_kinds()
-    for kind in OWN_KINDS:
+    for kind in OTHER_KINDS:
         results[kind] = train(layer_by_layer(Path(out, kind), wrap=checkpoint_wrapper, root=True), own)
     for name, source in (("plain", plain), ("moved", moved)):
         for way, ids in (("fsdp", own), ("tp", IDS)):
