@@ -42,7 +42,8 @@ def read_streams(
 ) -> tuple[Tensor, Route]:
     streams = state if isinstance(state, Tensor) else write_streams(state)
     hidden, gates = reference.read(streams, weights, formula, manifold)
-    return hidden, Route(streams, gates, Origin(Source(streams), formula, "reference"))
+    later = reference.project_for_later(streams, weights, formula)
+    return hidden, Route(streams, gates, Origin(Source(streams), formula, "reference"), later)
 
 
 def write_streams(state: Unwritten) -> Tensor:
