@@ -10,7 +10,7 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -189,9 +189,10 @@ def _find(source: Source, name: str, kwargs: dict[str, Any]) -> str | None:
         return None
     try:
         huggingface_hub.hf_hub_download(str(source), name, **{key: value for key, value in where.items() if value})
-    except RemoteEntryNotFoundError:
-        return None
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        # A mirror may answer with this status alone, without the Hub's headers.
+        if any(isinstance(each, HfHubHTTPError) and each.response.status_code == 404 for each in (error, error.__cause__)):
+            return None
         raise OSError(
             f"The Hub did not answer for {name} of {str(source)!r} ({error.__cause__ or error}). Try again later."
         ) from error

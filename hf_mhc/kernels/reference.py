@@ -86,4 +86,4 @@ def without_autocast(tensor: Tensor) -> torch.autocast:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()

@@ -107,6 +107,8 @@ def test_on_the_hub_it_keeps_its_bases_commit_and_is_not_loaded_in_part(moved_fo
 
         class Faltering(server.RequestHandlerClass):
             def do_HEAD(self):
+                if self.path.endswith("adapter_config.json") and "maker/base" in self.path:
+                    return self.reply({}, 404)  # As a mirror does, without the Hub's headers.
                 return self.reply({}, 503) if self.path.endswith("mhc_config.json") else self.route()
 
         server.RequestHandlerClass = Faltering
