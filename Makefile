@@ -60,7 +60,6 @@ figures: .venv/installed-bench
 	$(BIN)/python -m benchmarks.data_scale docs/figures/data.csv
 	$(BIN)/python -m benchmarks.native docs/figures/native.csv
 	$(BIN)/python -m benchmarks.exported docs/figures/exported.csv
-	$(BIN)/python -m benchmarks.mlx_decoding docs/figures/mlx.csv
 
 # Offline, in the active environment, which needs a CUDA build of PyTorch and the extras dev and bench.
 gpu-check:

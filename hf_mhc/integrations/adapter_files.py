@@ -191,7 +191,9 @@ def _find(source: Source, name: str, kwargs: dict[str, Any]) -> str | None:
         huggingface_hub.hf_hub_download(str(source), name, **{key: value for key, value in where.items() if value})
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         # A mirror may answer with this status alone, without the Hub's headers.
-        if any(isinstance(each, HfHubHTTPError) and each.response.status_code == 404 for each in (error, error.__cause__)):
+        if any(
+            isinstance(each, HfHubHTTPError) and each.response.status_code == 404 for each in (error, error.__cause__)
+        ):
             return None
         raise OSError(
             f"The Hub did not answer for {name} of {str(source)!r} ({error.__cause__ or error}). Try again later."

@@ -118,7 +118,9 @@ def test_connections_that_do_not_learn_draw_one_warning(has_rates, tmp_path):
     trainer.add_callback(DiagnosticsCallback(trainer))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        (trainer if has_rates else hf_mhc.prepare_trainer(trainer, dict.fromkeys(("phi", "bias", "alpha"), 2e-5))).train()
+        (
+            trainer if has_rates else hf_mhc.prepare_trainer(trainer, dict.fromkeys(("phi", "bias", "alpha"), 2e-5))
+        ).train()
     messages = [str(each.message) for each in caught if "have not moved" in str(each.message)]
     assert len(messages) == (0 if has_rates else 1)
     assert all("connection_lr" in message for message in messages)
