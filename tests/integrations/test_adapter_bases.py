@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils import find_adapter_config_file
 
 import hf_mhc
 from hf_mhc import MHCForCausalLM
@@ -78,6 +79,8 @@ def test_a_cast_is_no_change_but_a_base_that_was_replaced_is_refused(dtype, tmp_
 def test_the_arguments_of_transformers_for_an_adapter(loader, moved_folder, tmp_path):
     model = adapted(MHCForCausalLM.from_pretrained(moved_folder))
     model.save_pretrained(tmp_path / "first")
+    if loader is AutoModelForCausalLM and not find_adapter_config_file(str(tmp_path), subfolder="first"):
+        pytest.skip("This Transformers finds no adapter in a local subfolder, for a plain model either.")
     arguments = {"adapter_kwargs": {"subfolder": "first"}, "adapter_name": "ours", "output_loading_info": True}
     loaded, report = loader.from_pretrained(tmp_path, **arguments)
     assert_same(logits(loaded), logits(model))
