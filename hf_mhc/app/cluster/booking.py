@@ -22,7 +22,8 @@ def needs(
     recipe: Recipe, args: TrainingArguments, build: Build, tokens: int, mean_length: float, longest: int
 ) -> dict[str, float | None]:
     """The figures for a run of so many tokens."""
-    flops, memory = _flops_a_token(build(recipe, "meta", {}), mean_length), _memory(recipe, args, build, longest)
+    model = build(recipe, "meta", {})
+    flops, memory = _flops_a_token(model, mean_length), _memory(recipe, args, build, model, longest)
     total, of_streams = (round(each / 2**20, 1) for each in memory) if memory else (None, None)
     return {
         "flops_a_token": flops,
@@ -46,18 +47,19 @@ def _flops_a_token(model: PreTrainedModel, length: float) -> int:
     return round(total)
 
 
-def _memory(recipe: Recipe, args: TrainingArguments, build: Build, length: int) -> tuple[int, int] | None:
+def _memory(
+    recipe: Recipe, args: TrainingArguments, build: Build, model: PreTrainedModel, length: int
+) -> tuple[int, int] | None:
     """The most that one device's tensors hold, and how much of that is owed to the streams."""
     plain = recipe.model_copy(deep=True)
     plain.model.mhc["enabled"] = False
     plain.tune = "full" if recipe.tune == "connections" else recipe.tune
     try:
-        activations = _activations(recipe, args, build, length)
-        without = _activations(plain, args, build, length) if recipe.model.mhc_enabled else activations
+        activations = _activations(recipe, args, build, model, length)
+        without = _activations(plain, args, build, model, length) if recipe.model.mhc_enabled else activations
     except Exception as error:  # Any layer may look at its input's values, which this has none of.
         _LOGGER.warning("This model's memory cannot be estimated: %s", str(error).partition("\n")[0])
         return None
-    model = build(recipe, "meta", {})
     total = _peak(recipe, args, model, activations)
     return total, max(0, total - _peak(recipe, args, model, without))
 
@@ -78,10 +80,9 @@ def _peak(recipe: Recipe, args: TrainingArguments, model: PreTrainedModel, activ
     return kept // shards + extra + max(in_a_batch, in_the_step)
 
 
-def _activations(recipe: Recipe, args: TrainingArguments, build: Build, length: int) -> int:
+def _activations(recipe: Recipe, args: TrainingArguments, build: Build, whole: PreTrainedModel, length: int) -> int:
     """The peak of one batch, forward and backward. A tensor-parallel device runs a narrower model."""
-    sizes, whole = recipe.parallelism, build(recipe, "meta", {})
-    config, narrower = whole.config.get_text_config(), {}
+    sizes, config, narrower = recipe.parallelism, whole.config.get_text_config(), {}
     if sizes.tp_size > 1:
         present = [name for name in _DIVIDED_BY_TP if getattr(config, name, None)]
         narrower = {name: getattr(config, name) // sizes.tp_size for name in present} | {"head_dim": _head_size(whole)}
