@@ -20,8 +20,7 @@ from hf_mhc._upstream.transformers import optional_file
 from hf_mhc.config import FORMAT_VERSION, check_format, is_multimodal
 from hf_mhc.connections import ConnectionModule
 from hf_mhc.connections.base import connection_modules
-from hf_mhc.integrations.patching import BASE_GUARD as PLAIN_BASE_GUARD
-from hf_mhc.integrations.patching import SIDECAR
+from hf_mhc.integrations.patching import BASE_GUARD, SIDECAR
 from hf_mhc.models import origin
 from hf_mhc.models.loading import HUB_ARGUMENTS
 
@@ -73,7 +72,7 @@ def complete(folder: Path, base: PreTrainedModel, adapter: str, state_dict: Mapp
     temperatures = {getattr(module.site.options, "mixing_temperature", 1) for _, module in connection_modules(base)}
     is_missed = base.config.has_plain_base or len(temperatures) > 1 or arguments.keys() - {"revision"}
     stored = json.loads((folder / ADAPTER_CONFIG_NAME).read_text(encoding="utf-8"))
-    stored["base_model_name_or_path"] = PLAIN_BASE_GUARD if is_missed or base_name is None else base_name
+    stored["base_model_name_or_path"] = BASE_GUARD if is_missed or base_name is None else base_name
     _write(folder / ADAPTER_CONFIG_NAME, stored | {"revision": arguments.get("revision", stored.get("revision"))})
 
 
@@ -124,7 +123,7 @@ def describe_base(source: Source, kwargs: dict[str, Any]) -> dict[str, Any] | No
     # An adapter that was trained without mHC has no sidecar.
     base = adapter.get("base_model_name_or_path")
     found = read_sidecar(source, kwargs) or {"base_model_name_or_path": base, "options": {}, "settings": {}}
-    if found["base_model_name_or_path"] in (PLAIN_BASE_GUARD, "", None):
+    if found["base_model_name_or_path"] in (BASE_GUARD, "", None):
         raise ValueError(
             f"The adapter {str(source)!r} has no {SIDECAR} that names its base, as when that was a local folder or "
             "a merged model. Load the mHC base yourself, and pass it to peft.PeftModel.from_pretrained."

@@ -80,17 +80,17 @@ class Adaptable(Retrofitted):
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
         if not upstream.has_native_adapter(self):
             result = super().save_pretrained(save_directory, *args, **kwargs)
-            if _is_writer(kwargs):
+            if is_writer(kwargs):
                 adapter_files.set_adapter_aside(save_directory)
             return result
         adapter_files.refuse_model_folder(save_directory)
         result = super().save_pretrained(save_directory, *args, **kwargs)
-        if _is_writer(kwargs):
+        if is_writer(kwargs):
             adapter_files.complete(Path(save_directory), self, self.active_adapters()[0], kwargs.get("state_dict"))
         return result
 
 
-def _is_writer(kwargs: dict[str, Any]) -> bool:
+def is_writer(kwargs: dict[str, Any]) -> bool:
     import torch.distributed as processes
 
     return kwargs.get("is_main_process", True) and not (processes.is_initialized() and processes.get_rank())

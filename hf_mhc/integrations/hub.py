@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as processes
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, hf_hub_download
 from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
@@ -22,6 +21,7 @@ from hf_mhc._upstream.transformers import has_native_adapter
 from hf_mhc.config import CODE_FILE, MHCConfig
 from hf_mhc.integrations import cards, local_paths, model_files
 from hf_mhc.integrations.adapter_files import SIDECAR
+from hf_mhc.integrations.adapters import is_writer
 from hf_mhc.integrations.cards import CARD_FILE, update_card_file
 from hf_mhc.integrations.local_paths import BASE_KEY, PathFilter
 from hf_mhc.models.base import Retrofitted
@@ -152,7 +152,7 @@ class Publishable(Pushable, Retrofitted):
         where = {name: kwargs.pop(name) for name in list(kwargs) if name == "token" or name not in saving}
         destination = Destination(where.pop("repo_id", folder.resolve().name), **where)
         self.save_pretrained(folder, *args, **kwargs)
-        if kwargs.get("is_main_process", True) and not (processes.is_initialized() and processes.get_rank()):
+        if is_writer(kwargs):
             push_model(self, folder, destination, parts=[model_files.WEIGHTS], tags=self.model_tags)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from ruamel.yaml import YAML
 
-from hf_mhc.integrations.adapter_files import PLAIN_BASE_GUARD
+from hf_mhc.integrations.patching import BASE_GUARD
 
 # Takes a name, and "model" or "dataset".
 HubLookup = Callable[[str, str], bool]
@@ -63,10 +63,10 @@ class PathFilter:
         if not isinstance(value, str) or not self._is_local(value, key, is_recipe):
             return value
         self.withheld.add(value)
-        return PLAIN_BASE_GUARD if key == BASE_KEY and not is_recipe else WITHHELD
+        return BASE_GUARD if key == BASE_KEY and not is_recipe else WITHHELD
 
     def _is_local(self, value: str, key: str, is_recipe: bool) -> bool:
-        if value in ("", PLAIN_BASE_GUARD) or "{{" in value or "{%" in value:
+        if value in ("", BASE_GUARD) or "{{" in value or "{%" in value:
             return False
         if key.endswith("name_or_path"):
             return not self.is_public(value)

@@ -4,6 +4,7 @@ Everybody who imports the package runs this, so it imports nothing that another 
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from hf_mhc._upstream import patches, vllm
@@ -34,6 +35,11 @@ def install() -> None:
     patches.before("vllm.adapter", _requests_mhc_adapter, _handler("vllm:on_load_adapter"))
 
 
+def names_connections(modules_to_save: Iterable[str] | None) -> bool:
+    """Whether an adapter with these holds connections."""
+    return any(name.endswith("_hc") for name in modules_to_save or ())
+
+
 def _handler(name: str) -> str:
     return f"{__package__}.{name}"
 
@@ -62,8 +68,7 @@ def _trains_connections(trainer: Any) -> bool:
 
 def _has_mhc_adapter(model: Any) -> bool:
     return any(
-        config.base_model_name_or_path == BASE_GUARD
-        or any(name.endswith("_hc") for name in getattr(config, "modules_to_save", None) or ())
+        config.base_model_name_or_path == BASE_GUARD or names_connections(getattr(config, "modules_to_save", None))
         for config in model.peft_config.values()
     )
 

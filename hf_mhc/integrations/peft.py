@@ -19,6 +19,7 @@ from hf_mhc.config import has_mhc, require_mhc
 from hf_mhc.connections import ConnectionModule, is_connection_key, registry
 from hf_mhc.connections.base import SUFFIX, connection_modules, roles_of
 from hf_mhc.integrations import adapter_files, cards, hub, merging, quantization
+from hf_mhc.integrations.patching import names_connections
 from hf_mhc.mixins import mix_into
 from hf_mhc.models import origin
 from hf_mhc.models.decoder import decoder_of, set_temperature
@@ -95,10 +96,7 @@ def follow_stored_run(model: Any, checkpoint: Path) -> None:
 @contextlib.contextmanager
 def joined(model: Any, config: peft.PeftConfig) -> Iterator[peft.PeftConfig]:
     """Around the making of a new adapter, whose config it gives. Frozen at their start, connections would only cost."""
-    base, is_first = _base_of(model), not getattr(model, "peft_config", None)
-    patches.require("PEFT")
-    if is_first and has_mhc(base):
-        base.origin = origin.confirmed(base, base.origin)
+    base = _base_for_new_adapter(model)
     is_config = isinstance(config, peft.PeftConfig)
     joins = is_config and (holds_connections(model) or (not config.inference_mode and _want_training(base)))
     yield with_connections(config, base) if joins and _can_hold(config) else config
@@ -155,10 +153,7 @@ def refresh(base: nn.Module) -> None:
 @contextlib.contextmanager
 def checked_load(model: Any, source: Any, adapter: str, kwargs: dict[str, Any]) -> Iterator[None]:
     """Around the loading of an adapter's tensors. It must fit the model, and be whole."""
-    base = _base_of(model)
-    patches.require("PEFT")
-    if not getattr(model, "peft_config", None):
-        base.origin = origin.confirmed(base, base.origin)
+    base = _base_for_new_adapter(model)
     saved = {} if source is None else adapter_files.read_sidecar(source, kwargs).get("options", {})
     wanted, is_alone = base.config.mhc_options, set(getattr(model, "peft_config", ())) <= {adapter}
     # Where it is the only adapter, as in a resumed run, it brings its temperature along.
@@ -257,16 +252,25 @@ def _can_hold(config: Any) -> bool:
 
 
 def _holds(config: Any) -> bool:
-    return any(name.endswith(SUFFIX) for name in getattr(config, "modules_to_save", None) or ())
+    return names_connections(getattr(config, "modules_to_save", None))
 
 
 def _lacks_connections(source: Any, kwargs: dict[str, Any]) -> bool:
     stored = None if source is None else adapter_files.read_config(source, kwargs)
-    return stored is not None and not any(name.endswith(SUFFIX) for name in stored.get("modules_to_save") or ())
+    return stored is not None and not names_connections(stored.get("modules_to_save"))
 
 
 def _base_of(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def _base_for_new_adapter(model: Any) -> Any:
+    """Its weights are checked before the first adapter, because some methods change them as they start."""
+    patches.require("PEFT")
+    base = _base_of(model)
+    if has_mhc(base) and not getattr(model, "peft_config", None):
+        base.origin = origin.confirmed(base, base.origin)
+    return base
 
 
 def _active_adapter(model: Any) -> str:

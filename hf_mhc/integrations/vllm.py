@@ -10,6 +10,7 @@ from typing import Any
 
 from hf_mhc._upstream import patches
 from hf_mhc._upstream import vllm as upstream
+from hf_mhc.integrations.patching import names_connections
 from hf_mhc.mixins import innermost_host
 
 _MERGE = "Merge it with merge_and_unload(), save that model, and serve it."
@@ -60,8 +61,7 @@ def _check_adapter(folder: Path, served: Any) -> None:
     from hf_mhc.integrations import adapter_files
 
     sidecar, adapter = adapter_files.read_sidecar(folder, {}), json.loads((folder / "adapter_config.json").read_bytes())
-    is_held = any(name.endswith("_hc") for name in adapter.get("modules_to_save") or ())
-    if is_held or sidecar.get("has_changed_connections"):
+    if names_connections(adapter.get("modules_to_save")) or sidecar.get("has_changed_connections"):
         raise ValueError(f"The adapter {str(folder)!r} holds mHC connections, which vLLM cannot swap. {_MERGE}")
     if not isinstance(served, MHCConfig):
         raise ValueError(f"The adapter {str(folder)!r} was trained on an mHC model, and this one is plain. {_MERGE}")
