@@ -17,7 +17,7 @@ USED = """
     transformers:PreTrainedModel._can_set_attn_implementation transformers:PreTrainedModel._can_record_outputs
     transformers:PreTrainedModel._can_set_experts_implementation transformers:PreTrainedModel._hf_peft_config_loaded
     transformers:PreTrainedModel._keep_in_fp32_modules_strict transformers.utils.output_capturing:_CAN_RECORD_REGISTRY
-    peft:PeftModel._enable_peft_forward_hooks
+    peft:PeftModel._enable_peft_forward_hooks accelerate.big_modeling:_attach_context_parallel_hooks
     peft.utils.constants:DUMMY_TARGET_MODULES peft.utils.other:set_additional_trainable_modules
 """
 # Those that are only ever set on an object, or read from a dictionary, with a module that must mention them.

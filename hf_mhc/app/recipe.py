@@ -257,9 +257,9 @@ class Recipe(Section):
 
     def _check_parallelism(self) -> None:
         sizes, data = self.parallelism, self.data
-        if sizes.tp_size > 1 and (sizes.cp_size > 1 or self.tune == "lora"):
+        if sizes.tp_size > 1 and self.tune == "lora":
             raise ValueError(
-                "Transformers' tensor parallelism goes with neither cp_size nor LoRA. In training.parallelism_config, "
+                "Transformers' tensor parallelism does not go with LoRA. In training.parallelism_config, "
                 "give those processes to dp_shard_size."
             )
         if sizes.cp_size > 1 and (not data.pack or data.isolate_documents or data.max_length % (2 * sizes.cp_size)):

@@ -116,15 +116,33 @@ def test_a_stream_goes_on_with_the_same_sequences_in_more_or_fewer_processes(run
 
 def test_context_parallelism_ends_as_one_process_does(runs):
     grouped, sharded = ["model.name_or_path=base", MUON], {"cp_size": 2, "dp_shard_size": 2}
-    for name, keys in (("streams", []), ("grouped", grouped), ("streamed", STREAMED)):
+    tensor, new = {"cp_size": 2, "tp_size": 2}, [*NEW, TIED, MUON]
+    recipes = {"streams": [], "grouped": grouped, "streamed": STREAMED, "new": new, "lora": ["tune=lora"]}
+    for name, keys in recipes.items():
         runs.alone(name, *keys)
-    runs.together(
-        4,
-        [*placed("context", {"cp_size": 4}), "training.eval_strategy=steps", "training.eval_steps=4"],
-        [*placed("sharded", sharded), *grouped],
-        [*placed("context-streamed", {"cp_size": 4}), *STREAMED],
-    )
-    for name, expected in (("context", "streams"), ("sharded", "grouped"), ("context-streamed", "streamed")):
-        assert_same_run(name, expected)
+    cases = {
+        "context": ("streams", {"cp_size": 4}, "training.eval_strategy=steps", "training.eval_steps=4"),
+        "context-streamed": ("streamed", {"cp_size": 4}),
+        "context-lora": ("lora", sharded),
+        "sharded": ("grouped", sharded),
+        "replicated": ("new", {"cp_size": 2, "dp_replicate_size": 2}),
+        "tensor": ("streams", tensor),
+        "tensor-new": ("new", tensor),
+        "tensor-resumed": ("grouped", tensor, resuming("sharded")),
+    }
+    runs.together(4, *([*placed(name, sizes), *recipes[like], *keys] for name, (like, sizes, *keys) in cases.items()))
+    for name, (like, *_) in cases.items():
+        assert_same_run(name, like)
     logged = json.loads(Path("context/checkpoint-4/trainer_state.json").read_text())["log_history"][-1]["eval_loss"]
     assert logged == pytest.approx(json.loads(Path("streams/metrics.json").read_text())["eval_loss"], abs=1e-4)
+
+
+@pytest.mark.skipif(ON_GPUS and torch.cuda.device_count() < 8, reason="needs eight GPUs, or none")
+def test_data_context_and_tensor_parallelism_together_end_as_one_process_does(runs):
+    sizes = {"dp_shard_size": 2, "cp_size": 2, "tp_size": 2}
+    recipes = {"streams": [], "grouped": ["model.name_or_path=base", MUON]}
+    for name, keys in recipes.items():
+        runs.alone(name, *keys)
+    runs.together(8, *([*placed(f"all-{name}", sizes), *keys] for name, keys in recipes.items()))
+    for name in recipes:
+        assert_same_run(f"all-{name}", name)

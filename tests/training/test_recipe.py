@@ -58,7 +58,7 @@ def test_a_template_on_the_command_line_stays_text(load):
         (["training.eval_steps=5"], "Set training.eval_strategy"),
         (["training.parallelism_config={tp_sise: 2}"], "Did you mean 'tp_size'"),
         (["training.parallelism_config={cp_size: 2}"], "Set data.pack"),
-        (["training.parallelism_config={tp_size: 2}", "tune=lora"], "neither cp_size nor LoRA"),
+        (["training.parallelism_config={tp_size: 2}", "tune=lora"], "does not go with LoRA"),
         (["tune=connections"], "nothing would train"),
         (["tune=everything"], "'connections', 'lora' or 'full'"),
         (["model.config={model_type: llama}"], "either name_or_path"),

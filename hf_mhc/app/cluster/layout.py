@@ -10,13 +10,9 @@ from hf_mhc.app.recipe import Recipe
 
 
 def is_sharded_at_load(recipe: Recipe) -> bool:
-    """Whether Transformers shards the model as it is built. Otherwise accelerate's FSDP2 does, or nothing does.
-
-    Only the first has tensor parallelism beside sharded data, and only the second has context parallelism.
-    """
+    """Whether Transformers shards the model as it is built. Otherwise accelerate's FSDP2 does, or nothing does."""
     sizes = recipe.parallelism
-    needs_accelerate = sizes.cp_size > 1 or recipe.tune == "lora" or _has_own_engine(recipe)
-    return sizes.tp_size * sizes.dp_shard_size > 1 and not needs_accelerate
+    return sizes.processes > sizes.dp_replicate_size and recipe.tune != "lora" and not _has_own_engine(recipe)
 
 
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
@@ -28,8 +24,10 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
         # Otherwise each device would hold all of the gradients between two steps.
         given = recipe.training.get("accelerator_config") or {}
         values = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}} | given}
-    if sizes.tp_size > 1:
-        return values | {"parallelism_config": ParallelismConfig(tp_size=sizes.tp_size, dp_shard_size=sizes.data_size)}
+    if is_sharded_at_load(recipe) and sizes.tp_size * sizes.cp_size > 1:
+        # accelerate then only deals out the batches, and need not tell copies from shards.
+        sharing = ParallelismConfig(dp_shard_size=sizes.data_size, cp_size=sizes.cp_size, tp_size=sizes.tp_size)
+        return values | {"parallelism_config": sharing}
     if not values or is_sharded_at_load(recipe):
         return values | {"parallelism_config": None}
     engine = {} if _has_own_engine(recipe) else {"fsdp": True, "fsdp_config": {"version": 2}}

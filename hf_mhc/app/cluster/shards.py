@@ -24,7 +24,7 @@ def distributed_config(recipe: Recipe) -> DistributedConfig:
     sizes = recipe.parallelism
     return DistributedConfig(
         tp_size=sizes.tp_size,
-        fsdp_size=sizes.dp_shard_size,
+        fsdp_size=sizes.dp_shard_size * sizes.cp_size,  # FSDP also joins the gradients of a sequence's parts.
         dp_replicate_size=sizes.dp_replicate_size,
         fsdp_mixed_precision=bool(recipe.training.get("bf16")),
     )

@@ -99,7 +99,7 @@ def _config(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedCon
         raise ValueError("model.config needs a model_type, such as llama.")
     defaults = AutoConfig.for_model(fields["model_type"])
     for name in fields:
-        if not hasattr(defaults, name) and name not in ("rope_theta", "use_mixture_of_depths"):
+        if not hasattr(defaults, name) and name not in ("attn_implementation", "rope_theta", "use_mixture_of_depths"):
             raise options.unknown("key of model.config", name, defaults.to_dict())
     special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     config = AutoConfig.for_model(

@@ -9,6 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import CONFIG_NAME
 
+from hf_mhc._upstream.accelerate import divide_sequences
 from hf_mhc.app.cluster import experts, shards
 from hf_mhc.app.cluster.lanes import Lanes
 from hf_mhc.app.data.sequences import model_inputs
@@ -24,6 +25,17 @@ class RecipeTrainer(Trainer):
     first_step = 0
     is_sharded_at_load = False
     averages_balancing = True
+
+    def create_accelerator_and_postprocess(self) -> None:
+        sizes = self.args.parallelism_config
+        if not (sizes and sizes.cp_enabled and getattr(self.model, "is_distributed_loading_by_transformers", False)):
+            super().create_accelerator_and_postprocess()
+            return
+        # Trainer takes each shard of such a model for a process with sequences of its own.
+        self.args.parallelism_config = None
+        super().create_accelerator_and_postprocess()
+        self.args.parallelism_config = sizes
+        divide_sequences(self.accelerator, sizes, self.model)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
         # Context parallelism deals out the tokens, with labels that are shifted already.

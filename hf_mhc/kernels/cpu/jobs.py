@@ -70,7 +70,7 @@ Kernel = Callable[[Job], None]
 Tensors = tuple[Tensor | None, ...]
 
 _LEAST_VALUES_A_THREAD = 1 << 15
-_USUAL_STREAMS = (2, 4)  # Kernels are compiled for each of these by itself, and once for all others.
+_USUAL_STREAMS = (1, 2, 4)  # Kernels are compiled for each of these by itself, and once for all others.
 
 _in_parallel = getattr(shared_library(), "GOMP_parallel", None)
 if _in_parallel is not None:
