@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import json
@@ -20,6 +21,7 @@ from hf_mhc.app import plugins
 from hf_mhc.app.comparison import inputs, lengths, measure, plots, progress, results, store, tuning, worker
 from hf_mhc.app.comparison.plan import load_plan
 from hf_mhc.app.comparison.trial import key_of
+from hf_mhc.app.comparison.turns import Turn
 from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.cli import main
 from tests.support import hub, models, processes
@@ -294,6 +296,62 @@ def test_a_ladder_compares_at_each_size_and_trackers_keep_their_logs(
     assert [name[:12] for name in logs] == ["deep-seed-0-", "deep-seed-1-"]
 
 
+def test_a_size_may_drop_a_method_and_go_without_tuning(recipe):
+    methods = {"plain": {"model.mhc.enabled": False}, "mHC": None, "grouped": {"model.mhc.connection": "grouped"}}
+    sizes = {"small": None, "large": {"compare.methods.mHC": None, "compare.tune_rates": False}}
+    small, large = load_plan(recipe({"methods": methods, "tune_rates": True, "sizes": sizes})).sizes.values()
+    assert [trial.method for trial in small.first_trials] == list(methods) and small.tune_rates
+    assert [trial.method for trial in large.first_trials] == ["plain", "grouped"] and not large.tune_rates
+
+
+def note_turns(log, turn, steps):
+    try:
+        turn.begin()
+        for _ in range(steps):
+            for event in ("in", "out"):
+                with log.open("a") as file:
+                    print(turn.place, event, file=file)
+                time.sleep(0.01)
+            if not turn.pass_on():
+                return {}
+        if steps < 3:
+            raise ValueError("broken")
+        return {"place": turn.place}
+    finally:
+        turn.end()
+
+
+def test_processes_take_turns_and_one_that_fails_releases_the_others(tmp_path):
+    def run(log, *steps):
+        tasks = [functools.partial(note_turns, log, Turn(place), count) for place, count in enumerate(steps)]
+        return worker._in_forks(tasks)
+
+    run(log := tmp_path / "log", 3, 3, 3)
+    assert log.read_text() == "0 in\n0 out\n1 in\n1 out\n2 in\n2 out\n" * 3
+    with pytest.raises(ValueError, match="broken"):
+        run(tmp_path / "other", 10**6, 1)
+
+
+def test_with_timed_steps_every_run_takes_its_time_from_the_turns(
+    recipe, in_this_process, no_pictures, cli, plain_folder, tmp_path, monkeypatch
+):
+    methods = {"plain": None, "deep": {"model.config.num_hidden_layers": 2}}
+    compare, out = {"methods": methods, "seeds": [0], "equal_time": True, "timed_steps": 3}, tmp_path / "out"
+    path = recipe(compare, model=from_scratch(plain_folder), tune="full")
+    cli("compare", path)
+    [record] = (json.loads(each.read_bytes()) for each in out.glob("finished-runs/paces/*"))
+    paces, points = (
+        dict(zip(methods, record["figures"]["seconds_a_step"], strict=True)),
+        pandas.read_csv(out / "held-out.csv"),
+    )
+    assert min(paces.values()) > 0 and points.steps.nunique() > 1
+    assert points.seconds.tolist() == pytest.approx((points.method.map(paces) * points.step).tolist())
+    table = (out / "table.csv").read_text()
+    monkeypatch.setattr(worker, "run_in_turns", None)
+    cli("compare", path)
+    assert (out / "table.csv").read_text() == table
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -527,6 +585,7 @@ def test_train_does_not_ignore_a_comparison(recipe, capsys):
     ("compare", "message"),
     [
         ({"seed": [1]}, "seeds"),
+        ({"timed_steps": 1}, "timed_steps"),
         ({"seeds": [1, 1]}, "listed twice"),
         ({"baseline": "LoRA"}, "Choose from plain, mHC"),
         ({"methods": {"a": None}}, "two methods or more"),
@@ -539,7 +598,7 @@ def test_train_does_not_ignore_a_comparison(recipe, capsys):
         ({"sizes": {"a": None}}, "two sizes or more"),
         ({"sizes": {"a": None, "b": {"compare.equal_time": True}}}, "size 'b' changes compare.equal_time"),
         ({"sizes": {"a": None, "b": {"training.max_tokens": 9}}}, "size 'b'.*in place of max_steps"),
-        ({"sizes": {"a": None, "b": {"compare.methods": {"c.tune": "full", "d.tune": "lora"}}}}, "same methods"),
+        ({"sizes": {"a": None, "b": {"compare.methods": {"c.tune": "full", "d.tune": "lora"}}}}, "same baseline"),
     ],
 )
 def test_mistakes_are_named_before_any_run(recipe, compare, message):

@@ -14,6 +14,8 @@ def check(plan: Plan) -> None:
         _check_search(plan)
     if processes() > 1 and any(trial.needs_own_process for trial in plan.first_trials):
         raise ValueError("Under a launcher, that tracker would take all runs for one. Set report_to to tensorboard.")
+    if processes() > 1 and plan.timed_steps:
+        raise ValueError("Under a launcher, the methods cannot take turns. Remove compare.timed_steps.")
     # A stored comparison that goes on has begun without the other checks.
     if any(trial.has_earlier_runs for trial in plan.trials):
         return

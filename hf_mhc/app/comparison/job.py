@@ -22,6 +22,7 @@ from hf_mhc.app.comparison import (
     report,
     results,
     store,
+    timing,
     tuning,
     worker,
 )
@@ -83,6 +84,8 @@ def _compare(plan: Plan) -> Outcome:
         | store.trained(trial, follows_loss=plan.is_thorough)
         for trial in tqdm(plan.trials, desc="Runs")
     ]
+    paces = timing.in_turns(plan, records)
+    records = [timing.at_pace(record, paces) for record in records]
     numbers = [name for name in (*results.LOSSES, "seconds", "peak_mib") if name in records[0]]
     runs = results.with_bits(pandas.DataFrame(records).astype(dict.fromkeys(numbers, float)))
     unit, ends = results.unit_of(runs), None
@@ -91,7 +94,7 @@ def _compare(plan: Plan) -> Outcome:
     if rates:
         table["learning_rate"] = table.method.map(rates)
     if plan.equal_time:
-        found = _baseline_lengths(plan, ranked, unit)
+        found = _baseline_lengths(plan, ranked, unit, paces)
         table = equal_time.added_to(table, ranked, plan.baseline, found.runs)
         notes += report.length_notes(ranked, plan.baseline, found)
         ends = _per_token(found.runs, runs[runs.method == plan.baseline].eval_loss_in_bits.iloc[0], unit)
@@ -127,7 +130,7 @@ def _across_sizes(plan: Ladder, outcomes: dict[str, Outcome]) -> pandas.DataFram
     return table.reset_index(drop=True)
 
 
-def _baseline_lengths(plan: Plan, ranked: pandas.DataFrame, unit: str) -> lengths.Lengths:
+def _baseline_lengths(plan: Plan, ranked: pandas.DataFrame, unit: str, paces: timing.Paces) -> lengths.Lengths:
     if ranked.tokens.isna().any():
         raise ValueError(
             f"Runs in {str(plan.folder)!r} were stored without their count of tokens, which equal time needs. "
@@ -141,7 +144,7 @@ def _baseline_lengths(plan: Plan, ranked: pandas.DataFrame, unit: str) -> length
         run = store.trained(lengths.stretched(by_seed[seed], int(planned.steps[seed]), steps))
         if unit == results.PER_BYTE and run["eval_loss"] is not None:
             run["eval_loss"] *= planned.eval_loss_in_bits[seed]
-        return run
+        return timing.at_pace(run, paces)
 
     return lengths.extend(ranked, plan.baseline, train)
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from hf_mhc.app import output
-from hf_mhc.app.comparison.progress import Progress, Stopwatch
+from hf_mhc.app.comparison.progress import Progress, Stopwatch, TakingTurns
 from hf_mhc.app.comparison.trial import Trial
+from hf_mhc.app.comparison.turns import Turn
 from hf_mhc.app.data import corpus, encoding
 from hf_mhc.app.data.sequences import Sequences
 from hf_mhc.app.training import checkpoints, evaluation
@@ -57,6 +58,20 @@ def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
         "held_out": [point | {"seconds": progress.seconds(int(point["step"]))} for point in progress.held_out],
         **_use_of_data(run),
     }
+
+
+def pace(trial: Trial, steps: int, turn: Turn) -> Figures:
+    """The mean time of the run's first steps, which it takes in turns with others."""
+    progress = Progress()
+    try:
+        turn.begin()
+        with tempfile.TemporaryDirectory() as unused:
+            run, _ = _prepare(trial, Path(unused), report_to="none")
+            run.trainer.add_callback(TakingTurns(progress, run.trainer.args.device, turn, steps))
+            run.train()
+    finally:
+        turn.end()
+    return {"seconds_a_step": progress.seconds(steps) / len(progress.durations)}
 
 
 def _prepare(trial: Trial, folder: Path, **changes: str) -> tuple[Run, dict[str, Sequences]]:

@@ -17,6 +17,7 @@ from hf_mhc.app.recipe import Recipe, Section, Source
 MOST_RUNS = 1000
 
 _SET_BY_COMPARE = ("seed", "data_seed", "push_to_hub", "resume_from_checkpoint")
+_SET_BY_A_SIZE = ("compare.seeds", "compare.tune_rates", "compare.timed_steps")
 _BATCH_KEYS = (
     "max_steps",
     "max_tokens",
@@ -36,6 +37,7 @@ class CompareSection(Section):
     tune_rates: bool | None = None
     validation: str | dict[str, Any] | None = None
     equal_time: bool = False
+    timed_steps: Annotated[int, pydantic.Field(ge=2)] | None = None
     sizes: dict[str, dict[str, Any] | None] = pydantic.Field({})
 
     @pydantic.model_validator(mode="after")
@@ -55,6 +57,7 @@ class Plan:
     tune_rates: bool = False
     validation: Source | None = None
     equal_time: bool = False
+    timed_steps: int | None = None
     idle_key: str | None = None  # The message about a key that would be ignored.
 
     @property
@@ -92,8 +95,8 @@ def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan | Ladder:
     plans = {name: _plan(each, f"{path}: size {name!r}", switched_off) for name, each in sized.items()}
     _refuse_too_many(sum(len(each.trials) for each in plans.values()), str(path))
     first, *others = plans.values()
-    if any([t.method for t in each.first_trials] != [t.method for t in first.first_trials] for each in others):
-        raise ValueError(f"{path}: every size needs the same methods. List them all in compare.methods.")
+    if any(each.baseline != first.baseline for each in others):
+        raise ValueError(f"{path}: every size needs the same baseline. Keep {first.baseline!r} in each.")
     folders = (first.folder / "sizes" / f"{number}-{as_file_name(name)}" for number, name in enumerate(plans, 1))
     sizes = {name: replace(plans[name], folder=folder) for name, folder in zip(plans, folders, strict=True)}
     return Ladder(first.folder, first.baseline, sizes)
@@ -114,7 +117,7 @@ def _refuse_too_many(runs: int, where: str) -> None:
 def _sized(values: Settings, changes: dict[str, Any], where: str) -> Settings:
     values = dict(values)
     for key, value in dotted(changes):
-        is_own = key == "compare.seeds" or key.startswith("compare.methods.")
+        is_own = key in _SET_BY_A_SIZE or key.startswith("compare.methods.")
         if key == "training.output_dir" or (key.partition(".")[0] == "compare" and not is_own):
             raise ValueError(f"{where} changes {key}, which all sizes share. Set it for all.")
         recipe_file.set_value(values, key, value)
@@ -145,7 +148,8 @@ def _plan(values: Settings, where: str, switched_off: set[str]) -> Plan:
     idle = (
         f"{where}: {key} would be ignored{which}" for key, which in _idle(changed, methods) if key not in switched_off
     )
-    return Plan(folder, baseline, trials, tune_rates, validation, section.equal_time, next(idle, None))
+    timing = section.equal_time, section.timed_steps
+    return Plan(folder, baseline, trials, tune_rates, validation, *timing, next(idle, None))
 
 
 def _idle(changed: dict[str, Recipe], methods: controls.Methods) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,8 @@ from typing import Self
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_mhc.app.comparison.turns import Turn
+
 _FILE = "progress.json"
 _PARTS = 5  # The loss on the way is measured between so many parts of a run.
 _STALL = 10  # A step that takes so many times the median has compiled a kernel for a new shape, or was suspended.
@@ -76,6 +78,20 @@ class Stopwatch(TrainerCallback):
         self.began = perf_counter()
 
     on_evaluate = on_save = _restart
+
+
+class TakingTurns(Stopwatch):
+    """Times a run's first `steps`, and lets the other processes take a step after each. Nothing is saved."""
+
+    def __init__(self, progress: Progress, device: torch.device, turn: Turn, steps: int) -> None:
+        super().__init__(progress, device, None)
+        self.turn, self.steps = turn, steps
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        super().on_step_end(args, state, control)
+        control.should_save = False
+        control.should_training_stop |= not self.turn.pass_on() or state.global_step >= self.steps
+        self._restart()
 
 
 def _peak_bytes(device: torch.device) -> int:

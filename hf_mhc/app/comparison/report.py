@@ -50,7 +50,7 @@ def length_notes(runs: pandas.DataFrame, baseline: str, lengths: Lengths) -> Ite
             slow, fast = (f"{run.seconds:,.1f} seconds for {run.steps:,.0f} steps with seed {run.seed}" for run in pair)
             yield (
                 f"The times of {printable(method)} contradict each other: it took {slow}, but {fast}. So no figure "
-                "rests on them. Compare again in a new folder, on an idle machine."
+                "rests on them. Set compare.timed_steps, or compare again in a new folder on an idle machine."
             )
     for method, own in runs[runs.method != baseline].groupby("method", sort=False):
         if not equal_time.can_compare(own, lengths.runs):

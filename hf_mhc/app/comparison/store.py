@@ -4,12 +4,14 @@ import contextlib
 import functools
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from hf_mhc.app import output
 from hf_mhc.app.comparison import earlier, measure, worker
 from hf_mhc.app.comparison.measure import Figures
 from hf_mhc.app.comparison.trial import FINISHED, UNFINISHED, Settings, Trial, key_of
+from hf_mhc.app.comparison.turns import Turn
 from hf_mhc.app.training import checkpoints
 
 LOGS = "logs"
@@ -32,6 +34,16 @@ def trained(trial: Trial, follows_loss: bool = False) -> Figures:
     if folder.is_dir():
         _keep_only_logs(folder, trial.folder / LOGS / trial.name)
     return {"method": trial.method, "seed": trial.seed} | _stored(path)
+
+
+def paces(trials: Sequence[Trial], steps: int) -> list[float]:
+    """For each trial, the seconds of a step when they all take turns."""
+    settings = {"runs": [key_of(trial.settings) for trial in trials], "steps": steps}
+    path = trials[0].folder / FINISHED / "paces" / f"{key_of(settings)}.json"
+    if not path.is_file():
+        tasks = [functools.partial(measure.pace, trial, steps, Turn(place)) for place, trial in enumerate(trials)]
+        _store(path, settings, {"seconds_a_step": [each["seconds_a_step"] for each in worker.run_in_turns(tasks)]})
+    return list(_stored(path)["seconds_a_step"])
 
 
 def _store(path: Path, settings: Settings, figures: Figures) -> None:

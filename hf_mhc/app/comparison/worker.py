@@ -3,16 +3,18 @@
 import functools
 import gc
 import multiprocessing
+import operator
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.synchronize import Barrier
 
 import torch
 
 from hf_mhc.app import plugins
-from hf_mhc.app.comparison import launcher
+from hf_mhc.app.comparison import launcher, turns
 from hf_mhc.app.comparison.measure import Figures
 from hf_mhc.app.comparison.trial import Trial, processes
 
@@ -30,10 +32,14 @@ def run(task: Task, trial: Trial) -> Figures:
     if not trial.needs_own_process:
         if is_accelerated:
             return _host().submit(_on_cleared_accelerator, task).result()
-        # Neither CUDA nor the libraries of macOS outlast a fork.
-        if sys.platform == "linux" and not torch.accelerator.is_available():
-            return _host().submit(_in_fork, task).result()
-    return _in_child(task, "spawn")
+        if _can_fork():
+            return _host().submit(_in_forks, [task]).result()[0]
+    return _in_children([task], "spawn")[0]
+
+
+def run_in_turns(tasks: Sequence[Task]) -> list[Figures]:
+    """Each in a process of its own, all at once. Each task has its `turns.Turn`."""
+    return _host().submit(_in_forks, tasks).result() if _can_fork() else _in_children(tasks, "spawn")
 
 
 def stop() -> None:
@@ -41,10 +47,15 @@ def stop() -> None:
     _host.cache_clear()
 
 
+def _can_fork() -> bool:
+    """Neither CUDA nor the libraries of macOS outlast a fork."""
+    return sys.platform == "linux" and not torch.accelerator.is_available()
+
+
 @functools.cache
 def _host() -> ProcessPoolExecutor:
     """It starts with the first task. Unlike the command's own process, it has never used a pool of threads."""
-    return _process("spawn")
+    return _processes(1, "spawn")
 
 
 def _on_cleared_accelerator(task: Task) -> Figures:
@@ -55,24 +66,26 @@ def _on_cleared_accelerator(task: Task) -> Figures:
     return task()
 
 
-def _in_fork(task: Task) -> Figures:
-    gc.freeze()  # Or the child's first collection would walk, and so copy, every library's objects.
+def _in_forks(tasks: Sequence[Task]) -> list[Figures]:
+    gc.freeze()  # Or a child's first collection would walk, and so copy, every library's objects.
     try:
-        return _in_child(task, "fork")
+        return _in_children(tasks, "fork")
     finally:
         gc.unfreeze()
 
 
-def _in_child(task: Task, method: str) -> Figures:
-    with _process(method) as child:
-        return child.submit(task).result()
+def _in_children(tasks: Sequence[Task], method: str) -> list[Figures]:
+    with _processes(len(tasks), method) as children:
+        return list(children.map(operator.call, tasks))
 
 
-def _process(method: str) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context(method), _begin, (plugins.registered(),))
+def _processes(count: int, method: str) -> ProcessPoolExecutor:
+    context = multiprocessing.get_context(method)
+    return ProcessPoolExecutor(count, context, _begin, (plugins.registered(), context.Barrier(count)))
 
 
-def _begin(registered: bytes) -> None:
+def _begin(registered: bytes, barrier: Barrier) -> None:
+    turns.Shared.barrier = barrier
     threading.Thread(target=_end_with_parent, daemon=True).start()
     sys.stdout = sys.stderr  # Standard output carries the result alone.
     plugins.restore(registered)
