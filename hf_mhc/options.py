@@ -28,6 +28,7 @@ class Options(pydantic.BaseModel):
 
 _MANIFOLD = "what constrains the mixing: sinkhorn, permutations, simplex, identity, unconstrained, or a registered one"
 _STREAM_START = "blocks gives each stream its own block of layers; unset, equal in a retrofit, blocks from scratch"
+_BOUNDARY = "how the streams begin and end; tables gives each an embedding of its own"
 Temperature = Annotated[float, Field(gt=0, description="divides the mixing logits")]
 Floor = Annotated[float, Field(ge=0, le=1, description="on the simplex, the least share of the own or latest state")]
 
@@ -41,7 +42,7 @@ class StreamOptions(Options):
     mixing_init: float | None = Field(
         None, ge=0, le=20, description="the diagonal of Sinkhorn's first logits; unset, 2, or 8 with blocks"
     )
-    boundary: Literal["mean", "learned"] = Field("mean", description="how the streams begin and end")
+    boundary: Literal["mean", "learned", "tables"] = Field("mean", description=_BOUNDARY)
     dynamic: bool = Field(True, description="whether a connection depends on the token")
     full_prec_under_bitnet: bool = Field(True, description="false makes phi ternary, in a BitNet model")
     mixing_temperature: Temperature = 1.0

@@ -15,7 +15,7 @@ def execution_device(module: nn.Module) -> torch.device:
 
 
 def divide_sequences(accelerator: Accelerator, sizes: ParallelismConfig, model: nn.Module) -> None:
-    """Context parallelism for a model that is sharded already. Given `sizes` at its start, accelerate would shard it."""
+    """Context parallelism for a sharded model. Given `sizes` at its start, accelerate would shard it again."""
     accelerator.state.parallelism_config = sizes
     accelerator.state.device_mesh = sizes.get_device_mesh(accelerator.device.type)
     big_modeling._attach_context_parallel_hooks(model)

@@ -57,7 +57,7 @@ def resolve(chosen: Mapping[str, Any]) -> dict[str, Any]:
         if name not in used and value != defaults[name]:
             kind = ", ".join(f"{key}={used[key]!r}" for key in ("connection", "manifold", "dynamic") if key in used)
             if name == "boundary":
-                raise ValueError(f"boundary={value!r} projects into streams, and {kind} has one. Remove it.")
+                raise ValueError(f"boundary={value!r} is for several streams, and {kind} has one. Remove it.")
             warnings.warn(f"{name}={value!r} has no effect with {kind}. Leave it out.", stacklevel=1)
     return defaults | used
 

@@ -96,6 +96,8 @@ class StreamConnection(Connection):
 
     @classmethod
     def boundaries(cls, options: StreamOptions) -> dict[str, type[ConnectionModule]]:
+        if options.boundary == "tables":
+            return {"enter": TableEntry}
         return {"enter": LearnedEntry, "exit": LearnedExit} if options.boundary == "learned" else {}
 
     def role(self, parameter: str) -> Role:
@@ -212,6 +214,24 @@ class LearnedExit(_Projection):
 
     def forward(self, streams: Tensor) -> tuple[Tensor, None]:
         return (streams.mean(-2) + self.project(streams.flatten(-2))).to(streams.dtype), None
+
+
+class TableEntry(ConnectionModule):
+    """Each stream begins with an embedding of its own, beside the model's. It starts at zero."""
+
+    roles: ClassVar = {"table": Role("boundary")}
+    needs_token_ids = True
+    table: Tensor
+
+    def start(self) -> dict[str, Tensor]:
+        return {"table": constant(0, self.site.vocab_size, self.site.options.expansion_rate * self.site.width)}
+
+    def resized(self, parameter: str, shape: torch.Size) -> Tensor:
+        return torch.nn.functional.pad(self.table, (0, 0, 0, shape[0] - len(self.table)))
+
+    def forward(self, hidden: Tensor, token_ids: Tensor) -> tuple[Tensor, None]:
+        own = torch.nn.functional.embedding(token_ids, self.table).unflatten(-1, (-1, hidden.shape[-1]))
+        return (hidden.unsqueeze(-2) + own).to(hidden.dtype), None
 
 
 def _tempered(weights: kernels.Weights, options: StreamOptions) -> kernels.Weights:

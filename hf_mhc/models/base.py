@@ -108,7 +108,7 @@ class Retrofitted(upstream.FamilyModel):
         stack.mhc_config, stack.mhc_followed = config, config.option_values
         stack.mhc_layers_name = layout_of(config.base_config).layers
         for part in (self, backbone, stack):
-            token_ids.pass_down(part, stack)
+            token_ids.pass_down(part, stack, config.base_config)
             upstream.register_recorders(part)
             upstream.keep_in_fp32(part, wiring.connection_names(stack))
         if config.checkpoint:
@@ -121,6 +121,12 @@ class Retrofitted(upstream.FamilyModel):
         decoder_of(self).make_storable(with_layers=not upstream.has_native_adapter(self))
         kwargs.setdefault("save_original_format", getattr(self, "is_quantized", False))
         return super().save_pretrained(save_directory, *args, **kwargs)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        embeddings, decoder = super().resize_token_embeddings(*args, **kwargs), decoder_of(self)
+        if decoder.mhc_layers[0].mhc_wiring.needs_token_ids:
+            decoder.make_storable(with_layers=True)  # It fits the entry's tables to the new vocabulary.
+        return embeddings
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:

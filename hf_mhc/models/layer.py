@@ -81,13 +81,14 @@ class MHCLayer(nn.Module):
         if entry is None:
             return wiring.kind.enter(hidden, wiring.options)
         if wiring.needs_token_ids:
-            return entry(hidden, token_ids.fitting(ids, hidden, wiring.options.connection))[0]
+            return entry(hidden, token_ids.fitting(ids, hidden))[0]
         return entry(hidden)[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.mhc_wiring.needs_token_ids:
             args, kwargs = token_ids.supply(self, args, kwargs)
-        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        is_recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if not is_recorded:
             return super().__call__(*args, **kwargs)
         with recompute.around_layer(self.training and is_checkpointed(self)):
             output = super().__call__(*args, **kwargs)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 KEYWORD = "mhc_token_ids"
 
@@ -37,9 +37,8 @@ def supply(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return args, {KEYWORD: getattr(_thread, "ids", None)} | kwargs
 
 
-def pass_down(model: PreTrainedModel, decoder: PreTrainedModel) -> None:
+def pass_down(model: PreTrainedModel, decoder: PreTrainedModel, base: PreTrainedConfig) -> None:
     """A multimodal model gives its decoder only embeddings, but passes on the arguments that it does not know."""
-    base = decoder.mhc_config.base_config
     if base.get_text_config() is not base and model is not decoder and decoder.mhc_layers[0].mhc_wiring.needs_token_ids:
         model.register_forward_pre_hook(_add_keyword, with_kwargs=True)
 
@@ -51,12 +50,12 @@ def _add_keyword(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str
     return args, {KEYWORD: ids.where(ids < model.config.get_text_config().vocab_size, 0)} | kwargs
 
 
-def fitting(ids: Tensor | None, hidden: Tensor, connection: str) -> Tensor:
+def fitting(ids: Tensor | None, hidden: Tensor) -> Tensor:
     if ids is None or ids.shape != hidden.shape[:-1]:
         given = "only embeddings" if ids is None else f"ids of shape {list(ids.shape)} for {list(hidden.shape[:-1])}"
         raise ValueError(
-            f"The connection {connection!r} needs each token's id, and the model got {given}. Pass input_ids in place "
-            "of inputs_embeds, and use no method that adds virtual tokens, such as prompt tuning."
+            f"The entry into the streams needs each token's id, and the model got {given}. Pass input_ids in place of "
+            "inputs_embeds, and use no method that adds virtual tokens, such as prompt tuning."
         )
     return ids.to(hidden.device)
 

@@ -45,8 +45,8 @@ _KNOWN = {
     "is_traced": "False",
     "self.checksum_as_loaded = None": "None",
     "self.follows_config = True": "None",
-    "wiring.needs_token_ids": "False",
-    "last.needs_token_ids": "False",
+    "is_recorded = torch.is_grad_enabled() and (not torch.compiler.is_compiling())": "None",
+    "is_recorded": "False",
     "shown = {}": "None",
     "shown": "False",
     "_ROLES": repr(tuple(StreamConnection.roles)),
@@ -56,6 +56,11 @@ _KNOWN_AT_DEFAULT = {
     "channel_gains": {"options.channel_gains": "False"},
     "boundary": {
         "options.boundary == 'learned'": "False",
+        "options.boundary == 'tables'": "False",
+        "config.mhc['boundary'] == 'tables'": "False",
+        "wiring.needs_token_ids": "False",
+        "self.mhc_wiring.needs_token_ids": "False",
+        "last.needs_token_ids": "False",
         "'enter' in boundaries": "False",
         "'exit' in boundaries": "False",
         "EXIT in modules": "False",
@@ -72,7 +77,6 @@ _KNOWN_IN_PLAIN_LAYERS = {
 _MEMBERS = {
     "FamilyDecoder._deepstack_process": True,
     "KeepsItsDtype._apply": True,
-    "MHCLayer.__call__": False,
 }
 _HAND_OVER = f"""
 # Where hf-mhc is installed, its classes take over, and run the connections on fused kernels.
@@ -126,7 +130,9 @@ def bundle_of(parts: Parts) -> Bundle:
         known |= _KNOWN_AT_DEFAULT[name]
     if type(layout) is Layout and not layout.parallel:
         known |= _KNOWN_IN_PLAIN_LAYERS
-    return Bundle(Choices(_ROOT, appended, _STAND_INS, known, _MEMBERS))
+    # All that a layer's own `__call__` does here is to bring it the token ids.
+    members = _MEMBERS | {"MHCLayer.__call__": "boundary" not in parts.unused_options}
+    return Bundle(Choices(_ROOT, appended, _STAND_INS, known, members))
 
 
 @functools.cache

@@ -26,8 +26,8 @@ from hf_mhc.kernels import reference
 from hf_mhc.kernels.types import Formula, Origin, Route, Source, Unwritten, Weights
 from hf_mhc.manifolds.base import MANIFOLDS, Manifold
 from hf_mhc.mixins import mix_into
-from hf_mhc.models import loading, wiring
-from hf_mhc.models.base import _stack
+from hf_mhc.models import loading, token_ids, wiring
+from hf_mhc.models.base import _backbone, _stack
 from hf_mhc.models.decoder import MHCDecoder
 from hf_mhc.models.families import FAMILIES
 
@@ -142,6 +142,8 @@ class MHCPreTrainedModel(PreTrainedModel):
         wiring.add_connections(getattr(stack, layout.layers), layout, described)  # type: ignore[arg-type]
         mix_into(stack, MHCDecoder)
         stack.mhc_layers_name = layout.layers
+        if config.mhc["boundary"] == "tables":
+            token_ids.pass_down(_backbone(self), stack, config)
         keep_in_fp32(self, wiring.connection_names(stack))
 
     @classmethod

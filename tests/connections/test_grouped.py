@@ -100,3 +100,23 @@ def test_from_scratch_the_writes_start_small(options, first, last):
 def test_a_manifold_is_refused():
     with pytest.raises(ValueError, match="manifold must be identity, not 'sinkhorn'"):
         retrofit(models.plain(), connection="grouped", manifold="sinkhorn")
+
+
+def test_tables_give_each_stream_its_tokens_own_row():
+    model, seen = models.moved(**models.VARIANTS["tables"]), []
+    entry = model.model.layers[0].entry_hc
+    entry.register_forward_hook(lambda _, args, output: seen.append(output[0]))
+    logits(model)
+    assert_near(seen[0], model.model.embed_tokens(IDS)[..., None, :] + entry.table[IDS].unflatten(-1, (2, -1)))
+
+
+@pytest.mark.parametrize("size", [models.VOCABULARY + 6, models.VOCABULARY - 6])
+def test_tables_follow_a_new_vocabulary(size, tmp_path):
+    model, ids = models.moved(**models.VARIANTS["tables"]), IDS % 200
+    before = logits(model, ids)
+    model.resize_token_embeddings(size)
+    assert_near(logits(model, ids)[..., :200], before[..., :200])
+    last = torch.tensor([[5, size - 1]])
+    expected = logits(model, last)
+    model.save_pretrained(tmp_path)
+    assert_same(logits(MHCForCausalLM.from_pretrained(tmp_path), last), expected)

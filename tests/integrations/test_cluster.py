@@ -56,7 +56,13 @@ def assert_stages_make_the_whole(whole, count):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"connection": "grouped"}, {"connection": "history"}, {"boundary": "learned", "checkpoint": True}],
+    [
+        {},
+        models.VARIANTS["tables"],
+        {"connection": "grouped"},
+        {"connection": "history"},
+        {"boundary": "learned", "checkpoint": True},
+    ],
     ids=str,
 )
 def test_the_streams_cross_each_boundary(options):

@@ -36,6 +36,7 @@ UNUSUAL = [
     ("bloom", {}),
     ("mixtral", {}),
     ("qwen3_vl", {}),
+    ("llava", models.VARIANTS["tables"]),
 ]
 SAME = [*models.VARIANTS, "ternary", "classifier", "text of llama4", *(f"{name} {own}" for name, own in UNUSUAL)]
 HOSTILE = '"""\nraise SystemExit("from the config")\n"""'

@@ -21,6 +21,7 @@ VARIANTS = {
     "history": {"connection": "history"},
     "softmax": {"connection": "history", "manifold": "softmax"},
     "learned": {"boundary": "learned"},
+    "tables": {"connection": "grouped", "boundary": "tables"},
     "gains": {"channel_gains": True},
     "history with gains": {"connection": "history", "channel_gains": True},
     "static": {"dynamic": False},

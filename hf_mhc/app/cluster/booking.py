@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hf_mhc._upstream import tracing
 from hf_mhc.app.recipe import Recipe
+from hf_mhc.connections.streams import TableEntry
 from hf_mhc.integrations.muon import layer_matrices
 
 # The model as the recipe would train it, on the device that is named, with these fields of its config changed.
@@ -38,6 +39,7 @@ def _flops_a_token(model: PreTrainedModel, length: float) -> int:
     """Of the products with matrices and of causal attention, forward and backward, without any recomputation."""
     config = model.config.get_text_config()
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    tables |= {module.table for module in model.modules() if isinstance(module, TableEntry)}
     tables -= {getattr(model.get_output_embeddings(), "weight", None)}
     total = 6.0 * config.num_hidden_layers * length * getattr(config, "num_attention_heads", 0) * _head_size(model)
     for weight in set(model.parameters()) - tables:

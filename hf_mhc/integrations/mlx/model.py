@@ -130,6 +130,8 @@ class Model(nn.Module):
         if options.boundary == "learned":
             self.layers[options.first_layer].entry_hc = Tensors(weight=(options.expansion_rate * width, width))
             self.layers[-1].exit_hc = Tensors(weight=(width, options.expansion_rate * width))
+        if options.boundary == "tables":
+            self.layers[options.first_layer].entry_hc = Tensors(table=(args.vocab_size, options.expansion_rate * width))
         self.read = mx.compile(functools.partial(read, options, args.rms_norm_eps))
 
     def rope(self, index: int) -> Callable[..., mx.array]:
@@ -148,7 +150,7 @@ class Model(nn.Module):
             if index < options.first_layer:
                 state = layer(state, masks[kind], own_cache)
             else:
-                streams = self.enter(layer, state) if index == options.first_layer else state
+                streams = self.enter(layer, state, inputs) if index == options.first_layer else state
                 state = self.through(layer, streams, masks[kind], own_cache)
         hidden = self.model.norm(self.exit(self.layers[-1], state))
         logits = self.model.embed_tokens.as_linear(hidden) if args.tie_word_embeddings else self.lm_head(hidden)
@@ -162,10 +164,12 @@ class Model(nn.Module):
         has_groups = is_gemma2 and self.args.num_attention_heads > self.args.num_key_value_heads
         return mask[:, None] if has_groups and mask is not None and mask.ndim == 4 else mask
 
-    def enter(self, layer: nn.Module, hidden: mx.array) -> mx.array:
+    def enter(self, layer: nn.Module, hidden: mx.array, ids: mx.array) -> mx.array:
         streams = mx.repeat(hidden[..., None, :], self.args.mhc.expansion_rate, -2)
         if "entry_hc" in layer:
-            streams = streams + (hidden @ layer.entry_hc.weight.T).reshape(streams.shape)
+            entry = layer.entry_hc
+            own = entry.table[ids] if "table" in entry else hidden @ entry.weight.T
+            streams = streams + own.reshape(streams.shape)
         return streams.astype(hidden.dtype)
 
     def exit(self, layer: nn.Module, streams: mx.array) -> mx.array:
