@@ -30,7 +30,7 @@ Prepare = Callable[[Settings, PreTrainedModel], Work]
 _LAYERS_A_LEG = 3
 _SPIN_SECONDS = 0.015  # OpenMP's other threads spin on for a while, and would hinder the next contender.
 # A virtual machine's page faults take a tenth of a step or a third, at random. So every heap keeps what is freed.
-_KEPT_HEAP = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff:glibc.malloc.hugetlb=1"
+KEPT_HEAP = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff:glibc.malloc.hugetlb=1"
 
 
 def relay(measure: str, prepare: Prepare, settings: Settings, checkouts: dict[str, Path] | None = None) -> list[Figure]:
@@ -40,7 +40,7 @@ def relay(measure: str, prepare: Prepare, settings: Settings, checkouts: dict[st
         for name in ("plain", *settings.variants):
             pipes[name], theirs = context.Pipe()
             processes.append(context.Process(target=_contend, args=(theirs, name, settings, prepare, threads)))
-            with mock.patch.dict(os.environ, GLIBC_TUNABLES=_KEPT_HEAP), from_checkout((checkouts or {}).get(name)):
+            with mock.patch.dict(os.environ, GLIBC_TUNABLES=KEPT_HEAP), from_checkout((checkouts or {}).get(name)):
                 processes[-1].start()
             theirs.close()
         for pipe in pipes.values():

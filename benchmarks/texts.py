@@ -1,0 +1,35 @@
+"""The texts of the pretraining study: books, and the source of Python's standard library.
+
+Each has a part to train on, one to tune on, and one to report.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+HELD_OUT_BOOKS = {"tuning": "our-mutual-friend.txt", "test": "middlemarch.txt"}
+# A file's place in every 25 decides its part.
+CYCLE, HELD_OUT_PLACES = 25, {0: "test", 12: "tuning"}
+MOST_CHARACTERS = 30_000  # Or a few generated tables would fill the text.
+NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages"}
+
+
+def write_books(books: Path, folder: Path) -> None:
+    (folder / "train").mkdir(parents=True, exist_ok=True)
+    for name, book in HELD_OUT_BOOKS.items():
+        # Every fourth paragraph, so that a shorter text covers the whole book.
+        (folder / f"{name}.txt").write_bytes(b"".join((books / book).read_bytes().splitlines(keepends=True)[::4]))
+    for path in books.glob("*.txt"):
+        if path.name not in HELD_OUT_BOOKS.values():
+            shutil.copyfile(path, folder / "train" / path.name)
+
+
+def write_code(library: Path, folder: Path) -> None:
+    paths = sorted(path for path in library.rglob("*.py") if NOT_LIBRARY.isdisjoint(path.relative_to(library).parts))
+    texts = (path.read_text(encoding="utf-8", errors="replace")[:MOST_CHARACTERS] for path in paths)
+    parts: dict[str, list[str]] = {"train": [], "tuning": [], "test": []}
+    for place, text in enumerate(dict.fromkeys(filter(str.strip, texts))):
+        parts[HELD_OUT_PLACES.get(place % CYCLE, "train")].append(json.dumps({"text": text}) + "\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, lines in parts.items():
+        (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
