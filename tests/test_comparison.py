@@ -496,9 +496,7 @@ def test_two_launched_processes_give_the_figures_of_one_with_their_batch(recipe,
         {"seeds": [0], "methods": {"plain": {"model.mhc.enabled": False}, "mHC": None}}, model=model, tune="full"
     )
     keys = ["training.save_steps=4", "training.adam_epsilon=1e-4", "--json"]
-    address = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", processes.free_port()]
-    command = [sys.executable, "-m", "torch.distributed.run", *address, "-m", "hf_mhc", "compare", path, *keys]
-    launched = json.loads(processes.run(*command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1).stdout)
+    launched = json.loads(processes.torchrun(2, "-m", "hf_mhc", "compare", path, *keys).stdout)
     assert pandas.read_csv(tmp_path / "out/runs.csv").tokens.tolist() == [6 * 4 * 32] * 2
     alone = json.loads(cli("compare", path, *keys, "training.per_device_train_batch_size=4"))
     assert [row["eval_loss"] for row in launched] == pytest.approx([row["eval_loss"] for row in alone], rel=1e-5)

@@ -39,18 +39,17 @@ compare:
     plain: {model.mhc.enabled: false, training.learning_rate: 4e-3}
     one stream: {model.mhc: {connection: grouped, expansion_rate: 1}}
     mHC:
-    grouped: {model.mhc.connection: grouped}
     grouped with tables: {model.mhc: {connection: grouped, boundary: tables}}
   sizes:
     128 x 4:
     192 x 6:
       model.config: {hidden_size: 192, intermediate_size: 576, num_hidden_layers: 6, num_attention_heads: 6, num_key_value_heads: 6}
       training: {max_steps: 1200, learning_rate: 4e-3}
-      compare.methods: {plain.training.learning_rate: 2e-3, mHC: null, grouped: null}
+      compare.methods: {plain.training.learning_rate: 2e-3, one stream.training.learning_rate: 2e-3, mHC: null}
     # One seed of two methods, at the rates that were best at the size before.
     256 x 8:
       model.config: {hidden_size: 256, intermediate_size: 768, num_hidden_layers: 8, num_attention_heads: 8, num_key_value_heads: 8}
       training: {max_steps: 1400, learning_rate: 4e-3}
-      compare.methods: {plain.training.learning_rate: 2e-3, one stream: null, mHC: null, grouped: null}
+      compare.methods: {plain.training.learning_rate: 2e-3, one stream: null, mHC: null}
       compare.seeds: [1]
       compare.tune_rates: false

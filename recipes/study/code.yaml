@@ -42,4 +42,4 @@ compare:
     96 x 10:
       model.config: {hidden_size: 96, intermediate_size: 256, num_hidden_layers: 10, num_attention_heads: 3, num_key_value_heads: 3}
       training.max_steps: 1200
-      compare.methods.plain.training.learning_rate: 8e-3
+      compare.methods.plain.training.learning_rate: 1.6e-2

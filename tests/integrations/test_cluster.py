@@ -1,7 +1,6 @@
 """Stages, a sharded start and float8, in one process and in several."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -20,10 +19,7 @@ USUAL = ["llama", "granite", "gemma2", "cohere", "qwen3_moe"]
 
 
 def launch(count, *script):
-    address = ["--master-addr", "127.0.0.1", "--master-port", processes.free_port()]
-    quiet = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count, *address]
-    return processes.run(*torchrun, *script, **quiet).stdout
+    return processes.torchrun(count, *script, CUDA_VISIBLE_DEVICES="").stdout
 
 
 @pytest.mark.slow

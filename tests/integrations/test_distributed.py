@@ -77,10 +77,10 @@ def test_two_processes_match_one(engine, base, tune, request, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fsdp2", "zero3"])
-@pytest.mark.parametrize("option", ["connection=history", "boundary=learned"])
-def test_other_connections_shard_too(engine, option, plain_folder, tmp_path):
-    command = [*recipe(tmp_path, plain_folder, "full"), f"model.mhc.{option}", "diagnostics=true"]
-    command.append("temperature_schedule.start=2")
+@pytest.mark.parametrize("options", ["connection=history", "boundary=learned", "connection=grouped boundary=tables"])
+def test_other_connections_shard_too(engine, options, plain_folder, tmp_path):
+    command = [*recipe(tmp_path, plain_folder, "full"), *(f"model.mhc.{each}" for each in options.split())]
+    command += ["diagnostics=true"] + ["temperature_schedule.start=2"] * ("grouped" not in options)
     two, one = on_two_processes(engine, command, tmp_path / "two"), on_one_process(command, tmp_path / "one")
     torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=1e-5)
 

@@ -1,7 +1,5 @@
 """PyTorch's and Transformers' own sharding, in two real processes, against one process."""
 
-import sys
-
 import torch
 
 from hf_mhc import MHCForCausalLM
@@ -12,10 +10,8 @@ def test_two_processes_end_with_the_connections_of_one(plain_folder, moved_folde
     manual.own_kinds()
     for kind in sharded_training.OTHER_KINDS:
         models.moved(connection=kind).save_pretrained(tmp_path / kind)
-    address = ["--master-addr", "127.0.0.1", "--master-port", processes.free_port()]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *address]
     script = ["-m", sharded_training.__name__, plain_folder, moved_folder, tmp_path]
-    processes.run(*launch, *script, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1, CUDA_VISIBLE_DEVICES="")
+    processes.torchrun(2, *script, CUDA_VISIBLE_DEVICES="")
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     models.assert_same(first, second)
 

@@ -34,6 +34,12 @@ def run(*command, cwd=None, **variables):
     return done
 
 
+def torchrun(count, *script, **variables):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count, *address]
+    return run(*launch, *script, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1, **variables)
+
+
 def python(code, *arguments, **settings):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **settings)
 

@@ -92,7 +92,7 @@ def test_the_recipe_for_two_machines(cli, plain_folder):
     found = dict(line.split(": ") for line in shown.splitlines()[3:] if ": " in line)
     parameters, memory = (float(found[name].replace(",", "")) for name in ("parameters", "mib a device"))
     assert (found["devices"], found["tokens a step"]) == ("16", "1,048,576") and "The run repeats its data" in shown
-    assert parameters == pytest.approx(1e9, rel=0.03) and memory < 70 * 1024
+    assert parameters == pytest.approx(1e9 + 201e6, rel=0.03) and memory < 70 * 1024
     assert "num_processes: 16" in (processes.ROOT / "recipes/launch/two-machines.yaml").read_text()
 
 

@@ -1,7 +1,6 @@
 """A recipe in several real processes, against one process."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,7 @@ def runs(cli, plain_folder, moved_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("hf_mhc.integrations.muon._product_dtype", lambda _: torch.float32)
     data.write(Path("rows.jsonl"), [f"Row {row} holds {row**3}." for row in range(200)])
-    models.save(models.moved(connection="grouped"), Path("base"))
+    models.save(models.moved(**models.VARIANTS["tables"]), Path("base"))
     values = {
         "model": {"name_or_path": str(moved_folder), "tokenizer": str(plain_folder), "use_mhc": True},
         "data": {"train": "rows.jsonl", "pack": True, "max_length": 16, "max_eval_rows": 2},
@@ -41,11 +40,8 @@ def runs(cli, plain_folder, moved_folder, tmp_path, monkeypatch):
 
         @staticmethod
         def together(count, *cases):
-            address = ["--master-addr", "127.0.0.1", "--master-port", processes.free_port()]
-            launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count, *address]
-            variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
-            variables |= {} if ON_GPUS else {"ACCELERATE_BYPASS_DEVICE_MAP": "true", "CUDA_VISIBLE_DEVICES": ""}
-            processes.run(*launch, "-m", many_runs.__name__, "recipe.yaml", *map(json.dumps, cases), **variables)
+            variables = {} if ON_GPUS else {"ACCELERATE_BYPASS_DEVICE_MAP": "true", "CUDA_VISIBLE_DEVICES": ""}
+            processes.torchrun(count, "-m", many_runs.__name__, "recipe.yaml", *map(json.dumps, cases), **variables)
 
     return Runs
 
