@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pandas
@@ -48,10 +47,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("books", type=Path, help="a folder with a .txt for each book, and a paragraph on each line")
     parser.add_argument("--out", type=Path, default=Path("docs/figures"))
+    parser.add_argument("--only", nargs="+", choices=STUDIES, default=list(STUDIES))
     args = parser.parse_args()
     texts.write_books(args.books, FOLDER / "books")
-    texts.write_code(Path(sysconfig.get_path("stdlib")), FOLDER / "code")
-    for study in STUDIES:
+    texts.write_code(FOLDER / "code")
+    for study in args.only:
         compare(study)
     for file, name in GATHERED.items():
         gathered(name).to_csv(args.out / f"{file}.csv", index=False, float_format="%.6g")

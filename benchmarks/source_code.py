@@ -5,7 +5,6 @@ It keeps each finished run, and makes only those that are missing. A run takes a
 
 import argparse
 import json
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor
 from transformers import Qwen3Config, Qwen3ForCausalLM, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 import hf_mhc
+from benchmarks.texts import library_files
 
 LENGTH, ROWS_A_STEP, STEPS, VOCABULARY = 128, 8, 1200, 1024
 SIZES = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 10, "head_dim": 32}
@@ -25,10 +25,8 @@ PLAIN = "plain"
 
 
 def rows() -> tuple[Tensor, Tensor]:
-    """To train on, and held out: every 25th file. Tests are left out, and no file gives over 30,000 characters."""
-    root, left_out = Path(sysconfig.get_path("stdlib")), {"test", "tests", "idle_test", "site-packages"}
-    paths = sorted(path for path in root.rglob("*.py") if left_out.isdisjoint(path.relative_to(root).parts))
-    texts = [path.read_text(encoding="utf-8", errors="replace")[:30_000] for path in paths]
+    """To train on, and held out: every 25th file."""
+    texts = library_files()
     train = [text for index, text in enumerate(texts) if index % 25]
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(train, VOCABULARY, show_progress=False)

@@ -5,6 +5,7 @@ Each has a part to train on, one to tune on, and one to report.
 
 import json
 import shutil
+import sysconfig
 from pathlib import Path
 
 HELD_OUT_BOOKS = {"tuning": "our-mutual-friend.txt", "test": "middlemarch.txt"}
@@ -24,11 +25,16 @@ def write_books(books: Path, folder: Path) -> None:
             shutil.copyfile(path, folder / "train" / path.name)
 
 
-def write_code(library: Path, folder: Path) -> None:
-    paths = sorted(path for path in library.rglob("*.py") if NOT_LIBRARY.isdisjoint(path.relative_to(library).parts))
-    texts = (path.read_text(encoding="utf-8", errors="replace")[:MOST_CHARACTERS] for path in paths)
+def library_files() -> list[str]:
+    """The start of each file of the running Python's standard library, without its tests."""
+    root = Path(sysconfig.get_path("stdlib"))
+    paths = sorted(path for path in root.rglob("*.py") if NOT_LIBRARY.isdisjoint(path.relative_to(root).parts))
+    return [path.read_text(encoding="utf-8", errors="replace")[:MOST_CHARACTERS] for path in paths]
+
+
+def write_code(folder: Path) -> None:
     parts: dict[str, list[str]] = {"train": [], "tuning": [], "test": []}
-    for place, text in enumerate(dict.fromkeys(filter(str.strip, texts))):
+    for place, text in enumerate(dict.fromkeys(filter(str.strip, library_files()))):
         parts[HELD_OUT_PLACES.get(place % CYCLE, "train")].append(json.dumps({"text": text}) + "\n")
     folder.mkdir(parents=True, exist_ok=True)
     for name, lines in parts.items():

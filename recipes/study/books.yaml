@@ -38,7 +38,7 @@ compare:
   methods:
     plain: {model.mhc.enabled: false, training.learning_rate: 4e-3}
     one stream: {model.mhc: {connection: grouped, expansion_rate: 1}}
-    mHC:
+    mHC: {training.learning_rate: 1.6e-2}
     grouped with tables: {model.mhc: {connection: grouped, boundary: tables}}
   sizes:
     128 x 4:
