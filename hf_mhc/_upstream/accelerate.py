@@ -1,7 +1,6 @@
 """accelerate's private names."""
 
 import torch
-from accelerate import Accelerator, ParallelismConfig, big_modeling
 from torch import nn
 
 
@@ -12,10 +11,3 @@ def execution_device(module: nn.Module) -> torch.device:
         if device is not None:
             return torch.device(device)
     return next(module.parameters()).device
-
-
-def divide_sequences(accelerator: Accelerator, sizes: ParallelismConfig, model: nn.Module) -> None:
-    """Context parallelism for a sharded model. Given `sizes` at its start, accelerate would shard it again."""
-    accelerator.state.parallelism_config = sizes
-    accelerator.state.device_mesh = sizes.get_device_mesh(accelerator.device.type)
-    big_modeling._attach_context_parallel_hooks(model)

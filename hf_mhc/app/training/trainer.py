@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import CONFIG_NAME
 
-from hf_mhc._upstream.accelerate import divide_sequences
+from hf_mhc._upstream.context_parallel import divide_sequences
 from hf_mhc.app.cluster import experts, shards
 from hf_mhc.app.cluster.lanes import Lanes
 from hf_mhc.app.data.sequences import model_inputs
