@@ -1,6 +1,9 @@
+import re
+import runpy
+
 import pytest
 
-from hf_mhc.app.comparison.plan import load_plan
+from hf_mhc.app.comparison.plan import Ladder, load_plan
 from hf_mhc.app.recipe import load_recipe
 from tests.support.processes import ROOT
 
@@ -92,8 +95,17 @@ def test_an_override_may_switch_a_part_off_and_an_old_saved_recipe_opens(tmp_pat
 RECIPES = sorted(path for path in ROOT.glob("recipes/*/*.yaml") if path.parent.name != "launch")
 
 
+def _recipes_in(path):
+    if "\ncompare:" not in path.read_text():
+        return [load_recipe(path)]
+    whole = load_plan(path)
+    plans = whole.sizes.values() if isinstance(whole, Ladder) else [whole]
+    return [trial.recipe for plan in plans for trial in plan.trials]
+
+
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_shipped_recipes_are_valid(path):
-    recipe = load_plan(path).trials[0].recipe if "\ncompare:" in path.read_text() else load_recipe(path)
-    source = recipe.data.train
-    assert (ROOT / source).is_file() or not source.startswith("recipes/")
+def test_shipped_recipes_are_valid(path, own_registries):
+    for plugin in re.findall(r"--plugin ([\w/]+\.py)", path.read_text()):
+        runpy.run_path(str(ROOT / plugin))
+    for source in {recipe.data.train for recipe in _recipes_in(path)}:
+        assert (ROOT / source).is_file() or not source.startswith("recipes/")
