@@ -24,11 +24,11 @@ from transformers import PreTrainedModel
 from hf_mhc.app.bench import Figure, Settings
 from hf_mhc.app.bench.measure import WARM_UP_TURNS, Work, order_in_turn, time_figures
 from hf_mhc.app.bench.model import build_models
+from hf_mhc.app.comparison.turns import SPIN_SECONDS
 
 Prepare = Callable[[Settings, PreTrainedModel], Work]
 
 _LAYERS_A_LEG = 3
-_SPIN_SECONDS = 0.015  # OpenMP's other threads spin on for a while, and would hinder the next contender.
 # A virtual machine's page faults take a tenth of a step or a third, at random. So every heap keeps what is freed.
 KEPT_HEAP = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff:glibc.malloc.hugetlb=1"
 
@@ -45,7 +45,7 @@ def relay(measure: str, prepare: Prepare, settings: Settings, checkouts: dict[st
             theirs.close()
         for pipe in pipes.values():
             pipe.recv()
-        pause, count = _SPIN_SECONDS * (threads > 1), settings.rounds * settings.turns
+        pause, count = SPIN_SECONDS * (threads > 1), settings.rounds * settings.turns
         turns = [_turn(pipes, index, pause) for index in range(WARM_UP_TURNS + count)][WARM_UP_TURNS:]
     finally:
         for process in processes:

@@ -20,6 +20,7 @@ from hf_mhc.mixins import combine, mix_behind, mix_into
 from hf_mhc.models import loading, obstacles, token_ids, wiring
 from hf_mhc.models.decoder import MHCDecoder, decoder_of
 from hf_mhc.models.families import WRAPPERS, layout_of
+from hf_mhc.models.layer import ENTRY
 from hf_mhc.models.layout import first_present
 from hf_mhc.models.origin import Origin, origin_of_loaded, origin_of_retrofitted
 
@@ -123,9 +124,9 @@ class Retrofitted(upstream.FamilyModel):
         return super().save_pretrained(save_directory, *args, **kwargs)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
-        embeddings, decoder = super().resize_token_embeddings(*args, **kwargs), decoder_of(self)
-        if decoder.mhc_layers[0].mhc_wiring.needs_token_ids:
-            decoder.make_storable(with_layers=True)  # It fits the entry's tables to the new vocabulary.
+        embeddings, first_layer = super().resize_token_embeddings(*args, **kwargs), decoder_of(self).mhc_layers[0]
+        if first_layer.mhc_wiring.needs_token_ids and hasattr(first_layer, ENTRY):
+            wiring.fit_entry(first_layer, self.config.get_text_config().vocab_size)
         return embeddings
 
     @classmethod

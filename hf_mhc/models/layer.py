@@ -81,7 +81,7 @@ class MHCLayer(nn.Module):
         if entry is None:
             return wiring.kind.enter(hidden, wiring.options)
         if wiring.needs_token_ids:
-            return entry(hidden, token_ids.fitting(ids, hidden))[0]
+            return entry(hidden, token_ids.fitting(ids, hidden, wiring.options))[0]
         return entry(hidden)[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_mhc.options import Options
+
 KEYWORD = "mhc_token_ids"
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -50,12 +52,17 @@ def _add_keyword(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str
     return args, {KEYWORD: ids.where(ids < model.config.get_text_config().vocab_size, 0)} | kwargs
 
 
-def fitting(ids: Tensor | None, hidden: Tensor) -> Tensor:
+def fitting(ids: Tensor | None, hidden: Tensor, options: Options) -> Tensor:
     if ids is None or ids.shape != hidden.shape[:-1]:
         given = "only embeddings" if ids is None else f"ids of shape {list(ids.shape)} for {list(hidden.shape[:-1])}"
+        cause = (
+            "boundary='tables'"
+            if getattr(options, "boundary", None) == "tables"
+            else f"The connection {options.connection!r}"
+        )
         raise ValueError(
-            f"The entry into the streams needs each token's id, and the model got {given}. Pass input_ids in place of "
-            "inputs_embeds, and use no method that adds virtual tokens, such as prompt tuning."
+            f"{cause} needs each token's id, and the model got {given}. Pass input_ids in place of inputs_embeds, "
+            "and use no method that adds virtual tokens, such as prompt tuning."
         )
     return ids.to(hidden.device)
 

@@ -63,6 +63,13 @@ def refit(layers: Sequence[Layer], options: Options, config: MHCConfig) -> None:
                     _move(connection, moved)
 
 
+@torch.no_grad()
+def fit_entry(first_layer: Layer, vocab_size: int) -> None:
+    """Give an entry that looks tokens up a row for each of a new vocabulary."""
+    for _, entry in connection_modules(getattr(first_layer, ENTRY)):
+        _move(entry, entry.site._replace(vocab_size=vocab_size))
+
+
 def _move(connection: ConnectionModule, site: Site) -> None:
     connection.move_to(site)
     for name, start in connection.initial_values().items():

@@ -56,17 +56,19 @@ _KNOWN_AT_DEFAULT = {
     "channel_gains": {"options.channel_gains": "False"},
     "boundary": {
         "options.boundary == 'learned'": "False",
-        "options.boundary == 'tables'": "False",
-        "config.mhc['boundary'] == 'tables'": "False",
-        "wiring.needs_token_ids": "False",
-        "self.mhc_wiring.needs_token_ids": "False",
-        "last.needs_token_ids": "False",
         "'enter' in boundaries": "False",
         "'exit' in boundaries": "False",
         "EXIT in modules": "False",
         "entry is None": "True",
     },
     "full_prec_under_bitnet": {"_with_ternary_phi": "None"},
+}
+_KNOWN_WITHOUT_TABLES = {
+    "options.boundary == 'tables'": "False",
+    "config.mhc['boundary'] == 'tables'": "False",
+    "wiring.needs_token_ids": "False",
+    "self.mhc_wiring.needs_token_ids": "False",
+    "last.needs_token_ids": "False",
 }
 _KNOWN_IN_PLAIN_LAYERS = {
     "self.parallel": "False",
@@ -94,6 +96,7 @@ class Parts(NamedTuple):
     manifold: str | None
     layout: str | None
     unused_options: tuple[str, ...] = ()
+    has_tables: bool = False
 
     @property
     def is_complete(self) -> bool:
@@ -109,6 +112,7 @@ def parts_of(config: MHCConfig) -> Parts:
         _built_in(MANIFOLDS, "manifolds", config.manifold) if has_manifold else "",
         next((name for name in layouts if name == model_type), None),
         tuple(name for name in _KNOWN_AT_DEFAULT if getattr(config, name) == options.defaults(kind)[name]),
+        config.boundary == "tables",
     )
 
 
@@ -128,10 +132,13 @@ def bundle_of(parts: Parts) -> Bundle:
     known, layout = dict(_KNOWN), families.BUILT_IN.get(parts.layout or "")
     for name in parts.unused_options:
         known |= _KNOWN_AT_DEFAULT[name]
+    if not parts.has_tables:
+        known |= _KNOWN_WITHOUT_TABLES
     if type(layout) is Layout and not layout.parallel:
         known |= _KNOWN_IN_PLAIN_LAYERS
     # All that a layer's own `__call__` does here is to bring it the token ids.
-    members = _MEMBERS | {"MHCLayer.__call__": "boundary" not in parts.unused_options}
+    for_tables = ("MHCLayer.__call__", "MHCPreTrainedModel.resize_token_embeddings")
+    members = _MEMBERS | dict.fromkeys(for_tables, parts.has_tables)
     return Bundle(Choices(_ROOT, appended, _STAND_INS, known, members))
 
 

@@ -123,9 +123,9 @@ class Bundle:
 
     def _is_wanted(self, module: str, owner: ast.ClassDef, member: ast.stmt) -> bool:
         names = list(_defined(member))
-        if not names or module == self.choices.root or isinstance(member, ast.AnnAssign):
+        if not names or isinstance(member, ast.AnnAssign):
             return True
-        is_named = any(name in self.attributes or name.startswith("__") for name in names)
+        is_named = module == self.choices.root or any(name in self.attributes or name[:2] == "__" for name in names)
         return self.choices.members.get(f"{owner.name}.{names[0]}", is_named)
 
     def _follow(self, module: str, part: ast.AST) -> None:

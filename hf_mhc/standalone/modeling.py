@@ -176,6 +176,11 @@ class MHCPreTrainedModel(PreTrainedModel):
         kwargs.setdefault("save_original_format", getattr(self, "is_quantized", False))
         return super().save_pretrained(*args, **kwargs)
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        embeddings = super().resize_token_embeddings(*args, **kwargs)
+        wiring.fit_entry(_stack(self).mhc_layers[0], self.config.get_text_config().vocab_size)
+        return embeddings
+
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, ConnectionModule):
             return module.reset_parameters()

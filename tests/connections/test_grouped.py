@@ -110,6 +110,12 @@ def test_tables_give_each_stream_its_tokens_own_row():
     assert_near(seen[0], model.model.embed_tokens(IDS)[..., None, :] + entry.table[IDS].unflatten(-1, (2, -1)))
 
 
+def test_tables_refuse_embeddings_by_name():
+    model = models.moved(**models.VARIANTS["tables"])
+    with pytest.raises(ValueError, match="boundary='tables' needs each token's id"):
+        model(inputs_embeds=model.get_input_embeddings()(IDS))
+
+
 @pytest.mark.parametrize("size", [models.VOCABULARY + 6, models.VOCABULARY - 6])
 def test_tables_follow_a_new_vocabulary(size, tmp_path):
     model, ids = models.moved(**models.VARIANTS["tables"]), IDS % 200

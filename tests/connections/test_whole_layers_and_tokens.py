@@ -115,7 +115,7 @@ def test_a_vision_language_model_passes_the_ids_down(model_type):
 def test_without_ids_it_says_so_and_uses_none_from_before():
     model = models.moved(connection=TABLES)
     logits(model)
-    with pytest.raises(ValueError, match=r"needs each token's id.*Pass input_ids"):
+    with pytest.raises(ValueError, match=rf"'{TABLES}' needs each token's id.*Pass input_ids"):
         model(inputs_embeds=model.get_input_embeddings()(IDS))
     with pytest.raises(ValueError, match="prompt tuning"):
         peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))(IDS)

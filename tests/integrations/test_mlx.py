@@ -17,6 +17,7 @@ from tests.support.models import IDS, assert_near
 
 mx = pytest.importorskip("mlx.core")
 mlx_lm = pytest.importorskip("mlx_lm")
+generation = pytest.importorskip("mlx_lm.generate")
 mlx = pytest.importorskip("hf_mhc.integrations.mlx")
 
 GROUPED = {"connection": "grouped"}
@@ -73,6 +74,14 @@ def test_a_family_beyond_its_window_alone_and_in_a_padded_batch(family, tmp_path
     texts = mlx_lm.batch_generate(exported, tokenizer, [each.tolist() for each in prompts], max_tokens=6).texts
     expected = (model.generate(each[None], max_new_tokens=6, do_sample=False)[0, len(each) :] for each in prompts)
     assert texts == [tokenizer.decode(each[each != 1].tolist()) for each in expected]
+
+
+def test_tables_refuse_embeddings_without_their_tokens(tmp_path):
+    mlx.export(models.moved(**KINDS["tables"]), tmp_path)
+    exported = mlx.load(tmp_path)
+    embeddings = exported.model.embed_tokens(mx.array(IDS[0].tolist()))
+    with pytest.raises(ValueError, match="needs each token's id"):
+        next(generation.generate_step(mx.array([], mx.int32), exported, input_embeddings=embeddings))
 
 
 def test_the_check_refuses_other_weights(tmp_path):

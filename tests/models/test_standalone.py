@@ -109,6 +109,7 @@ def cases(tmp_path_factory, moved_folder):
     places |= {"model.layers.1": "disk", "lm_head": "cpu"}
     cases.add("offloaded", models.moved(), device_map=places, offload_folder=str(cases.folder / "offloaded"))
     cases.jobs["pipeline"] = ("pipeline", {"folder": str(moved_folder)})
+    cases.jobs["resized"] = ("resized", {"folder": str(cases.folder_of("tables")), "size": models.VOCABULARY + 6})
 
     edit(cases.add("fewer connections", models.moved()), first_layer=1)
     edit(cases.add("more connections", models.moved(first_layer=1)), first_layer=0)
@@ -144,6 +145,11 @@ def test_in_bf16_the_connections_stay_in_fp32(cases):
     found = cases.found["bf16"]
     assert found["dtypes"] == {torch.float32} and found["outputs"].dtype == torch.bfloat16
     assert_near(found["outputs"], cases.expected["bf16"]["outputs"], relative=0.03)
+
+
+def test_tables_follow_a_new_vocabulary(cases):
+    model = AutoModelForCausalLM.from_pretrained(f"{cases.folder_of('tables')}-resized")
+    assert_near(cases.found["resized"], models.logits(model, torch.tensor([[5, models.VOCABULARY + 5]])))
 
 
 def test_a_device_map_and_a_pipeline(cases, moved_folder):

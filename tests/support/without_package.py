@@ -33,6 +33,13 @@ def run(folder, inputs, auto="AutoModelForCausalLM", **arguments):
     }
 
 
+def resized(folder, size):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    model.resize_token_embeddings(size)
+    model.save_pretrained(f"{folder}-resized")
+    return model(torch.tensor([[5, size - 1]])).logits.detach()
+
+
 def pipeline(folder):
     generate = transformers.pipeline("text-generation", folder, trust_remote_code=True)
     return generate("Harbour log.", max_new_tokens=4, do_sample=False)

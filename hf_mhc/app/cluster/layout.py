@@ -17,19 +17,19 @@ def is_sharded_at_load(recipe: Recipe) -> bool:
 
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
     """Those that stand for `training.parallelism_config`."""
-    sizes, values = recipe.parallelism, {}
+    sizes = recipe.parallelism
     if sizes.tp_size > 1 and _has_own_engine(recipe):
         raise ValueError("With tp_size, the recipe shards the model itself. Launch it without FSDP and DeepSpeed.")
-    if sizes.processes > sizes.dp_replicate_size:
-        # Otherwise each device would hold all of the gradients between two steps.
-        given = recipe.training.get("accelerator_config") or {}
-        values = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}} | given}
-    if is_sharded_at_load(recipe) and sizes.tp_size * sizes.cp_size > 1:
+    if sizes.processes == sizes.dp_replicate_size:
+        return {"parallelism_config": None}
+    # Otherwise each device would hold all of the gradients between two steps.
+    given = recipe.training.get("accelerator_config") or {}
+    values = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}} | given}
+    if is_sharded_at_load(recipe):
         # accelerate then only deals out the batches, and need not tell copies from shards.
-        sharing = ParallelismConfig(dp_shard_size=sizes.data_size, cp_size=sizes.cp_size, tp_size=sizes.tp_size)
-        return values | {"parallelism_config": sharing}
-    if not values or is_sharded_at_load(recipe):
-        return values | {"parallelism_config": None}
+        sharing = {"dp_shard_size": sizes.data_size, "cp_size": sizes.cp_size, "tp_size": sizes.tp_size}
+        is_shared = sizes.tp_size * sizes.cp_size > 1
+        return values | {"parallelism_config": ParallelismConfig(**sharing) if is_shared else None}
     engine = {} if _has_own_engine(recipe) else {"fsdp": True, "fsdp_config": {"version": 2}}
     return values | engine | {"parallelism_config": ParallelismConfig(**sizes.model_dump())}
 

@@ -148,8 +148,9 @@ def _plan(values: Settings, where: str, switched_off: set[str]) -> Plan:
     idle = (
         f"{where}: {key} would be ignored{which}" for key, which in _idle(changed, methods) if key not in switched_off
     )
-    timing = section.equal_time, section.timed_steps
-    return Plan(folder, baseline, trials, tune_rates, validation, *timing, next(idle, None))
+    return Plan(
+        folder, baseline, trials, tune_rates, validation, section.equal_time, section.timed_steps, next(idle, None)
+    )
 
 
 def _idle(changed: dict[str, Recipe], methods: controls.Methods) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ import time
 from multiprocessing.synchronize import Barrier
 from typing import ClassVar, NamedTuple
 
-_SPIN_SECONDS = 0.015  # OpenMP's other threads spin on for a while, and would hinder the next process.
+SPIN_SECONDS = 0.015  # OpenMP's other threads spin on for a while, and would hinder the next process.
 
 
 class Shared:
@@ -24,7 +24,7 @@ class Turn(NamedTuple):
 
     def pass_on(self) -> bool:
         """Returns when all others have worked once. False if one of them has ended."""
-        time.sleep(_SPIN_SECONDS)
+        time.sleep(SPIN_SECONDS)
         return self._wait(Shared.barrier.parties)
 
     def end(self) -> None:

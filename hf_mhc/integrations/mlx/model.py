@@ -144,6 +144,8 @@ class Model(nn.Module):
     def __call__(self, inputs: mx.array, cache: Any = None, input_embeddings: mx.array | None = None) -> mx.array:
         args, options, cache = self.args, self.args.mhc, cache or [None] * len(self.layers)
         state = self.model.embed_tokens(inputs) if input_embeddings is None else input_embeddings
+        if options.boundary == "tables" and inputs.shape != state.shape[:-1]:
+            raise ValueError("boundary='tables' needs each token's id. Pass the prompt's tokens with the embeddings.")
         state = state * args.hidden_size**0.5 if self.is_gemma else state
         masks = {kind: self.mask(state, kind, cache[args.layer_types.index(kind)]) for kind in set(args.layer_types)}
         for index, (layer, kind, own_cache) in enumerate(zip(self.layers, args.layer_types, cache, strict=True)):
