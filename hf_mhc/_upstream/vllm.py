@@ -22,6 +22,15 @@ def adapter_folder(request: Any) -> Path:
 
 
 @leaning_on("vllm")
+def compile_present_forward(decoder: Any) -> None:
+    """vLLM compiles the `forward` that a decoder had in its constructor, which is the family's."""
+    from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+
+    if isinstance(decoder, TorchCompileWithNoGuardsWrapper) and not decoder.do_not_compile:
+        TorchCompileWithNoGuardsWrapper.__init__(decoder, decoder._compile_prefix, decoder._is_encoder)
+
+
+@leaning_on("vllm")
 def is_pipelined(served: Any) -> bool:
     return served.pp_group.world_size > 1
 

@@ -34,13 +34,17 @@ def on_choose_class(call: patches.Call) -> str:
 
 
 def on_built(call: patches.Call) -> None:
-    """In a pipeline, vLLM has removed the layers of other stages, and expects one stream from the stage before."""
     from hf_mhc.models import stages
     from hf_mhc.models.decoder import decoder_of
 
+    decoder = decoder_of(call.instance)
+    # In a pipeline, vLLM has removed the layers of other stages, and expects one stream from the stage before.
     if upstream.is_pipelined(call.instance):
-        stages.make_stage(decoder := decoder_of(call.instance))
+        stages.make_stage(decoder)
         upstream.receive_streams(call.instance, stages.arriving_streams(decoder))
+    # Only our own `forward` brings the token ids to the first layer.
+    if decoder.mhc_layers[0].mhc_wiring.needs_token_ids:
+        upstream.compile_present_forward(decoder)
 
 
 def on_compile_class(call: patches.Call) -> Any:

@@ -75,8 +75,9 @@ def test_every_kind(variant, tmp_path):
     assert_transformers_own(model, serve(models.save(model, tmp_path), model_impl="transformers")["answers"])
 
 
-def test_compiled(tmp_path):
-    model = moved()
+@pytest.mark.parametrize("variant", ["sinkhorn", "tables"])
+def test_compiled(variant, tmp_path):
+    model = moved(**models.VARIANTS[variant])
     assert_transformers_own(model, serve(models.save(model, tmp_path), enforce_eager=False)["answers"])
 
 
@@ -87,10 +88,11 @@ def test_tensor_parallelism(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs a second GPU")
-@pytest.mark.parametrize("connection", ["streams", "grouped"])
-def test_pipeline_parallelism(connection, tmp_path):
-    model = moved(connection=connection)
-    assert_transformers_own(model, serve(models.save(model, tmp_path), pipeline_parallel_size=2)["answers"])
+@pytest.mark.parametrize(("variant", "is_eager"), [("sinkhorn", True), ("grouped", True), ("tables", False)])
+def test_pipeline_parallelism(variant, is_eager, tmp_path):
+    model = moved(**models.VARIANTS[variant])
+    found = serve(models.save(model, tmp_path), pipeline_parallel_size=2, enforce_eager=is_eager)
+    assert_transformers_own(model, found["answers"])
 
 
 def test_a_mixture_gets_the_fused_experts(tmp_path):
