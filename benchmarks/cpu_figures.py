@@ -1,4 +1,4 @@
-"""Measure SmolLM2-135M on the CPU, and write `cpu.csv`, `cpu.png`, `cpu-bf16.csv` and `cpu-memory.csv` to a folder."""
+"""Measure SmolLM2-135M on the CPU, and write `cpu.csv`, `cpu.png` and a `cpu-PART.csv` for each other part."""
 
 import argparse
 import dataclasses
@@ -20,10 +20,10 @@ from hf_mhc.app.bench import BENCHMARKS, Figure, Settings
 from hf_mhc.app.bench.model import prefill_work, training_work
 from hf_mhc.app.bench.sublayer import sublayer
 
-GROUPED = {"grouped": {"connection": "grouped"}}
+GROUPED = {"grouped": {"connection": "grouped"}, "with tables": {"connection": "grouped", "boundary": "tables"}}
 FP32 = Settings("HuggingFaceTB/SmolLM2-135M", torch.device("cpu"), new_tokens=1, rounds=5, turns=7)
 SETUPS = {
-    "fp32": dataclasses.replace(FP32, variants={"mHC": {}, "mHC with gains": {"channel_gains": True}, **GROUPED}),
+    "fp32": dataclasses.replace(FP32, variants={"mHC": {}, "mHC with gains": {"channel_gains": True}}),
     "LoRA": dataclasses.replace(FP32, lora=True),
     "bf16": dataclasses.replace(FP32, dtype=torch.bfloat16),
 }
@@ -31,7 +31,7 @@ NARROW = dataclasses.replace(
     FP32,
     model=str(Path(__file__).with_name("qwen3-narrow.json")),
     turns=31,
-    variants={"mHC": {}, "two unmixed streams": {"manifold": "identity", "expansion_rate": 2}, **GROUPED},
+    variants={"mHC": {}, "two unmixed streams": {"manifold": "identity", "expansion_rate": 2}},
 )
 # The shorter a turn, the more of the machine's drift cancels.
 IN_SHORT_TURNS: dict[str, Callable[[Settings], list[Figure]]] = {
@@ -65,8 +65,17 @@ def times(setups: set[str], with_peers: bool) -> Iterator[dict[str, Any]]:
 def memory() -> Iterator[dict[str, Any]]:
     torch.set_num_threads(2)
     yield from rows("fp32", BENCHMARKS["scaling"](FP32))
-    yield from rows("fp32", BENCHMARKS["memory"](dataclasses.replace(FP32, variants={"mHC": {}, **GROUPED})))
+    yield from rows("fp32", BENCHMARKS["memory"](FP32))
     yield from rows("LoRA", BENCHMARKS["memory"](SETUPS["LoRA"]))
+
+
+def grouped() -> Iterator[dict[str, Any]]:
+    narrow, smollm2 = (dataclasses.replace(each, variants=GROUPED) for each in (NARROW, FP32))
+    torch.set_num_threads(1)
+    yield from rows("width 128", BENCHMARKS["train"](narrow))
+    torch.set_num_threads(2)
+    for run in (IN_SHORT_TURNS["train"], IN_SHORT_TURNS["prefill"], BENCHMARKS["memory"]):
+        yield from rows("fp32", run(smollm2))
 
 
 def plot(table: pandas.DataFrame, path: Path) -> None:
@@ -93,16 +102,18 @@ def _bars(axes: Axes, labels: pandas.Series, rows: pandas.DataFrame, title: str)
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", choices=("time", "bf16", "memory"))
+    parser.add_argument("--only", choices=("time", "bf16", "memory", "grouped"))
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     # Without its instructions, a step in bf16 takes minutes, and says nothing.
-    has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "bf16"))
-    parts = [args.only] if args.only else ["time", "memory", *(["bf16"] if has_bf16 else [])]
+    has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    parts = [args.only] if args.only else ["time", "memory", "grouped", *(["bf16"] if has_bf16 else [])]
     if "time" in parts:
         in_fp32 = times({setup for setup, *_ in WHOLE} - {"bf16"}, with_peers=True)
         plot(write_rows(in_fp32, args.folder / "cpu.csv", "%.3f"), args.folder / "cpu.png")
     if "memory" in parts:
         write_rows(memory(), args.folder / "cpu-memory.csv", "%.3f")
+    if "grouped" in parts:
+        write_rows(grouped(), args.folder / "cpu-grouped.csv", "%.3f")
     if "bf16" in parts:
         write_rows(times({"bf16"}, with_peers=False), args.folder / "cpu-bf16.csv", "%.3f")

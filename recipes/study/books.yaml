@@ -53,3 +53,8 @@ compare:
       compare.methods: {plain.training.learning_rate: 2e-3, one stream: null, mHC: null}
       compare.seeds: [1]
       compare.tune_rates: false
+    # The first size on four times the tokens, at its best rates.
+    128 x 4 longer:
+      training.max_steps: 3200
+      compare.methods: {one stream: null, mHC: null}
+      compare.tune_rates: false

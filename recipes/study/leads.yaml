@@ -33,7 +33,7 @@ training:
 compare:
   equal_time: true
   timed_steps: 40
-  seeds: [7]
+  seeds: [7, 8, 9]
   methods:
     # As many parameters as with tables, half of them in a head of its own, which costs no arithmetic.
     larger plain:
