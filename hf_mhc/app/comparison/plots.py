@@ -72,7 +72,9 @@ def held_out(points: pandas.DataFrame, unit: str, path: Path) -> None:
 def ladder(gains: pandas.DataFrame, baseline: str, path: Path) -> None:
     """No line goes beyond the sizes that were run."""
     budgets, methods = list(gains.equal.unique()), list(gains.method.unique())
-    figure = Figure(figsize=(2.5 + 4 * len(budgets), 4), layout="constrained")
+    sizes = gains.drop_duplicates("size")
+    names = [f"{name}: {flops:.1e}" for name, flops in zip(sizes["size"], sizes.flops, strict=True)]
+    figure = Figure(figsize=(2.5 + 4 * len(budgets), 4.8), layout="constrained")
     panels = figure.subplots(1, len(budgets), sharey=True, squeeze=False)[0]
     for axes, budget in zip(panels, budgets, strict=True):
         marks = []
@@ -81,7 +83,9 @@ def ladder(gains: pandas.DataFrame, baseline: str, path: Path) -> None:
             bars = axes.errorbar(own.flops, own.gain, own.gain_high - own.gain, fmt="o-", color=f"C{index}", capsize=3)
             marks.append(bars.lines[0])
         axes.axhline(0, color="black", linewidth=1)
-        axes.set(title=f"At equal {budget}", xscale="log", xlabel="the baseline's compute, in FLOPs")
+        axes.set(title=f"At equal {budget}", xscale="log", xlabel="the size, and the baseline's compute in FLOPs")
+        axes.minorticks_off()
+        axes.set_xticks(sizes.flops, names, rotation=40, ha="right", fontsize="small", parse_math=False)
     panels[0].set_ylabel(f"Gain in held-out loss, in {gains.unit.iloc[0]}")
     _legend(figure, marks, methods)
     caption = f"Against {baseline}, with its {CONFIDENCE:.0%} interval over the seeds. Higher is better."
