@@ -39,7 +39,8 @@ def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> No
         given = (source, weights, constants, formula.iters, sums, *_take_counters(streams.device), out, tokens, width)
         blocks = (columns, _FEW_SHARES, _FEW_THREADS * shape.VECTOR)
         # Left to itself, the assembler spills for a higher occupancy, or takes all the registers there are.
-        registers = 128 if shape.N <= 4 else 255
+        # A width that is no multiple of 16 gets narrow loads, which need more of them.
+        registers = 128 if shape.N <= 4 and width % 16 == 0 else 255
         launcher.launch(
             forward.read_few, sums.shape[:2], _FEW_THREADS, streams, *given, shape, *blocks, registers=registers
         )
