@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    # accelerate stays, since Transformers needs it for a device map.
-    absent = "hf_mhc datasets llvmlite matplotlib numba pandas peft pydantic scipy sklearn triton trl wrapt"
+    # accelerate stays, since Transformers needs it for a device map. It imports DeepSpeed where that is there.
+    absent = "hf_mhc datasets deepspeed llvmlite matplotlib numba pandas peft pydantic scipy sklearn triton trl wrapt"
     sys.modules.update(dict.fromkeys(absent.split()))
 
 import torch
