@@ -24,7 +24,7 @@ _thread = threading.local()
 def offering(first_layer: nn.Module, forward: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
     """Call the decoder's `forward`, with the ids on offer meanwhile."""
     # What has been put around the layer may checkpoint it, as PyTorch's `checkpoint_wrapper` does.
-    if not {"mhc_wiring", KEYWORD} & vars(first_layer).keys():
+    if "mhc_wiring" not in vars(first_layer) and KEYWORD not in vars(first_layer):
         vars(first_layer)[KEYWORD] = True
         first_layer.register_forward_pre_hook(supply, with_kwargs=True)
     before, _thread.ids = getattr(_thread, "ids", None), kwargs.pop(KEYWORD, _input_ids(args, kwargs))
