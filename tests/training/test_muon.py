@@ -80,6 +80,8 @@ def multiplied_by_a_vector(model):
 )
 def test_it_takes_the_matrices_of_the_layers_in_every_family(model_type):
     fields = {"tie_word_embeddings": False} | ({"use_qk_norm": True} if model_type == "cohere" else {})
+    # A layer that sends every token to the experts without weights would run none of the others.
+    fields |= {"zero_expert_num": 0} if model_type == "longcat_flash" else {}
     model = families.plain(model_type, **fields)
     model.set_experts_implementation("eager")
     used = multiplied_by_a_vector(model)
