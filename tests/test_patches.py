@@ -1,7 +1,9 @@
 """Each patch leaves plain models alone. Where it no longer fits, only an mHC model gets an error."""
 
+import copy
 import importlib
 import inspect
+import pickle
 import pkgutil
 import re
 import sys
@@ -113,11 +115,31 @@ def owner_of(place):
     return pkgutil.resolve_name(f"{place.module}:{path}"), name
 
 
+def unpatched(place):
+    installed = inspect.getattr_static(*owner_of(place))
+    if isinstance(installed, staticmethod | classmethod):
+        return type(installed)(installed.__func__.__wrapped__)
+    return installed.__wrapped__
+
+
 @pytest.mark.parametrize("name", patches.PLACES)
 def test_it_fits_and_is_in_place(name):
     place = patches.PLACES[name]
     patches.require(place.feature)
-    assert inspect.getattr_static(*owner_of(place))._self_wrapper.__module__ == patches.__name__
+    assert getattr(*owner_of(place)).__code__.co_filename == patches.__file__
+
+
+@pytest.mark.parametrize("name", patches.PLACES)
+def test_a_patched_function_pickles_and_copies(name):
+    function = getattr(*owner_of(patches.PLACES[name]))
+    assert pickle.loads(pickle.dumps(function)) == function == copy.deepcopy(function)
+
+
+def test_a_copy_of_a_plain_trainers_method_trains_the_copy(tmp_path):
+    trainer = training.trainer(models.plain(), tmp_path, max_steps=1)
+    train_the_copy = copy.deepcopy(trainer.train)
+    assert train_the_copy().global_step == 1
+    assert trainer.state.global_step == 0
 
 
 CHANGES = {
@@ -141,7 +163,7 @@ def test_where_it_does_not_fit_only_an_mhc_model_notices(name, plain_folder, mon
             patch.setitem(patches.PLACES, name, changed(place))
             # We would never have wrapped it.
             if change != "other arguments":
-                patch.setattr(*owner_of(place), inspect.getattr_static(*owner_of(place)).__wrapped__)
+                patch.setattr(*owner_of(place), unpatched(place))
             with pytest.raises(ValueError, match=f"does not fit {version}: .*of_old"):
                 use(lambda: hf_mhc.MHCForCausalLM.from_pretrained(plain_folder), tmp_path / "mhc")
 

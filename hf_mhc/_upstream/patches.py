@@ -5,6 +5,7 @@ only mHC models get an error. Nothing is imported here: a place is wrapped once 
 """
 
 import contextlib
+import functools
 import inspect
 import pkgutil
 import sys
@@ -127,11 +128,43 @@ def leaning_on(module: str) -> Iterator[None]:
 
 def _install(place: Place, wrapper: Callable[..., Any]) -> None:
     def wrap(module: Any) -> None:
-        # `require` reports it, to mHC models alone.
+        *path, name = place.function.split(".")
+        # A missing name is reported by `require`, to mHC models alone.
         with contextlib.suppress(AttributeError):
-            wrapt.wrap_function_wrapper(module, place.function, wrapper)
+            owner = functools.reduce(getattr, path, module)
+            setattr(owner, name, _replacement(owner, name, wrapper))
 
     wrapt.register_post_import_hook(wrap, place.module)
+
+
+def _replacement(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
+    """Return a plain function, or a static or class method, that hands the calls of `owner.name` to `wrapper`.
+
+    A proxy object would not do: it cannot be pickled or copied, whichever model it is used with.
+    """
+    original = inspect.getattr_static(owner, name)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, None, args, kwargs)
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(original.__get__(self, type(self)), self, args, kwargs)
+
+    def class_method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(original.__get__(None, cls), cls, args, kwargs)
+
+    def named(plain: Callable[..., Any]) -> Any:
+        functools.update_wrapper(plain, getattr(original, "__func__", original))
+        # Pickle finds a function by these names, and an inherited method's would lead to the parent's.
+        if isinstance(owner, type):
+            plain.__module__, plain.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+        return plain
+
+    if isinstance(original, staticmethod):
+        return staticmethod(named(function))
+    if isinstance(original, classmethod):
+        return classmethod(named(class_method))
+    return named(method if isinstance(owner, type) else function)
 
 
 def _any_concerns(concerns: Concerns, *values: Any) -> bool:
