@@ -27,7 +27,7 @@ class Options(pydantic.BaseModel):
 
 
 _MANIFOLD = "what constrains the mixing: sinkhorn, permutations, simplex, identity, unconstrained, or a registered one"
-_STREAM_START = "blocks gives each stream its own block of layers; unset, equal in a retrofit, blocks from scratch"
+_STREAM_START = "blocks gives each stream its own block of layers; unset, the streams start equal"
 _BOUNDARY = "how the streams begin and end; tables gives each an embedding of its own"
 Temperature = Annotated[float, Field(gt=0, description="divides the mixing logits")]
 Floor = Annotated[float, Field(ge=0, le=1, description="on the simplex, the least share of the own or latest state")]

@@ -182,11 +182,6 @@ class Connection(ConnectionModule):
         return False
 
     @classmethod
-    def from_scratch(cls, options: Any) -> dict[str, Any]:
-        """Values for options that were left unset, in a model that is built from a config."""
-        return {}
-
-    @classmethod
     def boundaries(cls, options: Any) -> dict[str, type[ConnectionModule]]:
         """Modules with parameters that stand in for `enter`, `exit` or both, by those names. They return as `read`."""
         return {}

@@ -1,6 +1,6 @@
 """Grouped connections: unmixed streams, and all of a layer's gates from the streams as they enter it."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from hf_mhc import kernels
 from hf_mhc.connections.base import constant
 from hf_mhc.connections.registry import register_connection
 from hf_mhc.connections.streams import PHI, StreamConnection
-from hf_mhc.options import GroupedOptions, StreamOptions
+from hf_mhc.options import GroupedOptions
 
 
 class GroupedConnection(StreamConnection):
@@ -17,10 +17,6 @@ class GroupedConnection(StreamConnection):
     Options = GroupedOptions
     roles: ClassVar = {**StreamConnection.roles, "phi_later": PHI}
     stored_as = ("phi", "rmsnorm_alpha", "bias", "phi_later")
-
-    @classmethod
-    def from_scratch(cls, options: StreamOptions) -> dict[str, Any]:
-        return {"stream_start": options.stream_start or "blocks"}
 
     def start(self) -> dict[str, Tensor]:
         values, later = super().start(), self.site.total_in_layer - 1

@@ -1,6 +1,6 @@
 """Hyper-connections: n residual streams, which each sublayer reads, writes and mixes."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True, in_pretraining=0.5)
 BIAS = Role("bias", 3e-3, rate_alone=3e-2, in_pretraining=3.75)
 ALPHA = Role("alpha", 1e-3, rate_alone=1e-2, in_pretraining=1.25)
 
-_START_OPTIONS = ("stream_start", "mixing_init")
 _FAVOURED_SHARE = 0.7
 _OWN_WRITE, _OTHER_WRITE = 0.5, 0.1
 _LONE_WRITE = 0.2  # A single stream gets what the mean of four does.
@@ -87,12 +86,6 @@ class StreamConnection(Connection):
             return False
         manifold, n = manifolds.create(options), options.expansion_rate
         return manifold.unit_sums or torch.allclose(manifold(manifold.start(n), n).sum(0), torch.ones(n))
-
-    @classmethod
-    def from_scratch(cls, options: StreamOptions) -> dict[str, Any]:
-        # Blocks need a start that hardly mixes the streams, so another manifold or mixing_init goes without.
-        is_open = all(name not in cls.unused(options) and getattr(options, name) is None for name in _START_OPTIONS)
-        return {"stream_start": "blocks"} if is_open else {}
 
     @classmethod
     def boundaries(cls, options: StreamOptions) -> dict[str, type[ConnectionModule]]:

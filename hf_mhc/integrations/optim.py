@@ -60,17 +60,11 @@ class _Relative(dict[str, Any]):
 
 
 def rates_for(model: nn.Module, connection_lr: Choice, lr: float | None) -> Rates:
-    """The rates that are chosen, over those for pretraining if that is what `model` is about to do."""
+    """Return the rates that the user has chosen, checked against the model's roles."""
     roles = roles_of(model)
     chosen = chosen_rates(connection_lr, roles.values(), lr) or {}
     check_rates(chosen, roles.values())
-    base = (p for p in model.parameters() if p not in roles)
-    is_pretraining = (
-        any(getattr(module, "is_from_scratch", False) for module in model.modules())
-        and not getattr(model, "peft_config", None)
-        and any(p.requires_grad for p in base)
-    )
-    return {**(chosen_rates("pretraining", roles.values(), lr) or {}), **chosen} if is_pretraining else chosen
+    return chosen
 
 
 def regroup(optimizer: Any, model: nn.Module, weight_decay: float, connection_lr: Rates | None) -> None:

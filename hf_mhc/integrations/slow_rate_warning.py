@@ -36,9 +36,7 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if optimizer in _checked:
         return
     _checked.add(optimizer)
-    # In pretraining, their rates follow the base's, however low that is.
-    loaded = (model for model in _models if not model.is_from_scratch)
-    connections = {id(parameter) for model in loaded for parameter in roles_of(model) if parameter.requires_grad}
+    connections = {id(parameter) for model in _models for parameter in roles_of(model) if parameter.requires_grad}
     # During warm-up, "lr" is below the peak that schedulers keep as "initial_lr".
     rates = [
         group.get("max_lr", group.get("initial_lr", group.get("lr")))

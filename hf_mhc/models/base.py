@@ -14,7 +14,7 @@ from transformers import MODEL_MAPPING, PreTrainedModel
 
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.config import MHCConfig
-from hf_mhc.connections import ConnectionModule, is_connection_key, registry
+from hf_mhc.connections import ConnectionModule, is_connection_key
 from hf_mhc.connections.base import SUFFIX, connection_modules
 from hf_mhc.mixins import combine, mix_behind, mix_into
 from hf_mhc.models import loading, obstacles, token_ids, wiring
@@ -32,8 +32,6 @@ class Retrofitted(upstream.FamilyModel):
     config: MHCConfig
     family_classes: ClassVar[Any]
     has_new_head: ClassVar[bool] = False
-    # Whether the weights are a config's random ones, which training starts from.
-    is_from_scratch = False
     # The checkpoint that the base's weights came from.
     origin: Origin | None = None
 
@@ -46,14 +44,10 @@ class Retrofitted(upstream.FamilyModel):
         # A schedule changes a model's options, so no two models share them.
         config = copy.copy(loading.narrowed(config, self.family_classes))
         self.__class__ = self.class_for(config)
-        if not config.is_loaded:
-            config.set_options(registry.CONNECTIONS[config.connection].from_scratch(registry.typed(config.mhc_options)))
         # The family builds the base first, so it gets the weights that a plain model would from the same seed.
         super().__init__(config.base_config, *args, **kwargs)
         _add_connections(self, config)
         self.complete(config)
-        # accelerate builds an empty model from a checkpoint's config, and then fills it.
-        self.is_from_scratch = not (config.is_loaded and next(self.parameters()).is_meta)
         if config.has_plain_base:
             upstream.expect_missing(self, rf"{SUFFIX}\.")
 
@@ -72,7 +66,7 @@ class Retrofitted(upstream.FamilyModel):
             config.base_config = model.config
             cls.public_class().retrofit(model, config)
         loading.refuse_incomplete(source, model, report, model.new_among(report["missing_keys"]))
-        model.is_from_scratch, model.origin = False, origin_of_loaded(model, source, kwargs)
+        model.origin = origin_of_loaded(model, source, kwargs)
         _note_checksums(model)
         return (model, report) if with_report else model
 

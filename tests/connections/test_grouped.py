@@ -85,14 +85,14 @@ def test_a_layer_stores_one_projection():
 @pytest.mark.parametrize(
     ("options", "first", "last"),
     [
-        ({"connection": "grouped"}, [0.5, 0.1], [0.1, 0.5]),
-        ({"connection": "grouped", "stream_start": "equal"}, [1, 1], [1, 1]),
-        ({"connection": "grouped", "expansion_rate": 1}, [0.2], [0.2]),
-        ({"expansion_rate": 1}, [0.2], [0.2]),
+        ({"connection": "grouped"}, [1, 1], [1, 1]),
+        ({"connection": "grouped", "stream_start": "blocks"}, [0.5, 0.1], [0.1, 0.5]),
+        ({"connection": "grouped", "stream_start": "blocks", "expansion_rate": 1}, [0.2], [0.2]),
+        ({"stream_start": "blocks", "expansion_rate": 1}, [0.2], [0.2]),
     ],
     ids=str,
 )
-def test_from_scratch_the_writes_start_small(options, first, last):
+def test_the_writes_start_small_only_with_blocks(options, first, last):
     sublayers = hf_mhc.inspect(MHCForCausalLM(MHCConfig(models.config(), **options)), IDS).sublayers
     assert (sublayers[0]["post"], sublayers[-1]["post"]) == (pytest.approx(first), pytest.approx(last))
 

@@ -34,11 +34,14 @@ def test_moved_connections_change_the_model():
     assert (logits(models.moved()) - logits(models.plain())).abs().max() > 0.5
 
 
-def test_from_scratch_with_equal_streams_equals_a_plain_model_from_the_same_seed():
+@pytest.mark.parametrize(
+    "options", [{}, {"expansion_rate": 1}, {"connection": "grouped", "boundary": "tables"}], ids=str
+)
+def test_a_model_from_a_config_equals_a_plain_model_from_the_same_seed(options):
     torch.manual_seed(5)
     plain = LlamaForCausalLM(models.config())
     torch.manual_seed(5)
-    model = MHCForCausalLM(MHCConfig(text_config=models.config(), stream_start="equal"))
+    model = MHCForCausalLM(MHCConfig(text_config=models.config(), **options))
     assert isinstance(model, PreTrainedModel) and isinstance(model.model, MHCModel)
     assert_near(logits(model), logits(plain))
 

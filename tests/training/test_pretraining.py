@@ -97,8 +97,10 @@ def test_a_preview_needs_no_weights(cli, plain_folder, tmp_path):
     assert found["parameters"] == models.moved(channel_gains=True).num_parameters()
 
 
-def test_a_model_from_a_config_gives_each_stream_a_block_of_layers():
-    model = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(num_hidden_layers=5), first_layer=1))
+def test_the_start_with_blocks_gives_each_stream_a_block_of_layers():
+    model = hf_mhc.MHCForCausalLM(
+        hf_mhc.MHCConfig(models.config(num_hidden_layers=5), first_layer=1, stream_start="blocks")
+    )
     own = [each for layer in model.model.layers[1:] for each in (layer.attn_hc, layer.ffn_hc)]
     gates = torch.stack([each(torch.randn(1, 4, 32))[1].gates[0] for each in own])
     assert model.config.stream_start == "blocks"
@@ -122,7 +124,7 @@ def test_the_start_of_a_model_from_a_config_reaches_no_retrofit(tmp_path):
     def diagonal(model):
         return model.model.layers[0].attn_hc.bias_res[0].item()
 
-    built = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config()))
+    built = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(), stream_start="blocks"))
     assert diagonal(hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(), mixing_init=3))) == 3
     built.save_pretrained(tmp_path)
     assert diagonal(hf_mhc.MHCForCausalLM.from_pretrained(tmp_path, config=hf_mhc.MHCConfig(models.config()))) == 8

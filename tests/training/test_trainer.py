@@ -84,16 +84,16 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("way", OPTIMIZERS)
-def test_a_model_from_a_config_gets_the_rates_for_pretraining_and_a_loaded_one_does_not(way, moved_folder, tmp_path):
+def test_a_model_from_a_config_gets_the_rates_of_a_loaded_one(way, moved_folder, tmp_path):
     def rates(model, **chosen):
         found = rates_of(OPTIMIZERS[way](model, tmp_path, **chosen), model)
         return [found[f"model.layers.1.ffn_hc.{name}"] for name in ("phi", "bias", "rmsnorm_alpha")]
 
     for config in (hf_mhc.MHCConfig(models.config()), hf_mhc.MHCConfig.from_pretrained(moved_folder)):
         model = hf_mhc.MHCForCausalLM(config)
-        assert rates(model) == pytest.approx([4e-3, 3e-2, 1e-2])
+        assert rates(model) == [1e-3, 3e-3, 1e-3]
     if way != "Trainer":
-        assert rates(model, connection_lr={"bias": 0.5}) == pytest.approx([4e-3, 0.5, 1e-2])
+        assert rates(model, connection_lr={"bias": 0.5}) == [1e-3, 0.5, 1e-3]
     assert rates(hf_mhc.MHCForCausalLM.from_pretrained(moved_folder)) == [1e-3, 3e-3, 1e-3]
 
 

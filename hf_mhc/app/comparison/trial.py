@@ -118,7 +118,6 @@ class Trial:
         values = {name: settings.get(name) for name in ("data", "second_text")}
         model, chosen = self.recipe.model, registry.typed(self.recipe.model.mhc_options)
         kind = registry.CONNECTIONS[chosen.connection]
-        chosen = chosen if model.config is None else chosen.model_copy(update=kind.from_scratch(chosen))
         is_exact = not model.mhc_enabled or kind.starts_exactly(chosen)
         values["model"] = model.model_dump(exclude={"mhc"} if is_exact else None)
         values |= {name: settings[name] for name in ("half", "contents") if name in settings}
