@@ -32,7 +32,7 @@ from hf_mhc.integrations.adapters import Adaptable
 from hf_mhc.integrations.fsdp import Shardable
 from hf_mhc.integrations.hub import Publishable
 from hf_mhc.integrations.pipelines import Pipelined
-from hf_mhc.integrations.slow_rate_warning import Watched
+from hf_mhc.integrations.trainer.slow_rate_warning import Watched
 from hf_mhc.mixins import Alias
 from hf_mhc.models import loading
 from hf_mhc.models.families import layout_of

@@ -237,7 +237,7 @@ class Recipe(Section):
         from transformers import TrainingArguments
 
         from hf_mhc.connections import registry
-        from hf_mhc.integrations import optim
+        from hf_mhc.integrations.trainer import optim
 
         kind = registry.resolve(self.model.mhc_options)["connection"]
         optim.check_rates(self.connection_lr, optim.known_roles(kind).values())

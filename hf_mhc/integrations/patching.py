@@ -16,9 +16,9 @@ SIDECAR = "mhc_config.json"
 
 
 def install() -> None:
-    patches.after("trainer.init", _trains_connections, _handler("trainer:on_init"))
-    patches.before("trainer.train", _trains_connections, _handler("trainer:on_train"))
-    patches.before("trainer.optimizer", _trains_connections, _handler("trainer:on_create_optimizer"))
+    patches.after("trainer.init", _trains_connections, _handler("trainer.hooks:on_init"))
+    patches.before("trainer.train", _trains_connections, _handler("trainer.hooks:on_train"))
+    patches.before("trainer.optimizer", _trains_connections, _handler("trainer.hooks:on_create_optimizer"))
     patches.before("peft.config", _has_mhc, _handler("peft:on_config"))
     patches.before("peft.wrap", _has_connections, _handler("peft:on_wrap"))
     patches.before("peft.mix", _has_connections, _handler("peft:on_wrap"))
@@ -28,7 +28,7 @@ def install() -> None:
     patches.before("fsdp.state", _lists_connections, _handler("fsdp:on_state"))
     patches.before("fsdp.group", _lists_connections, _handler("fsdp:on_group"))
     for method in patches.TRL_METHODS:
-        patches.after(f"trl.{method}", _trains_connections, _handler("trl:on_init"))
+        patches.after(f"trl.{method}", _trains_connections, _handler("trainer.trl:on_init"))
     patches.before("vllm.class", _serves_mhc, _handler("vllm:on_choose_class"))
     patches.after("vllm.stage", _has_mhc, _handler("vllm:on_built"))
     patches.before("vllm.compile", _is_combined_class, _handler("vllm:on_compile_class"))

@@ -144,7 +144,7 @@ def test_peft_on_a_plain_model_does_not_drop_the_connections(bases, tmp_path):
 
 
 def test_an_optimizers_own_keys_reach_the_new_groups():
-    from hf_mhc.integrations.optim import regroup
+    from hf_mhc.integrations.trainer.optim import regroup
 
     model = models.moved()
     groups = [

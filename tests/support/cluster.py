@@ -15,7 +15,7 @@ from transformers.distributed import DistributedConfig
 
 import hf_mhc
 from hf_mhc import MHCConfig, MHCForCausalLM
-from hf_mhc.integrations import muon
+from hf_mhc.integrations.trainer import muon
 from tests.support import families, models
 from tests.support.models import assert_near, assert_same
 

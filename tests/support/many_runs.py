@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 
 from hf_mhc.app.recipe import load_recipe
 from hf_mhc.app.training import job
-from hf_mhc.integrations import muon
+from hf_mhc.integrations.trainer import muon
 from tests.support import ring_on_cpu
 from tests.support.launch_on_cpu import posing_as_gpus
 

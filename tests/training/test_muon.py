@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import hf_mhc
-from hf_mhc.integrations import muon as source
+from hf_mhc.integrations.trainer import muon as source
 from hf_mhc.models.families import FAMILIES
 from tests.support import families, models, training
 

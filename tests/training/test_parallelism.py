@@ -21,7 +21,7 @@ STREAMED = ["data.streaming=true", "data.shuffle_buffer=4"]
 @pytest.fixture
 def runs(cli, plain_folder, moved_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hf_mhc.integrations.muon._product_dtype", lambda _: torch.float32)
+    monkeypatch.setattr("hf_mhc.integrations.trainer.muon._product_dtype", lambda _: torch.float32)
     data.write(Path("rows.jsonl"), [f"Row {row} holds {row**3}." for row in range(200)])
     models.save(models.moved(**models.VARIANTS["tables"]), Path("base"))
     values = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hf_mhc.app.recipe import Recipe
-from hf_mhc.integrations import optim
+from hf_mhc.integrations.trainer import optim
 
 _LEARNING_RATES = {"connections": 3e-3, "lora": 3e-3, "full": 1e-4}
 _RATE_FROM_SCRATCH = 1e-3

@@ -22,10 +22,10 @@ from hf_mhc.app.training.defaults import with_defaults
 from hf_mhc.app.training.evaluation import mean_loss
 from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.connections import registry
-from hf_mhc.integrations.callbacks import DiagnosticsCallback, TemperatureSchedule
 from hf_mhc.integrations.merging import merged
-from hf_mhc.integrations.muon import muon
-from hf_mhc.integrations.trainer import prepare_trainer
+from hf_mhc.integrations.trainer.callbacks import DiagnosticsCallback, TemperatureSchedule
+from hf_mhc.integrations.trainer.hooks import prepare_trainer
+from hf_mhc.integrations.trainer.muon import muon
 
 _FIXED_ARGUMENTS = {
     # The push comes at the end, and is of the exported model. Trainer would pickle a token into each checkpoint.

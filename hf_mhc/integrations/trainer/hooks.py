@@ -12,8 +12,9 @@ from hf_mhc._upstream import patches
 from hf_mhc._upstream.torch import stored_rates
 from hf_mhc.config import has_mhc, require_mhc
 from hf_mhc.connections.base import roles_of
-from hf_mhc.integrations import optim, trainer_pushes, trl
-from hf_mhc.integrations.muon import Muon
+from hf_mhc.integrations import trainer_pushes
+from hf_mhc.integrations.trainer import optim, trl
+from hf_mhc.integrations.trainer.muon import Muon
 
 if TYPE_CHECKING:
     from transformers import Trainer

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from hf_mhc import migrations
 from hf_mhc.connections.base import roles_of
-from hf_mhc.integrations import optim
+from hf_mhc.integrations.trainer import optim
 
 _MUON = {"momentum": 0.95, "ns_steps": 5, "ns_coefficients": (3.4445, -4.775, 2.0315), "eps": 1e-7}
 # Of the matrices that are orthogonalised together. It bounds the temporary memory.

@@ -1,0 +1,1 @@
+"""Training with Trainer, with TRL or in a loop of your own: the rates of the connections, Muon and callbacks."""
