@@ -1,6 +1,7 @@
 """The public model classes: the core, with the integrations in front of it."""
 
 import functools
+import os
 from typing import Any
 
 from torch import nn
@@ -27,10 +28,9 @@ from transformers import (
 from hf_mhc import options as mhc_options
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.config import MHCConfig
-from hf_mhc.integrations import vllm
+from hf_mhc.integrations import hub, vllm
 from hf_mhc.integrations.adapters import Adaptable
 from hf_mhc.integrations.fsdp import Shardable
-from hf_mhc.integrations.hub import Publishable
 from hf_mhc.integrations.pipelines import Pipelined
 from hf_mhc.integrations.trainer.slow_rate_warning import Watched
 from hf_mhc.mixins import Alias
@@ -40,9 +40,14 @@ from hf_mhc.models.layer import MHCLayer
 
 _PUBLIC: list[Any] = []
 
+# The config's module lies below the integrations, and no config is made before this one is imported.
+MHCConfig.push_to_hub = hub.push_to_hub
 
-class MHCPreTrainedModel(Publishable, Adaptable, Pipelined, Shardable, Watched):
+
+class MHCPreTrainedModel(Adaptable, Pipelined, Shardable, Watched):
     """What the mHC classes share."""
+
+    push_to_hub = hub.push_to_hub
 
     def __init_subclass__(cls, auto: Any = None, like: Any = None, **kwargs: Any) -> None:
         """Register a public class. Until an instance gives it a family, it answers questions as the class `like`."""
@@ -66,6 +71,20 @@ class MHCPreTrainedModel(Publishable, Adaptable, Pipelined, Shardable, Watched):
     def complete(self, config: MHCConfig) -> None:
         vllm.require_fit()
         super().complete(config)
+        self.add_model_tags(list(hub.TAGS))
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Any] | None = None,
+        push_to_hub: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        kwargs |= {"is_main_process": is_main_process, "state_dict": state_dict}
+        if push_to_hub:
+            return hub.save_and_push(self, save_directory, **kwargs)
+        return super().save_pretrained(save_directory, **kwargs)
 
 
 class MHCModel(MHCPreTrainedModel, auto=AutoModel, like=LlamaModel):

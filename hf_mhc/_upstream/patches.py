@@ -31,9 +31,13 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 TRL_METHODS = {"DPO": ("ref_model",), "KTO": ("ref_model",), "GRPO": (), "RLOO": ()}
 
 PLACES = {
-    "trainer.init": Place("Trainer", "transformers.trainer", "Trainer.__init__"),
     "trainer.train": Place("Trainer", "transformers.trainer", "Trainer.train", ("resume_from_checkpoint",)),
     "trainer.optimizer": Place("Trainer", "transformers.trainer", "Trainer.create_optimizer"),
+    "trainer.repository": Place("Trainer", "transformers.trainer", "Trainer.init_hf_repo"),
+    "trainer.push": Place("Trainer", "transformers.trainer", "Trainer.push_to_hub", ("blocking", "kwargs")),
+    "trainer.checkpoint_push": Place(
+        "Trainer", "transformers.trainer", "Trainer._push_from_checkpoint", ("checkpoint_folder",)
+    ),
     "peft.config": Place("PEFT", "peft.tuners.tuners_utils", "BaseTuner.get_model_config", ("model",)),
     "peft.wrap": Place("PEFT", "peft.peft_model", "PeftModel.__init__", ("model", "peft_config")),
     "peft.mix": Place("PEFT", "peft.mixed_model", "PeftMixedModel.__init__", ("model", "peft_config")),

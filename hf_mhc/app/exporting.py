@@ -71,7 +71,7 @@ def export(source: str, out: Path, format_name: str, overwrite: bool) -> str:
     if missing := [package for module, package in packages.items() if not importlib.util.find_spec(module)]:
         raise ValueError(f"The export needs {', '.join(missing)}. Run: pip install {' '.join(missing)}")
     from hf_mhc.app import pretrained
-    from hf_mhc.integrations import local_paths
+    from hf_mhc.integrations.hub import local_paths
 
     pretrained.has_mhc(source)  # Says so if it is no model.
     tokenizer = pretrained.load_tokenizer(source)

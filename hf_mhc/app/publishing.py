@@ -9,7 +9,7 @@ from hf_mhc.integrations import hub
 
 
 def push_run(folder: Path, training: Mapping[str, Any]) -> None:
-    """`training` is that section of the recipe."""
+    """Push a finished run to where the recipe's `training` section says. An error gives the command to try again."""
     repo = training.get("hub_model_id") or folder.resolve().name
     private, revision = training.get("hub_private_repo"), training.get("hub_revision")
     try:

@@ -128,9 +128,12 @@ def describe_base(source: Source, kwargs: dict[str, Any]) -> dict[str, Any] | No
             f"The adapter {str(source)!r} has no {SIDECAR} that names its base, as when that was a local folder or "
             "a merged model. Load the mHC base yourself, and pass it to peft.PeftModel.from_pretrained."
         )
-    if Path(found["base_model_name_or_path"]).resolve() == Path(source, kwargs.get("subfolder") or "").resolve():
+    arguments = {"revision": adapter.get("revision")} | found.get("base_arguments", {})
+    is_same = Path(found["base_model_name_or_path"]).resolve() == Path(source, kwargs.get("subfolder") or "").resolve()
+    # An adapter may lie on another branch of its base's repository.
+    if is_same and (Path(source).is_dir() or arguments["revision"] == kwargs.get("revision")):
         raise ValueError(f"The adapter {str(source)!r} lies in its base's folder. Move its files to one of their own.")
-    return found | {"base_arguments": {"revision": adapter.get("revision")} | found.get("base_arguments", {})}
+    return found | {"base_arguments": arguments}
 
 
 def refuse_other_base(source: Source, described: dict[str, Any], base: PreTrainedModel) -> None:

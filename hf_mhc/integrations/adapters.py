@@ -11,6 +11,7 @@ from hf_mhc import options
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.connections import is_connection_key, registry
 from hf_mhc.integrations import adapter_files
+from hf_mhc.integrations.processes import is_writer
 from hf_mhc.models import loading
 from hf_mhc.models.base import Retrofitted
 from hf_mhc.models.decoder import set_temperature
@@ -88,9 +89,3 @@ class Adaptable(Retrofitted):
         if is_writer(kwargs):
             adapter_files.complete(Path(save_directory), self, self.active_adapters()[0], kwargs.get("state_dict"))
         return result
-
-
-def is_writer(kwargs: dict[str, Any]) -> bool:
-    import torch.distributed as processes
-
-    return kwargs.get("is_main_process", True) and not (processes.is_initialized() and processes.get_rank())

@@ -16,9 +16,11 @@ SIDECAR = "mhc_config.json"
 
 
 def install() -> None:
-    patches.after("trainer.init", _trains_connections, _handler("trainer.hooks:on_init"))
     patches.before("trainer.train", _trains_connections, _handler("trainer.hooks:on_train"))
     patches.before("trainer.optimizer", _trains_connections, _handler("trainer.hooks:on_create_optimizer"))
+    patches.after("trainer.repository", _trains_connections, _handler("hub.trainer:on_init_repository"))
+    patches.before("trainer.push", _trains_connections, _handler("hub.trainer:on_push"))
+    patches.before("trainer.checkpoint_push", _trains_connections, _handler("hub.trainer:on_checkpoint"))
     patches.before("peft.config", _has_mhc, _handler("peft:on_config"))
     patches.before("peft.wrap", _has_connections, _handler("peft:on_wrap"))
     patches.before("peft.mix", _has_connections, _handler("peft:on_wrap"))

@@ -18,7 +18,7 @@ from hf_mhc._upstream import peft as upstream
 from hf_mhc.config import has_mhc, require_mhc
 from hf_mhc.connections import ConnectionModule, is_connection_key, registry
 from hf_mhc.connections.base import SUFFIX, connection_modules, roles_of
-from hf_mhc.integrations import adapter_files, cards, hub, merging, quantization
+from hf_mhc.integrations import adapter_files, hub, merging, quantization
 from hf_mhc.integrations.patching import names_connections
 from hf_mhc.mixins import mix_into
 from hf_mhc.models import origin
@@ -178,10 +178,11 @@ def checked_load(model: Any, source: Any, adapter: str, kwargs: dict[str, Any]) 
     set_temperature(base, wanted["mixing_temperature"])
 
 
-class _MHCAdapters(hub.Pushable, upstream.AdapterModel):
+class _MHCAdapters(upstream.AdapterModel):
     """Goes in front of a PeftModel's class."""
 
     is_loading = False
+    push_to_hub = hub.push_to_hub
 
     def add_adapter(self: Any, adapter_name: str, peft_config: peft.PeftConfig, *args: Any, **kwargs: Any) -> None:
         # A stored adapter without connections, which is being loaded, runs on the base's.
@@ -225,7 +226,7 @@ class _MHCAdapters(hub.Pushable, upstream.AdapterModel):
 
     def create_or_update_model_card(self: Any, output_dir: str) -> None:
         self.host_class.create_or_update_model_card(self, output_dir)
-        cards.update_card_file(output_dir, self.config, Path(output_dir).name, self.public_class().__name__)
+        hub.write_adapter_card(self, output_dir)
 
     def before_mixed_batch(self) -> None:
         if holds_connections(self):

@@ -37,6 +37,10 @@ class Hub(ThreadingHTTPServer):
                 return files
         return self.repos[repo]
 
+    def has_revision(self, repo, revision):
+        is_commit = re.fullmatch("[0-9a-f]{40}", revision)
+        return revision in ("main", "refs") or is_commit or (repo, revision) in self.other_branches
+
     def revision(self, repo, revision="main"):
         return _commit_of(self.files(repo, revision))
 
@@ -102,6 +106,8 @@ class _Handler(BaseHTTPRequestHandler):
                     return self.reply({}, 403, {"X-Error-Code": "GatedRepo"})
                 if _REPO in pattern and match[1] not in self.server.repos:
                     return self.reply({}, 404, {"X-Error-Code": "RepoNotFound"})
+                if _REPO in pattern and not self.server.has_revision(match[1], self.branch):
+                    return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
                 return answer(*match.groups())
         return self.reply({}, 404, {"X-Error-Code": "EntryNotFound"})
 

@@ -15,8 +15,8 @@ from hf_mhc._upstream.transformers import optional_file
 from hf_mhc.app.data import corpus, files
 from hf_mhc.app.recipe import Recipe, Source
 from hf_mhc.connections import registry
-from hf_mhc.integrations import model_files
 from hf_mhc.integrations.adapter_files import describe_base
+from hf_mhc.integrations.hub import model_files
 from hf_mhc.manifolds.base import MANIFOLDS
 
 

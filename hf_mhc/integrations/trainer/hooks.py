@@ -10,9 +10,8 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from hf_mhc._upstream import patches
 from hf_mhc._upstream.torch import stored_rates
-from hf_mhc.config import has_mhc, require_mhc
+from hf_mhc.config import require_mhc
 from hf_mhc.connections.base import roles_of
-from hf_mhc.integrations import trainer_pushes
 from hf_mhc.integrations.trainer import optim, trl
 from hf_mhc.integrations.trainer.muon import Muon
 
@@ -44,7 +43,6 @@ def prepare_trainer(trainer: "Trainer", connection_lr: optim.Choice = None) -> "
     if isinstance(trainer.optimizer, Muon):
         _add_to_muon(trainer)
     trl.match_reference(trainer)
-    _take_over_pushes(trainer)
     create_optimizer, call_model_init = trainer.create_optimizer, trainer.call_model_init
 
     @functools.wraps(call_model_init)
@@ -62,17 +60,12 @@ def prepare_trainer(trainer: "Trainer", connection_lr: optim.Choice = None) -> "
     return trainer
 
 
-def on_init(call: patches.Call) -> None:
-    _take_over_pushes(call.instance)
-
-
 def on_train(call: patches.Call) -> Any:
     trainer, checkpoint = call.instance, call.arguments.get("resume_from_checkpoint")
     for kind in type(trainer).__mro__:
         if kind.__module__.startswith("trl.") and not kind.__module__.startswith("trl.experimental"):
             patches.require(kind.__name__)
     _refuse_single_rate(trainer)
-    _take_over_pushes(trainer)
     if checkpoint is True:
         checkpoint = get_last_checkpoint(trainer.args.output_dir)
     trainer.mhc_resumes = Path(checkpoint) if checkpoint else None
@@ -163,8 +156,3 @@ def _add_to_muon(trainer: "Trainer") -> None:
         )
     for group in groups:
         trainer.optimizer.add_param_group(group)
-
-
-def _take_over_pushes(trainer: "Trainer") -> None:
-    if has_mhc(trainer.model):
-        trainer_pushes.take_over(trainer)

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 from ruamel.yaml import YAML
 
 from hf_mhc.integrations.patching import BASE_GUARD
@@ -17,8 +19,8 @@ HubLookup = Callable[[str, str], bool]
 WITHHELD = "(local)"
 BASE_KEY = "base_model_name_or_path"
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_ENDING = re.compile(r"\.[a-z]+\d?$", re.IGNORECASE)
+_SETTINGS_FILE = re.compile(r"(.*config.*|.*metrics|trainer_state)\.json")
 _PATH_KEY = re.compile(r".*_(path|file|dir|checkpoint)")
 _RECIPE_KEYS = {
     **dict.fromkeys(("train", "eval", "source", "validation"), "dataset"),
@@ -28,27 +30,31 @@ _RECIPE_KEYS = {
 
 
 class PathFilter:
-    """A name such as `data/rows` may be a folder that is not in reach from here, so only `is_on_hub` can clear it."""
+    """Removes local paths from settings, and notes them in `withheld`.
+
+    A name such as `data/rows` may be a folder that is not in reach from here, so only `is_on_hub` can clear it.
+    """
 
     def __init__(self, is_on_hub: HubLookup = lambda name, kind: False) -> None:
         self.is_on_hub = is_on_hub
         self.withheld: set[str] = set()
 
     def content(self, file: Path) -> bytes | None:
-        """What to send in place of `file`, or None if it can go as it is."""
+        """Return what to send in place of `file`, or None if it can go as it is."""
         if file.name == "recipe.yaml":
             yaml, text = YAML(typ="safe", pure=True), io.BytesIO()
             yaml.default_flow_style = False
             yaml.dump(self._cleaned(yaml.load(file), "", is_recipe=True), text)
             return text.getvalue()
-        if not file.name.endswith(("config.json", "metrics.json", "trainer_state.json")):
+        if not _SETTINGS_FILE.fullmatch(file.name):
             return None
         stored = json.loads(file.read_bytes())
         cleaned = self._cleaned(stored, "", is_recipe=False)
         return None if cleaned == stored else (json.dumps(cleaned, indent=2) + "\n").encode()
 
     def is_public(self, name: str, kind: str = "model") -> bool:
-        if kind == "file" or not _HUB_NAME.fullmatch(name) or Path(name).exists():
+        """Tell whether `name` is that of a model or a data set on the Hub, and of nothing on this machine."""
+        if kind == "file" or not _is_hub_name(name) or Path(name).exists():
             return False
         return not (kind == "dataset" and _FILE_ENDING.search(name)) and self.is_on_hub(name, kind)
 
@@ -88,6 +94,14 @@ def remove_from(folder: Path) -> None:
 
 def is_absolute(text: str) -> bool:
     return any(kind(text.removeprefix("~")).is_absolute() for kind in (PurePosixPath, PureWindowsPath))
+
+
+def _is_hub_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return True
 
 
 def _exists(text: str) -> bool:
