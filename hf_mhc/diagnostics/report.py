@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import numpy as np
 
+from hf_mhc.connections import registry
+from hf_mhc.manifolds import base as manifolds
+from hf_mhc.options import StreamOptions
+
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
@@ -29,6 +33,7 @@ VERDICTS = {
     "well": ("All is well.", "The connections have moved, the gain is bounded, and nothing has collapsed."),
 }
 _MOST_GAIN, _LEAST_MOVEMENT, _MOST_SIMILARITY = 2.0, 0.01, 0.9999
+_ROUNDING = 1e-6
 # How each figure of a sublayer is taken over depth.
 _OVER_DEPTH: dict[str, Any] = {
     "movement": np.max,
@@ -58,12 +63,12 @@ class Report:
 
     @property
     def summary(self) -> dict[str, float]:
-        """Each figure over all sublayers."""
+        """Take each figure over all sublayers."""
         return {name: float(reduce([each[name] for each in self.sublayers])) for name, reduce in self._shown().items()}
 
     @property
     def verdict(self) -> str:
-        """One of "gain_growing", "not_moved", "collapsed" and "well"."""
+        """Judge the figures as "gain_growing", "not_moved", "collapsed" or "well"."""
         summary = self.summary
         if not np.max([summary.get("forward_gain", 1), summary.get("backward_gain", 1)]) <= _MOST_GAIN:
             return "gain_growing"
@@ -71,21 +76,22 @@ class Report:
             return "gain_growing"
         if summary.get("movement", 1) < _LEAST_MOVEMENT:
             return "not_moved"
-        return "collapsed" if summary.get("similarity", 0) > _MOST_SIMILARITY else "well"
+        are_alike = summary.get("similarity", 0) > _MOST_SIMILARITY
+        return "collapsed" if are_alike and not self._may_still_part() else "well"
 
     def to_dict(self) -> dict[str, Any]:
-        """Ready for JSON: a figure that is not finite is None."""
+        """Return the report ready for JSON, with None for a figure that is not finite."""
         values = {"verdict": self.verdict, "summary": self.summary, **asdict(self)}
         return dict(json.loads(json.dumps(values), parse_constant=lambda _: None))
 
     def figures(self) -> dict[str, "Figure"]:
-        """Heat maps and curves, as Matplotlib figures, by title."""
+        """Draw heat maps and curves, as Matplotlib figures, by title."""
         from hf_mhc.diagnostics import plots  # Matplotlib is slow to import.
 
         return plots.draw(self.sublayers)
 
     def to_html(self) -> str:
-        """One page that needs no other file."""
+        """Render one page that needs no other file."""
         from hf_mhc.diagnostics import plots
 
         source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
@@ -105,8 +111,16 @@ class Report:
         frame = '<iframe srcdoc="{{ page }}" style="width: 100%; height: 50em; border: 0"></iframe>'
         return jinja2.Environment(autoescape=True).from_string(frame).render(page=self.to_html())
 
+    def _may_still_part(self) -> bool:
+        """Tell whether the streams started equal, and the mixing has not since learned to erase their differences."""
+        if self.options.get("stream_start") == "blocks" or "h_res" not in self.sublayers[0]:
+            return False
+        kept = np.mean([_kept_difference(np.array(each["h_res"])) for each in self.sublayers])
+        at_start = _kept_difference(_first_mixing(self.options, len(self.sublayers[0]["h_res"])))
+        return bool(kept >= at_start / 2 - _ROUNDING)
+
     def _shown(self) -> dict[str, Any]:
-        """The figures that fit a table, and how each is taken over depth. A kind's own are averaged."""
+        """Return the figures that fit a table, and how each is taken over depth. A kind's own are averaged."""
         first = self.sublayers[0]
         own = {name: np.mean for name, value in first.items() if isinstance(value, float) and name not in _OVER_DEPTH}
         return {name: reduce for name, reduce in _OVER_DEPTH.items() if name in first} | own
@@ -138,6 +152,22 @@ _HEADINGS = {
     "backward_gain": "bwd gain",
     "stream_norms": "norm",
 }
+
+
+def _kept_difference(h_res: np.ndarray) -> float:
+    """Return the share of the streams' differences that a mixing matrix keeps: 1 for the identity, 0 for the mean."""
+    n = len(h_res)
+    return float(np.linalg.norm(h_res - h_res.mean(0)) / np.sqrt(n - 1))
+
+
+def _first_mixing(options: dict[str, Any], n: int) -> np.ndarray:
+    """Return the mixing matrix that these options start with, or the identity if they do not tell."""
+    typed = registry.typed(options) if options.get("connection") in registry.CONNECTIONS else None
+    if not isinstance(typed, StreamOptions):
+        return np.eye(n)
+    manifold = manifolds.create(typed)
+    logits = manifold.start(n).float().cpu() / max(1.0, typed.mixing_temperature)
+    return manifold(logits, n).numpy() if len(logits) else np.eye(n)
 
 
 def _cell(name: str, value: Any) -> str:

@@ -57,11 +57,16 @@ def test_the_composite_takes_later_sublayers_on_the_left():
 
 
 def test_each_verdict():
-    collapsed = retrofit(models.plain(), dynamic=False)
-    collapsed.model.layers[1].attn_hc.bias.data[0] += 1
+    # The mixing has learned to average the streams, or streams that began apart are now written alike.
+    averaged, rejoined = retrofit(models.plain()), retrofit(models.plain(), connection="grouped", stream_start="blocks")
+    for name, parameter in models.connections(averaged).items():
+        if name.endswith("bias_res"):
+            parameter.data.zero_()
+    for parameter in models.connections(rejoined).values():
+        parameter.data.zero_()
     cases = {
         "not_moved": [retrofit(models.plain()), retrofit(models.plain(), connection="history")],
-        "collapsed": [collapsed],
+        "collapsed": [averaged, rejoined],
         "gain_growing": [with_h_res([[1.3, 0.0], [0.0, 1.0]]), with_h_res([[1e30, 0.0], [0.0, torch.nan]])],
         "well": [models.moved(), models.moved(connection="history"), models.moved(expansion_rate=1)],
     }
@@ -70,6 +75,26 @@ def test_each_verdict():
             report = hf_mhc.inspect(model, IDS)
             assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["verdict"] == verdict
             assert str(report).splitlines()[0].split(".")[0] in report.to_html()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"expansion_rate": 32},
+        {"mixing_init": 0},
+        {"mixing_temperature": 8},
+        {"connection": "grouped", "boundary": "tables"},
+        *({"manifold": name} for name in ("permutations", "simplex", "identity", "unconstrained")),
+    ],
+    ids=str,
+)
+def test_streams_that_started_equal_and_have_not_parted_are_no_fault(options):
+    model = retrofit(models.plain(), **options)
+    model.model.layers[1].attn_hc.bias.data[0] += 1
+    report = hf_mhc.inspect(model, IDS)
+    assert report.summary["similarity"] > 0.9999 and report.summary["movement"] > 0.01
+    assert report.verdict == "well"
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
