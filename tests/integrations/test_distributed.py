@@ -62,6 +62,7 @@ def metrics(folder):
         pytest.param(engine, base, tune, marks=[] if (engine, tune) == ("fsdp2", "lora") else [pytest.mark.slow])
         for engine in ENGINES
         for base, tune in (("moved_folder", "full"), ("plain_folder", "connections"), ("moved_folder", "lora"))
+        if (engine, tune) != ("ddp", "full")
     ],
 )
 def test_two_processes_match_one(engine, base, tune, request, tmp_path):
@@ -73,6 +74,22 @@ def test_two_processes_match_one(engine, base, tune, request, tmp_path):
     torch.testing.assert_close(weights(two), expected, rtol=0, atol=1e-5)
     for name in ("eval_loss_before", "eval_loss"):
         assert metrics(two)[name] == pytest.approx(metrics(one)[name], abs=1e-4)
+
+
+def test_ddp_fine_tunes_every_weight_as_one_process_does_and_resumes_to_the_bit(moved_folder, tmp_path):
+    command = recipe(tmp_path, moved_folder, "full")
+    two, one = on_two_processes("ddp", command, tmp_path / "two"), on_one_process(command, tmp_path / "one")
+    start, expected = weights(moved_folder), weights(one)
+    assert not any(torch.equal(expected[key], start[key]) for key in start if "proj" in key)
+    assert max((expected[key] - start[key]).abs().max() for key in start if "phi" in key) > 1e-3
+    torch.testing.assert_close(weights(two), expected, rtol=0, atol=1e-5)
+    for name in ("eval_loss_before", "eval_loss"):
+        assert metrics(two)[name] == pytest.approx(metrics(one)[name], abs=1e-4)
+
+    resume = f"training.resume_from_checkpoint={two / 'checkpoint-2'}"
+    resumed = on_two_processes("ddp", [*command, resume], tmp_path / "resumed")
+    assert not (resumed / "checkpoint-2").exists(), "The run began again from its first step."
+    models.assert_same(weights(resumed), weights(two))
 
 
 @pytest.mark.slow
