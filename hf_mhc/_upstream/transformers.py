@@ -88,6 +88,10 @@ def has_native_adapter(model: Any) -> bool:
     return isinstance(model, PreTrainedModel) and bool(model._hf_peft_config_loaded)
 
 
+# The method by which a Trainer loads a checkpoint's weights. It takes the checkpoint's folder.
+TRAINER_LOADS_WEIGHTS = "_load_from_checkpoint"
+
+
 def expect_missing(model: PreTrainedModel, pattern: str) -> None:
     """Keeps the keys that match out of the report on a checkpoint."""
     model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), pattern}

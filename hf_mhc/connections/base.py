@@ -24,11 +24,12 @@ class Role(NamedTuple):
 
     Attributes:
         name: Its key in `connection_lr`.
-        rate: Its learning rate beside other weights. None follows the base's.
+        rate: Its learning rate beside other weights, which falls in proportion where the optimizer's is below 2e-5.
+            None follows the base's.
         rate_alone: Its rate where only connections train, if that differs.
         decays: Whether it gets weight decay.
         factor: Multiplies its rate, also one that the user has chosen.
-        in_pretraining: Its rate in a model from scratch, as a multiple of the base's. None leaves it at `rate`.
+        in_pretraining: Its rate under `connection_lr="pretraining"`, as a multiple of the base's. None keeps `rate`.
     """
 
     name: str

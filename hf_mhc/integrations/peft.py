@@ -81,16 +81,51 @@ def _exclude_connections(model: Any, adapter: str) -> None:
     refresh(_base_of(model))
 
 
-def follow_stored_run(model: Any, checkpoint: Path) -> None:
-    """Freeze the connections if the run did not train them. Its optimizer has no place for them."""
-    for name, config in model.peft_config.items():
-        folder = checkpoint / ("" if name == "default" else name)
-        if _can_hold(config):
-            if _holds(config) and _lacks_connections(folder, {}):
-                _exclude_connections(model, name)
-        elif (sidecar := adapter_files.read_sidecar(folder, {})) and not sidecar.get("has_changed_connections"):
-            for parameter in roles_of(model):
-                parameter.requires_grad_(False)
+def adapted_parts(model: nn.Module) -> Iterator[Any]:
+    """Yield the outermost parts of `model`, or `model` itself, that have both adapters and connections.
+
+    A wrapper may show the `peft_config` of the model inside it, and lack PEFT's methods.
+    """
+    if not roles_of(model):
+        return
+    can_adapt = isinstance(model, peft.PeftModel | peft.PeftMixedModel | PreTrainedModel)
+    if can_adapt and getattr(model, "peft_config", None):
+        yield model
+    else:
+        for child in model.children():
+            yield from adapted_parts(child)
+
+
+def follow_stored_run(model: nn.Module, checkpoint: Path) -> None:
+    """Freeze the connections if the stored run did not train them, since its optimizer has no place for them."""
+    for part in adapted_parts(model):
+        for name, config in part.peft_config.items():
+            folder = checkpoint / ("" if name == "default" else name)
+            if _can_hold(config):
+                if _holds(config) and _lacks_connections(folder, {}):
+                    _exclude_connections(part, name)
+            elif (sidecar := adapter_files.read_sidecar(folder, {})) and not sidecar.get("has_changed_connections"):
+                for parameter in roles_of(part):
+                    parameter.requires_grad_(False)
+
+
+def reload_adapter(model: Any, folder: Path) -> None:
+    """Fill the active adapter of `model` with the weights that it once saved in `folder`."""
+    name = _active_adapter(model)
+    # A PeftModel saves each adapter but the default one in a subfolder, and Transformers' own methods do not.
+    is_wrapped = isinstance(model, peft.PeftModel)
+    folder = folder / name if is_wrapped and name != "default" else folder
+    if adapter_files.read_config(folder, {}) is None:
+        raise ValueError(f"{str(folder)!r} holds no adapter. Resume it with a model that has none either.")
+    with checked_load(model, folder, name, {}):
+        weights = peft.load_peft_weights(str(folder), "cpu")
+        if not is_wrapped:
+            weights = {key.removeprefix("base_model.model."): value for key, value in weights.items()}
+        if unexpected := peft.set_peft_model_state_dict(model, weights, name).unexpected_keys:
+            raise ValueError(
+                f"The adapter in {str(folder)!r} has {unexpected[0]}, which this model's lacks. "
+                "Give the model the adapter's config that the stored run had."
+            )
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ def test_it_trains_at_its_own_rate_with_peft_and_checkpointing_and_reloads(famil
     families.plain(family).save_pretrained(tmp_path / "base")
     base = MHCForCausalLM.from_pretrained(tmp_path / "base", checkpoint=True, **OPTIONS)
     model = hf_mhc.get_peft_model(base, LoraConfig(target_modules="all-linear"))
-    hf_mhc.prepare_trainer(training.trainer(model, tmp_path, learning_rate=1e-6, max_steps=1)).train()
+    hf_mhc.prepare_trainer(training.trainer(model, tmp_path, learning_rate=2e-5, max_steps=1)).train()
     queries = [p for name, p in model.named_parameters() if name.endswith("default.query")]
     assert queries[-1].abs().max().item() == pytest.approx(1e-2, rel=0.01)
     models.move_adapter(model).eval().save_pretrained(tmp_path / "adapter")

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
 import hf_mhc
 from hf_mhc import MHCForCausalLM, MHCForSequenceClassification
@@ -34,6 +35,14 @@ def test_the_reference_equals_the_starting_policy(job, origin, plain_folder, mov
     assert_near(logits(run.ref_model), expected)
     if job == "DPO":
         assert run.state.log_history[0]["loss"] == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-3)
+
+
+def test_a_users_own_reference_stays_plain_even_if_it_is_the_policys_base(plain_folder, tmp_path):
+    reference = AutoModelForCausalLM.from_pretrained(plain_folder)
+    policy = models.move_connections(MHCForCausalLM.from_pretrained(plain_folder))
+    run = trainer("DPO", policy, tmp_path, {"max_steps": 1}, ref_model=reference)
+    hf_mhc.prepare_trainer(run, {"bias": 1e-3}).train()
+    assert not models.connections(run.ref_model)
 
 
 def test_a_peft_config_adapts_the_experts_that_it_would_in_the_plain_model(tmp_path):

@@ -152,4 +152,4 @@ def test_an_optimizers_own_keys_reach_the_new_groups():
     ]
     regroup(optimizer := torch.optim.SGD(groups, lr=1e-5), model, 0.0, None)
     assert all(group["rule"] == (p.ndim == 2) for group in optimizer.param_groups for p in group["params"])
-    assert sorted(group["lr"] for group in optimizer.param_groups) == [1e-5, 1e-5, 1e-3, 1e-3, 3e-3]
+    assert sorted(group["lr"] for group in optimizer.param_groups) == [1e-5, 1e-5, 5e-4, 5e-4, 1.5e-3]

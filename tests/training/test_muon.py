@@ -124,10 +124,21 @@ def test_it_takes_any_schedule_and_another_group_and_pickles():
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_the_connections_of_an_adapter_train(is_trained, tmp_path):
     model = models.moved() if is_trained else hf_mhc.retrofit(models.plain())
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    model = (hf_mhc if is_trained else peft).get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
     trainer = training.trainer(model, tmp_path)
     trainer.optimizer, before = hf_mhc.muon(model, 1e-2), trainer.evaluate()["eval_loss"]
     hf_mhc.prepare_trainer(trainer).train()
     connection = model.get_base_model().model.layers[1].ffn_hc
     assert (connection.modules_to_save.default.bias - connection.original_module.bias).abs().max() > 3e-3
     assert trainer.evaluate()["eval_loss"] < before
+
+
+def test_connections_cannot_join_an_adapter_after_the_optimizer_is_built(tmp_path):
+    trainer = training.trainer(peft.get_peft_model(models.moved(), peft.LoraConfig()), tmp_path)
+    trainer.optimizer = hf_mhc.muon(trainer.model)
+    with pytest.raises(ValueError, match="build the optimizer after that"):
+        hf_mhc.prepare_trainer(trainer)
+
+
+def test_a_pickle_finds_it_under_its_first_name():
+    assert pickle.loads(b"chf_mhc.integrations.muon\nMuon\n.") is type(hf_mhc.muon(models.plain()))

@@ -1,5 +1,7 @@
+import copy
 import warnings
 
+import peft
 import pytest
 import torch
 from accelerate import Accelerator
@@ -60,41 +62,50 @@ def test_the_connections_inside_the_users_own_module_get_their_rates(tmp_path):
     assert (rates["0.lm_head.weight"], rates["0.model.layers.0.attn_hc.bias"]) == (2e-5, 3e-3)
 
 
-def test_an_optimizer_that_a_subclass_builds_gets_rates_only_on_request(tmp_path):
+def test_chosen_rates_are_not_lost_in_silence_to_an_optimizer_that_a_subclass_builds(tmp_path):
     class WithOwnOptimizer(Trainer):
         def create_optimizer(self):
-            self.optimizer = torch.optim.SGD(self.model.parameters(), 2e-5)
+            self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-3)
             return self.optimizer
 
     model, args = models.moved(), training.trainer(models.plain(), tmp_path).args
-    assert set(rates_of(WithOwnOptimizer(model, args).create_optimizer(), model).values()) == {2e-5}
-    prepared = hf_mhc.prepare_trainer(WithOwnOptimizer(model, args))
-    assert set(rates_of(prepared.create_optimizer(), model).values()) == {2e-5, 1e-3, 3e-3}
+    assert set(rates_of(WithOwnOptimizer(model, args).create_optimizer(), model).values()) == {1e-3}
+    trainer = WithOwnOptimizer(model, args, collate, training.rows())
+    with pytest.raises(ValueError, match=r"WithOwnOptimizer did not leave .*param_groups"):
+        hf_mhc.prepare_trainer(trainer, {"bias": 0.5}).train()
 
 
-OPTIMIZERS = {
-    "Trainer": lambda model, folder, **rates: training.trainer(model, folder, learning_rate=8e-3).create_optimizer(),
-    "prepare_trainer": lambda model, folder, **rates: hf_mhc.prepare_trainer(
-        training.trainer(model, folder, learning_rate=8e-3), **rates
-    ).create_optimizer(),
-    "muon": lambda model, _, **rates: hf_mhc.muon(model, 8e-3, **rates),
-    "groups": lambda model, _, **rates: torch.optim.AdamW(hf_mhc.param_groups(model, **rates), 8e-3),
-    "groups with lr": lambda model, _, **rates: torch.optim.AdamW(hf_mhc.param_groups(model, lr=8e-3, **rates), 8e-3),
-}
+class Scorer(torch.nn.Module):
+    """A module of a user's own, which only contains an mHC model, and may show that model's attributes."""
+
+    def __init__(self, inner, shown):
+        super().__init__()
+        self.inner, self.head = inner, torch.nn.Linear(models.VOCABULARY, 1)
+        for name in shown:
+            setattr(self, name, getattr(inner, name))
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        return {"loss": self.head(self.inner(input_ids=input_ids).logits).square().mean()}
 
 
-@pytest.mark.parametrize("way", OPTIMIZERS)
-def test_a_model_from_a_config_gets_the_rates_of_a_loaded_one(way, moved_folder, tmp_path):
-    def rates(model, **chosen):
-        found = rates_of(OPTIMIZERS[way](model, tmp_path, **chosen), model)
-        return [found[f"model.layers.1.ffn_hc.{name}"] for name in ("phi", "bias", "rmsnorm_alpha")]
+@pytest.mark.parametrize(
+    ("has_lora", "shown"), [(False, []), (False, ["config"]), (True, []), (True, ["config", "peft_config"])], ids=str
+)
+def test_a_users_own_module_trains_with_the_callbacks_and_resumes(has_lora, shown, tmp_path):
+    def run(checkpoint=None):
+        inner = peft.get_peft_model(models.moved(), peft.LoraConfig(r=2)) if has_lora else models.moved()
+        trainer = training.trainer(Scorer(inner, shown), tmp_path, save_strategy="steps", save_steps=2)
+        trainer.add_callback(hf_mhc.TemperatureSchedule())
+        trainer.add_callback(hf_mhc.DiagnosticsCallback(trainer))
+        start = copy.deepcopy(hf_mhc.prepare_trainer(trainer).model.state_dict())
+        trainer.train(checkpoint)
+        end = trainer.model.state_dict()
+        assert max((end[key] - start[key]).abs().max() for key in end if "_hc." in key) > 3e-3
+        assert "mhc/movement" in trainer.state.log_history[-1]
+        return end
 
-    for config in (hf_mhc.MHCConfig(models.config()), hf_mhc.MHCConfig.from_pretrained(moved_folder)):
-        model = hf_mhc.MHCForCausalLM(config)
-        assert rates(model) == [1e-3, 3e-3, 1e-3]
-    if way != "Trainer":
-        assert rates(model, connection_lr={"bias": 0.5}) == [1e-3, 0.5, 1e-3]
-    assert rates(hf_mhc.MHCForCausalLM.from_pretrained(moved_folder)) == [1e-3, 3e-3, 1e-3]
+    unbroken = run()
+    assert_same(run(str(tmp_path / "checkpoint-2")), unbroken)
 
 
 def test_a_plain_accelerate_loop():
@@ -160,12 +171,3 @@ def test_resuming_in_a_new_process_equals_an_unbroken_run(tmp_path):
     resumed = hf_mhc.MHCForCausalLM.from_pretrained(tmp_path / "resumed")
     assert_same(resumed.state_dict(), model.state_dict())
     assert_same(models.logits(resumed), models.logits(model.eval()))
-
-
-@pytest.mark.parametrize(("is_frozen", "boundary_rate"), [(False, 1e-4), (True, 2e-5)])
-def test_the_rates_of_a_learned_boundary_and_of_an_unconstrained_matrix(is_frozen, boundary_rate):
-    model = models.moved(boundary="learned", manifold="unconstrained")
-    optimizer = torch.optim.AdamW(hf_mhc.param_groups(models.freeze_base(model) if is_frozen else model), lr=1e-4)
-    rates, layer = {p: group["lr"] for group in optimizer.param_groups for p in group["params"]}, model.model.layers[0]
-    assert rates[layer.entry_hc.weight] == boundary_rate
-    assert rates[layer.attn_hc.bias_res] == pytest.approx(0.1 * rates[layer.attn_hc.bias])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainerCallback, TrainerState
 
 from hf_mhc import options
-from hf_mhc.config import MHCConfig
+from hf_mhc.config import has_mhc
 from hf_mhc.connections import registry
 from hf_mhc.diagnostics import Recorder
 from hf_mhc.diagnostics.report import VERDICTS
@@ -34,7 +34,8 @@ class TemperatureSchedule(TrainerCallback):
         self.start, self.end, self.steps = start, end, steps
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
-        if not isinstance(model.config, MHCConfig):
+        model = _mhc_part(model)
+        if not has_mhc(model):
             raise ValueError("TemperatureSchedule needs an mHC model. Retrofit this one, or remove the callback.")
         if "mixing_temperature" not in registry.in_effect(model.config.mhc_options):
             name = "manifold" if model.config.connection == "streams" else "connection"
@@ -52,7 +53,7 @@ class TemperatureSchedule(TrainerCallback):
 
     def _set(self, model: Any, state: TrainerState, step: int) -> None:
         progress = min(1.0, step / (self.steps or state.max_steps))
-        set_temperature(model, (1 - progress) * self.start + progress * self.end)
+        set_temperature(_mhc_part(model), (1 - progress) * self.start + progress * self.end)
 
 
 class DiagnosticsCallback(TrainerCallback):
@@ -62,7 +63,7 @@ class DiagnosticsCallback(TrainerCallback):
     """
 
     def __init__(self, trainer: "Trainer") -> None:
-        self._recorder = Recorder(trainer.model, once=True)
+        self._recorder = Recorder(_mhc_part(trainer.model), once=True)
         self._figures: dict[str, float] = {}
         self._has_warned = False
         log = trainer.log
@@ -82,13 +83,13 @@ class DiagnosticsCallback(TrainerCallback):
             interval = math.ceil(state.max_steps / state.num_train_epochs)
         self._recorder.__exit__()
         if step == state.max_steps or (args.logging_strategy != "no" and step % interval == 0):
-            self._recorder = Recorder(model, once=True).__enter__()
+            self._recorder = Recorder(_mhc_part(model), once=True).__enter__()
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
         self._recorder.__exit__()
         if not self._recorder.tokens:
             return
-        report, self._recorder = self._recorder.report(), Recorder(model)
+        report, self._recorder = self._recorder.report(), Recorder(_mhc_part(model))
         self._figures = {f"mhc/{name}": value for name, value in report.summary.items()}
         if "mixing_temperature" in report.options:
             self._figures["mhc/temperature"] = report.options["mixing_temperature"]
@@ -99,3 +100,8 @@ class DiagnosticsCallback(TrainerCallback):
         if is_due and report.verdict == "not_moved" and state.is_world_process_zero and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"At step {state.global_step}: {' '.join(VERDICTS['not_moved'])}", stacklevel=1)
+
+
+def _mhc_part(model: Any) -> Any:
+    """Return the mHC model inside a user's own module, or else `model` itself."""
+    return next(filter(has_mhc, model.modules()), model)

@@ -1,66 +1,68 @@
 """What a Trainer, or one of TRL's, needs in order to train an mHC model. Every Trainer of one gets it."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
+from torch import nn
+from torch.optim import Optimizer
+from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from hf_mhc._upstream import patches
-from hf_mhc._upstream.torch import stored_rates
-from hf_mhc.config import require_mhc
+from hf_mhc._upstream.transformers import TRAINER_LOADS_WEIGHTS
 from hf_mhc.connections.base import roles_of
-from hf_mhc.integrations.trainer import optim, trl
+from hf_mhc.integrations.trainer import optim, sentence_transformers, stored_runs
 from hf_mhc.integrations.trainer.muon import Muon
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
+_LOGGER = logging.getLogger(__name__)
+
+
+@dataclass
+class _Notes:
+    """What `prepare_trainer` and the patches tell each other about one trainer."""
+
+    is_prepared: bool = False
+    connection_lr: optim.Choice = None
+    checkpoint: Path | None = None  # The one that the running `train` resumes.
+    has_built_optimizer: bool = False
+    logged_rates: str = ""
+
 
 def prepare_trainer(trainer: "Trainer", connection_lr: optim.Choice = None) -> "Trainer":
     """Choose the connections' rates in `trainer`. Without this call, they have the default rates.
 
-    It also puts the connections into the model's adapter if they have been trained before, and gives them their rates
-    in an optimizer that a subclass of Trainer builds. Call it before `train`.
+    It also puts the connections into the model's adapter if they have been trained before. Call it before `train`.
 
     Args:
         trainer: A Transformers `Trainer`, or a subclass such as TRL's, whose model has mHC.
-        connection_lr: Rates by role, such as `{"phi": 1e-3}`, in place of the defaults, or "pretraining" for those of
-            a model from scratch.
+        connection_lr: Rates by role, such as `{"phi": 1e-3}`, in place of the defaults, or "pretraining" for fixed
+            multiples of the optimizer's rate.
 
     Returns:
         The same trainer.
     """
-    if not roles_of(trainer.model):
-        require_mhc(trainer.model, "This trainer's model")
+    _require_connections(trainer.model, "This trainer's model")
     if not isinstance(trainer.optimizer, Muon) or connection_lr:
         _refuse_own_optimizer(trainer)
     _refuse_single_rate(trainer)
-    optim.rates_for(trainer.model, connection_lr, trainer.args.learning_rate)
+    optim.rates_for(trainer.model, connection_lr)  # A mistyped role is refused now, and not when training starts.
     _include_connections(trainer.model)
-    if isinstance(trainer.optimizer, Muon):
-        _add_to_muon(trainer)
-    trl.match_reference(trainer)
-    create_optimizer, call_model_init = trainer.create_optimizer, trainer.call_model_init
-
-    @functools.wraps(call_model_init)
-    def rebuild_prepared(*args: Any, **kwargs: Any) -> Any:
-        model = call_model_init(*args, **kwargs)
-        require_mhc(model, "The model from model_init")
-        _include_connections(model)
-        return model
-
-    @functools.wraps(create_optimizer)
-    def create_with_rates(*args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        return _with_rates(trainer, functools.partial(create_optimizer, *args, **kwargs), connection_lr)
-
-    trainer.create_optimizer, trainer.call_model_init = create_with_rates, rebuild_prepared
+    _refuse_incomplete_optimizer(trainer)
+    notes = _notes(trainer)
+    notes.is_prepared, notes.connection_lr = True, connection_lr
     return trainer
 
 
 def on_train(call: patches.Call) -> Any:
+    """Run `Trainer.train`, with the model fitted to the checkpoint that it resumes, and with its rates logged."""
     trainer, checkpoint = call.instance, call.arguments.get("resume_from_checkpoint")
     for kind in type(trainer).__mro__:
         if kind.__module__.startswith("trl.") and not kind.__module__.startswith("trl.experimental"):
@@ -68,55 +70,119 @@ def on_train(call: patches.Call) -> Any:
     _refuse_single_rate(trainer)
     if checkpoint is True:
         checkpoint = get_last_checkpoint(trainer.args.output_dir)
-    trainer.mhc_resumes = Path(checkpoint) if checkpoint else None
-    _follow_stored_adapter(trainer, trainer.model)
-    if trainer.model_init is None or not checkpoint:
+    notes = _notes(trainer)
+    notes.checkpoint = Path(checkpoint) if checkpoint else None
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, notes, "checkpoint", None)
+        _follow_checkpoint(trainer, trainer.model)
+        trainer.add_callback(before_first_step := _BeforeFirstStep(trainer))
+        undo.callback(trainer.remove_callback, before_first_step)
+        if trainer.model_init is not None:
+            build = functools.partial(_build_and_prepare, trainer, trainer.call_model_init)
+            undo.enter_context(_replacing(trainer, "call_model_init", build))
+        if sentence_transformers.needs_loading_in_place(trainer.model):
+            undo.enter_context(_replacing(trainer, TRAINER_LOADS_WEIGHTS, functools.partial(_load_in_place, trainer)))
         return call.proceed()
-    build = trainer.call_model_init
-    trainer.call_model_init = lambda *args, **kwargs: _follow_stored_adapter(trainer, build(*args, **kwargs))
-    try:
+
+
+def on_create_optimizer(call: patches.Call) -> Optimizer:
+    """Run `Trainer.create_optimizer`, and give the connections their rates if it builds the optimizer."""
+    trainer, notes = call.instance, _notes(call.instance)
+    _, optimizer_arguments = trainer.optimizer_cls_and_kwargs or (None, {})
+    has_users_groups = "params" in optimizer_arguments and not notes.connection_lr
+    if trainer.optimizer is not None or has_users_groups:
         return call.proceed()
-    finally:
-        trainer.call_model_init = build
-
-
-def on_create_optimizer(call: patches.Call) -> torch.optim.Optimizer:
-    _, own_arguments = call.instance.optimizer_cls_and_kwargs or (None, {})
-    # These are groups that the user has made.
-    return call.proceed() if "params" in own_arguments else _with_rates(call.instance, call.proceed, None)
-
-
-def _with_rates(
-    trainer: "Trainer", create: Callable[[], torch.optim.Optimizer], connection_lr: optim.Choice
-) -> torch.optim.Optimizer:
-    is_new = trainer.optimizer is None
-    optimizer = create()
-    if is_new and not _resumes_with_one_rate(trainer):
-        # A search of hyperparameters changes the base's rate between runs.
-        rates = optim.rates_for(trainer.model, connection_lr, trainer.args.learning_rate)
-        optim.regroup(trainer.optimizer, trainer.model, trainer.args.weight_decay, rates)
+    optimizer = call.proceed()
+    notes.has_built_optimizer = True
+    if notes.checkpoint is None or not stored_runs.has_trainers_own_groups(notes.checkpoint, optimizer):
+        optim.regroup(optimizer, trainer.model, trainer.args.weight_decay, notes.connection_lr)
+    # DeepSpeed is about to flatten the groups. A resumed run's rates are not known until its checkpoint has loaded.
+    if notes.checkpoint is None:
+        _log_rates(trainer)
     return optimizer
 
 
-def _resumes_with_one_rate(trainer: "Trainer") -> bool:
-    """Whether the checkpoint has the groups that Trainer makes by itself. Its state fits no others."""
-    checkpoint = getattr(trainer, "mhc_resumes", None)
-    # Under FSDP and DeepSpeed, the optimizer's files have other forms, and the scheduler's does not.
-    if checkpoint is None or not (path := checkpoint / "scheduler.pt").is_file():
-        return False
-    rates = stored_rates(torch.load(path, map_location="cpu", weights_only=True))
-    return len(set(map(float, rates))) == 1 < len(rates) == len(trainer.optimizer.param_groups)
+class _BeforeFirstStep(TrainerCallback):
+    """Checks and logs the rates once they are final, whoever built the optimizer and whatever a checkpoint changed."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer = trainer
+        self.has_run = False
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self.has_run:
+            return
+        self.has_run = True
+        notes = _notes(self.trainer)
+        if notes.connection_lr and not notes.has_built_optimizer:
+            raise ValueError(
+                f"{type(self.trainer).__name__} did not leave the optimizer to Trainer.create_optimizer, so it lacks "
+                "the rates that prepare_trainer was given. Build it from hf_mhc.param_groups(model, connection_lr=...)."
+            )
+        _log_rates(self.trainer)
 
 
-def _follow_stored_adapter(trainer: "Trainer", model: Any) -> Any:
-    """A run whose connections were frozen resumes with them frozen."""
-    if trainer.mhc_resumes is not None and getattr(model, "peft_config", None):
-        from hf_mhc.integrations.peft import follow_stored_run
+def _log_rates(trainer: "Trainer") -> None:
+    """Log the rate of each role in the trainer's optimizer, unless the same rates have been logged already."""
+    roles, notes = roles_of(trainer.model), _notes(trainer)
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # accelerate wraps it.
+    # A layer-wise optimizer has a real one for each parameter.
+    parts = getattr(optimizer, "optimizer_dict", {}).values() or [optimizer]
+    entries = {
+        f"{roles[parameter].name} {rate:.3g}"
+        for part in parts
+        for group in part.param_groups
+        if (rate := optim.peak_rate(group)) is not None
+        for parameter in group["params"]
+        if parameter in roles and parameter.requires_grad
+    }
+    rates = ", ".join(sorted(entries))
+    is_wanted = trainer.is_world_process_zero() and trainer.args.get_process_log_level() <= logging.WARNING
+    if is_wanted and rates and rates != notes.logged_rates:
+        notes.logged_rates = rates
+        # These rates appear nowhere in the user's arguments, and no lower level is shown by default.
+        _LOGGER.warning("The learning rates of the mHC connections: %s.", rates)
 
-        follow_stored_run(model, trainer.mhc_resumes)
-        if isinstance(trainer.optimizer, Muon):
-            trainer.optimizer.keep_only({p for p in model.parameters() if p.requires_grad})
+
+@contextlib.contextmanager
+def _replacing(trainer: "Trainer", method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method of this one trainer for the length of the block."""
+    original = getattr(trainer, method)
+    setattr(trainer, method, replacement)
+    try:
+        yield
+    finally:
+        setattr(trainer, method, original)
+
+
+def _build_and_prepare(trainer: "Trainer", build: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
+    """Build a model by `model_init`, and treat it as the trainer's present one was treated."""
+    model = build(*args, **kwargs)
+    if _notes(trainer).is_prepared:
+        _require_connections(model, "The model from model_init")
+        _include_connections(model)
+    _follow_checkpoint(trainer, model)
     return model
+
+
+def _load_in_place(trainer: "Trainer", checkpoint: str) -> None:
+    sentence_transformers.load_checkpoint(trainer.model, checkpoint)
+
+
+def _follow_checkpoint(trainer: "Trainer", model: nn.Module) -> None:
+    if (checkpoint := _notes(trainer).checkpoint) is not None and optim.has_adapter(model):
+        # Any other optimizer is the user's, with the groups that the stored run had.
+        muon = trainer.optimizer if isinstance(trainer.optimizer, Muon) else None
+        stored_runs.freeze_as_stored(checkpoint, model, muon)
+
+
+def _notes(trainer: "Trainer") -> _Notes:
+    return vars(trainer).setdefault("mhc_notes", _Notes())
+
+
+def _require_connections(model: nn.Module, subject: str) -> None:
+    if not roles_of(model):
+        raise ValueError(f"{subject} has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it.")
 
 
 def _refuse_own_optimizer(trainer: "Trainer") -> None:
@@ -140,19 +206,20 @@ def _refuse_single_rate(trainer: "Trainer") -> None:
         )
 
 
-def _include_connections(model: Any) -> None:
-    if getattr(model, "peft_config", None):
-        from hf_mhc.integrations.peft import include_connections
-
-        include_connections(model)
-
-
-def _add_to_muon(trainer: "Trainer") -> None:
-    groups = trainer.optimizer.groups_for_new_connections(trainer.model)
-    if groups and trainer.lr_scheduler is not None:
+def _refuse_incomplete_optimizer(trainer: "Trainer") -> None:
+    if trainer.optimizer is None:
+        return
+    held = {parameter for group in trainer.optimizer.param_groups for parameter in group["params"]}
+    if any(parameter.requires_grad and parameter not in held for parameter in roles_of(trainer.model)):
         raise ValueError(
-            "The connections join the adapter only now, and the scheduler of this Muon has no place for them. "
-            "Wrap the model with hf_mhc.get_peft_model before you build the optimizer."
+            "The optimizer was built while the connections were frozen or outside the adapter, so it would not train "
+            "them. Wrap the model with hf_mhc.get_peft_model, and build the optimizer after that."
         )
-    for group in groups:
-        trainer.optimizer.add_param_group(group)
+
+
+def _include_connections(model: nn.Module) -> None:
+    if optim.has_adapter(model):
+        from hf_mhc.integrations import peft
+
+        for part in peft.adapted_parts(model):
+            peft.include_connections(part)

@@ -3,6 +3,7 @@
 PyTorch's Muon takes one matrix at a time, always in bf16, and no stack of experts. This takes the same steps.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -12,9 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_mhc import migrations
 from hf_mhc.connections.base import roles_of
-from hf_mhc.integrations.trainer import optim
+from hf_mhc.integrations.trainer import optim, stored_runs
 
 _MUON = {"momentum": 0.95, "ns_steps": 5, "ns_coefficients": (3.4445, -4.775, 2.0315), "eps": 1e-7}
 # Of the matrices that are orthogonalised together. It bounds the temporary memory.
@@ -30,44 +30,31 @@ def muon(
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
 ) -> torch.optim.Optimizer:
-    """An optimizer with Muon for the layers' matrices, and AdamW for the embeddings, heads, norms and connections.
+    """Build an optimizer with Muon for the layers' matrices, and AdamW for embeddings, heads, norms and connections.
 
     Muon's steps are scaled to the size of AdamW's, so one rate serves both. Of stacked experts, each is a matrix.
     A group that is added later gets AdamW.
 
     Args:
         model: A plain model, or one with mHC.
-        lr: For everything but the connections.
+        lr: For the base's weights. The connections' default rates follow it, as in `param_groups`.
         weight_decay: For the matrices alone.
         connection_lr: As for `param_groups`.
         betas: Of AdamW.
         eps: Of AdamW.
     """
-    return Muon(model, connection_lr, lr=lr, weight_decay=weight_decay, betas=betas, eps=eps)
+    optimizer = Muon(model, connection_lr, lr=lr, weight_decay=weight_decay, betas=betas, eps=eps)
+    optimizer.register_load_state_dict_pre_hook(functools.partial(stored_runs.restore_muon_groups, model))
+    return optimizer
 
 
 class Muon(torch.optim.Optimizer):
-    """A group with `ns_steps` is Muon's."""
+    """Steps the groups that have `ns_steps` with Muon, and the others with AdamW."""
 
     def __init__(self, model: nn.Module, connection_lr: optim.Choice, **adamw: Any) -> None:
         groups = optim.param_groups(model, adamw["weight_decay"], connection_lr, adamw["lr"])
-        connections = roles_of(model).keys()
-        self.connection_lr, self.adamw = connection_lr, torch.optim.AdamW([{"params": []}], **adamw)
-        super().__init__(_split(groups, layer_matrices(model) - connections), self.adamw.defaults)
-        self._note_earlier(_split(groups, migrations.earlier_muon_matrices(model) - connections))
-
-    def _note_earlier(self, groups: list[dict[str, Any]]) -> None:
-        """By place, because FSDP replaces the parameters."""
-        places = {parameter: place for place, parameter in enumerate(self._parameters())}
-        self.built_groups = len(self.param_groups)
-        self.earlier_places = [[places[parameter] for parameter in group["params"]] for group in groups]
-
-    def _earlier_groups(self) -> list[dict[str, Any]]:
-        parameters = self._parameters()
-        return [{"params": [parameters[place] for place in places]} for places in self.earlier_places]
-
-    def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        self.adamw = torch.optim.AdamW([{"params": []}], **adamw)
+        super().__init__(_split(groups, layer_matrices(model) - roles_of(model).keys()), self.adamw.defaults)
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         with torch.enable_grad():
@@ -104,30 +91,12 @@ class Muon(torch.optim.Optimizer):
             state["momentum_buffer"] = torch.zeros_like(parameter.grad)
         return parameter.grad.lerp(state["momentum_buffer"].lerp_(parameter.grad, 1 - momentum), momentum)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A run goes on with the matrices that it began with."""
-        if migrations.has_earlier_muon_groups(state_dict):
-            self.param_groups = self._earlier_groups() + self.param_groups[self.built_groups :]
-        super().load_state_dict(state_dict)
-
-    def groups_for_new_connections(self, model: nn.Module) -> list[dict[str, Any]]:
-        """For those that have begun to train since this optimizer was built."""
-        new = roles_of(model).keys() - set(self._parameters())
-        groups = optim.param_groups(model, self.defaults["weight_decay"], self.connection_lr, self.defaults["lr"])
-        return _with_only(groups, new)
-
-    def keep_only(self, parameters: Collection[Tensor]) -> None:
-        earlier = self._earlier_groups() + self.param_groups[self.built_groups :]
-        self.param_groups = _with_only(self.param_groups, parameters)
-        self._note_earlier(_with_only(earlier, parameters))
-
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("adamw", "connection_lr", "built_groups", "earlier_places")}
-        return super().__getstate__() | own
+        return super().__getstate__() | {"adamw": self.adamw}
 
 
 def layer_matrices(model: nn.Module) -> set[nn.Parameter]:
-    """The weights that multiply a vector inside one of the backbone's layers. Tables and heads lie outside those."""
+    """Return the weights that multiply a vector inside the backbone's layers. Tables and heads lie outside those."""
     outermost = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     backbone = model if outermost is None else outermost.base_model
     stacks = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
@@ -162,7 +131,7 @@ def _kind_of(parameter: Tensor) -> tuple[Any, ...]:
 
 
 def _orthogonalised_by_owners(updates: list[Any], group: dict[str, Any]) -> list[Tensor]:
-    """Of sharded matrices, each process gathers and orthogonalises a few, and sends their shards back."""
+    """Orthogonalise sharded matrices: each process gathers a few, works on them, and sends their shards back."""
     from torch.distributed.tensor import DTensor, Shard
 
     mesh, wanted = updates[0].device_mesh, len(updates)
@@ -174,7 +143,7 @@ def _orthogonalised_by_owners(updates: list[Any], group: dict[str, Any]) -> list
 
 
 def _orthogonalised(updates: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
-    """Newton and Schulz's iteration, which takes every singular value of each matrix close to 1."""
+    """Take every singular value of each matrix close to 1, by Newton and Schulz's iteration."""
     linear, cubic, quintic = group["ns_coefficients"]
     stack = torch.stack(updates).to(_product_dtype(updates[0].device))
     is_tall = stack.shape[-2] > stack.shape[-1]
@@ -187,6 +156,6 @@ def _orthogonalised(updates: list[Tensor], group: dict[str, Any]) -> list[Tensor
 
 
 def _product_dtype(device: torch.device) -> torch.dtype:
-    """A CPU without instructions for bf16 emulates them, several times slower than it multiplies in fp32."""
+    """Return bf16, or fp32 on a CPU that would emulate bf16 several times more slowly."""
     is_emulated = device.type == "cpu" and not any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     return torch.float32 if is_emulated else torch.bfloat16

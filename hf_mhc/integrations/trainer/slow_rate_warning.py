@@ -1,4 +1,7 @@
-"""Tell the user, at an optimizer's first step, when it is too slow to move the connections."""
+"""Warn, at an optimizer's first step, if it trains the connections at the base's rate, where they hardly move.
+
+In a loop of the user's own, nothing of ours meets the optimizer, so this takes a hook on all optimizers.
+"""
 
 import functools
 import warnings
@@ -11,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import roles_of
+from hf_mhc.integrations.trainer.optim import peak_rate
 from hf_mhc.models.base import Retrofitted
 
 _SLOWEST_USEFUL_RATE = 3e-4
@@ -21,10 +25,14 @@ _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 class Watched(Retrofitted):
     def complete(self, config: MHCConfig) -> None:
-        """Check every optimizer that comes to train the connections."""
         super().complete(config)
-        _models.add(self)
-        _register_hook()
+        watch_optimizers(self)
+
+
+def watch_optimizers(model: nn.Module) -> None:
+    """Check every optimizer that comes to train this model's connections."""
+    _models.add(model)
+    _register_hook()
 
 
 @functools.cache
@@ -36,18 +44,15 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if optimizer in _checked:
         return
     _checked.add(optimizer)
-    connections = {id(parameter) for model in _models for parameter in roles_of(model) if parameter.requires_grad}
-    # During warm-up, "lr" is below the peak that schedulers keep as "initial_lr".
-    rates = [
-        group.get("max_lr", group.get("initial_lr", group.get("lr")))
-        for group in optimizer.param_groups
-        if any(id(parameter) in connections for parameter in group["params"])
-    ]
-    fastest = max((float(rate) for rate in rates if rate is not None), default=_SLOWEST_USEFUL_RATE)
-    # A rate of 0 is deliberate.
-    if 0 < fastest < _SLOWEST_USEFUL_RATE:
-        warnings.warn(
-            f"The mHC connections have a learning rate of {fastest:g}, at which they hardly move. Give them rates of "
-            "their own: leave the optimizer to Trainer, or build yours from hf_mhc.param_groups(model).",
-            stacklevel=1,
-        )
+    roles = {id(parameter): role for model in _models for parameter, role in roles_of(model).items()}
+    for group in optimizer.param_groups:
+        held = {roles.get(id(parameter)) for parameter in group["params"] if parameter.requires_grad}
+        # A group for one role has a rate that was meant for that role, by us or by the user. So has a rate of 0.
+        is_shared = len(held) > 1 and any(role is not None and role.rate for role in held)
+        if is_shared and 0 < (rate := peak_rate(group) or 0) < _SLOWEST_USEFUL_RATE:
+            warnings.warn(
+                f"The mHC connections have a learning rate of {rate:g}, at which they hardly move. Give them rates of "
+                "their own: leave the optimizer to Trainer, or build yours from hf_mhc.param_groups(model).",
+                stacklevel=1,
+            )
+            return

@@ -1,4 +1,7 @@
-"""TRL loads its reference model by the policy's name, which for a retrofit is that of the plain base."""
+"""TRL loads its reference model by the policy's name, which for a retrofit is that of the plain base.
+
+Only a constructor's arguments tell that reference from one that the user has passed, so each constructor is patched.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def on_init(call: Call) -> None:
+    """Match the reference that TRL has loaded to the policy, and leave a user's own alone."""
     if call.arguments.get("ref_model") is None:
         match_reference(call.instance)
 
