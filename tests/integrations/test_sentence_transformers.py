@@ -54,4 +54,9 @@ def test_a_resumed_run_equals_an_unbroken_one(base, adapter, is_routed, request,
         return model.state_dict()
 
     unbroken = run()
+    if adapter and not is_routed:
+        saved = hf_mhc.MHCModel.from_pretrained(tmp_path / "checkpoint-3").state_dict()
+        key = "layers.1.ffn_hc.modules_to_save.default.bias"
+        [found], [expected] = ([each[name] for name in each if name.endswith(key)] for each in (saved, unbroken))
+        models.assert_same(found, expected)
     models.assert_same(run(str(tmp_path / "checkpoint-2")), unbroken)

@@ -75,6 +75,21 @@ def test_chosen_rates_are_not_lost_in_silence_to_an_optimizer_that_a_subclass_bu
         hf_mhc.prepare_trainer(trainer, {"bias": 0.5}).train()
 
 
+def test_a_model_from_model_init_gets_the_chosen_rates_and_resumes(moved_folder, tmp_path):
+    def build():
+        return peft.get_peft_model(hf_mhc.MHCForCausalLM.from_pretrained(moved_folder), peft.LoraConfig(r=2))
+
+    def run(checkpoint=None):
+        args = training.trainer(models.plain(), tmp_path, save_strategy="steps", save_steps=2).args
+        trainer = Trainer(None, args, collate, training.rows(), model_init=build)
+        hf_mhc.prepare_trainer(trainer, {"bias": 0.02}).train(checkpoint)
+        assert 0.02 in trainer.lr_scheduler.base_lrs
+        return trainer.model.state_dict()
+
+    unbroken = run()
+    assert_same(run(str(tmp_path / "checkpoint-2")), unbroken)
+
+
 class Scorer(torch.nn.Module):
     """A module of a user's own, which only contains an mHC model, and may show that model's attributes."""
 
