@@ -100,8 +100,8 @@ def regroup(optimizer: Any, model: nn.Module, weight_decay: float, connection_lr
         source = sources.get(parameter, optimizer.defaults)
         # A new group keeps the optimizer's other settings.
         kept = {key: value for key, value in source.items() if key not in ("initial_lr", "param_names")}
-        empty = kept | _settings(role, rates[role].at(source.get("lr")), weight_decay) | {"params": []}
-        new_groups.setdefault((role, id(source)), empty)["params"].append(parameter)
+        settings = kept | _settings(role, rates[role].at(source.get("lr")), weight_decay)
+        new_groups.setdefault((role, id(source)), settings | {"params": []})["params"].append(parameter)
     for group in optimizer.param_groups:
         group["params"] = [parameter for parameter in group["params"] if parameter not in roles]
     for group in new_groups.values():
