@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from benchmarks import gpu_check, peers
+from benchmarks.graphed import graphed_decoding
 from benchmarks.kernel_times import kernel_times
 from hf_mhc import cli
 from hf_mhc.app.bench import Figure, Settings, model, native
@@ -53,7 +54,7 @@ class Steps:
 
     def graphed(self) -> None:
         for settings in (self.whole, self.wide):
-            self._measure(Path(settings.model).stem, model.graphed_decoding, settings)
+            self._measure(Path(settings.model).stem, graphed_decoding, settings)
 
     def fuse(self) -> None:
         # The eager layer keeps many copies of its streams in fp32.

@@ -12,10 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from benchmarks import relay
+from benchmarks import graphed, relay
 from hf_mhc import cli
 from hf_mhc.app.bench import Settings, measure
-from hf_mhc.app.bench import model as bench_model
 from hf_mhc.app.bench.model import training_work
 from tests.support import models
 
@@ -115,10 +114,10 @@ class ReplayedGraph(TorchDispatchMode):
 def test_graphed_decoding_stays_in_bounds_while_the_graph_keeps_its_input(keeps_its_input, monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", ReplayedGraph)
     monkeypatch.setattr(torch.cuda, "graph", lambda graph: graph)
-    monkeypatch.setattr(bench_model, "_ids", lambda *_: models.IDS[:, :1].clone())
+    monkeypatch.setattr(graphed, "random_ids", lambda *_: models.IDS[:, :1].clone())
     if not keeps_its_input:
-        monkeypatch.setattr(bench_model._Graph, "work", property(fset=lambda *_: None), raising=False)
-    decode = bench_model.graphed_work(Settings("", torch.device("cuda"), new_tokens=20), models.moved())
+        monkeypatch.setattr(graphed._Graph, "work", property(fset=lambda *_: None), raising=False)
+    decode = graphed.graphed_work(Settings("", torch.device("cuda"), new_tokens=20), models.moved())
     gc.collect()
     with contextlib.nullcontext() if keeps_its_input else pytest.raises(IndexError, match="index out of range"):
         for _ in range(3):  # Together they are longer than the cache.

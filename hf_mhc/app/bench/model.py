@@ -8,7 +8,7 @@ from pathlib import Path
 import peft
 import torch
 from torch import Tensor
-from transformers import AutoConfig, DynamicCache, DynamicLayer, PreTrainedModel, StaticCache
+from transformers import AutoConfig, DynamicCache, DynamicLayer, PreTrainedModel
 
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
@@ -19,17 +19,17 @@ from hf_mhc.connections import ConnectionModule
 from hf_mhc.integrations.peft import get_peft_model
 from hf_mhc.native import fuse
 
-_PROMPT_TOKENS = 32
+PROMPT_TOKENS = 32
 
 
 def training_step(settings: Settings) -> list[Figure]:
     """Forward, backward and AdamW."""
-    return _race("training step", settings, functools.partial(training_work, settings))
+    return race_models("training step", settings, functools.partial(training_work, settings))
 
 
 def prefill(settings: Settings) -> list[Figure]:
     """Fill the cache from a prompt, and score the next token."""
-    return _race("prefill", settings, functools.partial(prefill_work, settings))
+    return race_models("prefill", settings, functools.partial(prefill_work, settings))
 
 
 def training_work(settings: Settings, model: PreTrainedModel) -> Work:
@@ -37,7 +37,7 @@ def training_work(settings: Settings, model: PreTrainedModel) -> Work:
 
 
 def prefill_work(settings: Settings, model: PreTrainedModel) -> Work:
-    ids = _ids(settings, model, settings.tokens)
+    ids = random_ids(settings, model, settings.tokens)
     return torch.no_grad()(functools.partial(model.eval(), input_ids=ids, use_cache=True, logits_to_keep=1))
 
 
@@ -46,62 +46,25 @@ def decoding(settings: Settings) -> list[Figure]:
 
     @torch.no_grad()
     def prepare(model: PreTrainedModel) -> Work:
-        ids = _ids(settings, model, _PROMPT_TOKENS + settings.new_tokens)
+        ids = random_ids(settings, model, PROMPT_TOKENS + settings.new_tokens)
         cache = DynamicCache(config=model.config)
         name = upstream.cache_argument(model.get_decoder())
-        model.eval()(input_ids=ids[:, :_PROMPT_TOKENS], use_cache=True, **{name: cache})
+        model.eval()(input_ids=ids[:, :PROMPT_TOKENS], use_cache=True, **{name: cache})
         # A recurrent or compressed state cannot be wound back.
         can_crop = all(type(layer) is DynamicLayer for layer in cache.layers)
 
         @torch.no_grad()
         def decode() -> None:
             arguments = {"use_cache": True, name: cache if can_crop else copy.deepcopy(cache)}
-            for token in ids[:, _PROMPT_TOKENS:].split(1, dim=1):
+            for token in ids[:, PROMPT_TOKENS:].split(1, dim=1):
                 model(input_ids=token, **arguments)
             if can_crop:
                 cache.crop(-settings.new_tokens)
 
         return decode
 
-    return _race(
-        "decoding" if settings.new_tokens == 1 else f"decoding {settings.new_tokens} tokens", settings, prepare
-    )
-
-
-def graphed_decoding(settings: Settings) -> list[Figure]:
-    """As `decoding`, with each step one replay of a CUDA graph, so that Python's time is out of it."""
-
-    measure = f"decoding {settings.new_tokens} tokens in a CUDA graph"
-    return _race(measure, settings, functools.partial(graphed_work, settings))
-
-
-@torch.no_grad()
-def graphed_work(settings: Settings, model: PreTrainedModel) -> Work:
-    """A CPU has no graphs, and rehearses the same steps without one."""
-    cache = StaticCache(config=model.config, max_cache_len=_PROMPT_TOKENS + settings.new_tokens)
-    arguments = {"input_ids": _ids(settings, model, 1), upstream.cache_argument(model.get_decoder()): cache}
-    step = torch.no_grad()(functools.partial(model.eval(), use_cache=True, **arguments))
-    step()  # It allocates the cache and checks the kernels, which cannot happen in a capture.
-    replay = _Graph(step) if settings.device.type == "cuda" else step
-
-    def decode() -> None:
-        cache.reset()
-        for _ in range(settings.new_tokens):
-            replay()
-
-    return decode
-
-
-class _Graph:
-    """A CUDA graph holds only addresses. Were its input freed, a replay would take other data for token ids."""
-
-    def __init__(self, work: Work) -> None:
-        self.work, self.graph = work, torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            work()
-
-    def __call__(self) -> None:
-        self.graph.replay()
+    measure = "decoding" if settings.new_tokens == 1 else f"decoding {settings.new_tokens} tokens"
+    return race_models(measure, settings, prepare)
 
 
 def memory(settings: Settings) -> list[Figure]:
@@ -122,7 +85,7 @@ def memory(settings: Settings) -> list[Figure]:
     return figures + memory_figures("checkpointed memory", {name: peak(model) for name, model in models.items()})
 
 
-def _race(measure: str, settings: Settings, prepare: Callable[[PreTrainedModel], Work]) -> list[Figure]:
+def race_models(measure: str, settings: Settings, prepare: Callable[[PreTrainedModel], Work]) -> list[Figure]:
     contenders = {name: prepare(model) for name, model in build_models(settings).items()}
     if settings.with_reference:
         ours = "fused" if settings.is_native else "mHC"
@@ -134,10 +97,9 @@ def build_models(settings: Settings) -> dict[str, PreTrainedModel]:
     torch.manual_seed(0)
     if Path(settings.model).is_file():
         config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
+        kind = pretrained.auto_class(settings.model)
         with settings.device:
-            plain = pretrained.auto_class(settings.model).from_config(
-                config, dtype=settings.dtype, trust_remote_code=False
-            )
+            plain = kind.from_config(config, dtype=settings.dtype, trust_remote_code=False)
     else:
         plain = pretrained.load_plain(settings.model, dtype=settings.dtype).to(settings.device)
     lora, variants = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"), {}
@@ -159,7 +121,7 @@ def build_models(settings: Settings) -> dict[str, PreTrainedModel]:
 
 
 def _trainer(settings: Settings, model: PreTrainedModel, tokens: int) -> Work:
-    ids = _ids(settings, model, tokens)
+    ids = random_ids(settings, model, tokens)
     # At a rate of 0 the work is the same, and every round sees the same weights.
     optimizer = torch.optim.AdamW([p for p in model.train().parameters() if p.requires_grad], lr=0.0, fused=True)
 
@@ -173,8 +135,6 @@ def _trainer(settings: Settings, model: PreTrainedModel, tokens: int) -> Work:
     return step
 
 
-def _ids(settings: Settings, model: PreTrainedModel, tokens: int) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(
-        model.config.get_text_config().vocab_size, (settings.batch_size, tokens), generator=generator
-    ).to(settings.device)
+def random_ids(settings: Settings, model: PreTrainedModel, tokens: int) -> Tensor:
+    size, generator = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
+    return torch.randint(size, (settings.batch_size, tokens), generator=generator).to(settings.device)

@@ -52,7 +52,7 @@ def connections(settings: Settings) -> list[Figure]:
 
 
 def _hollow_layer(settings: Settings) -> tuple[nn.Module, tuple[int, ...]]:
-    """And the shape of one token's state."""
+    """Return a layer whose sublayers do nothing, and the shape of one token's state."""
     config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
     with torch.device("meta"):
         model = pretrained.auto_class(settings.model).from_config(config, dtype=settings.dtype, trust_remote_code=False)
@@ -64,9 +64,8 @@ def _hollow_layer(settings: Settings) -> tuple[nn.Module, tuple[int, ...]]:
             setattr(layer, name, None if name == "ple" else _Hollow(results if is_attention else 1))
     is_flat = hasattr(layer, "attn_hyper_connection")
     # These models keep their connections in fp32, but for Qwen4.
-    for parameter in (
-        layer.to_empty(device=settings.device).to(settings.dtype if is_flat else torch.float32).parameters()
-    ):
+    layer.to_empty(device=settings.device).to(settings.dtype if is_flat else torch.float32)
+    for parameter in layer.parameters():
         nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
     return layer, (text.hc_count * text.hidden_size,) if is_flat else (text.hc_mult, text.hidden_size)
 
