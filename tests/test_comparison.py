@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pandas
 import pytest
-from transformers import AutoModelForCausalLM
 
 from hf_mhc import MHCForCausalLM, get_peft_model
 from hf_mhc.app import plugins
@@ -156,11 +155,41 @@ def test_without_other_data_the_held_out_rows_are_halved(recipe, in_this_process
     assert screening.half == "validation" and key_of(replace(trial, half=None).settings) != key_of(trial.settings)
 
 
-def test_the_connections_rates_follow_a_tuned_rate_unless_they_are_given(recipe, plain_folder):
-    model = from_scratch(plain_folder) | {"use_mhc": True}
-    trial = load_plan(recipe(model=model, tune="full", connection_lr={"bias": 0.5})).trials[1]
-    rates = tuning._screening(trial, 2 * trial.rate, 9, None).recipe.connection_lr
-    assert (rates["phi"], rates["bias"]) == (2 * trial.recipe.connection_lr["phi"], 0.5)
+@pytest.mark.parametrize(("given", "expected"), [("pretraining", 0.075), ({"bias": 0.5}, 0.5)])
+def test_the_rates_of_pretraining_follow_a_tuned_rate_and_given_ones_stay(given, expected, recipe):
+    trial = load_plan(recipe(connection_lr=given)).trials[1]
+    assert tuning._screening(trial, 2e-2, 9, None).recipe.connection_lr["bias"] == pytest.approx(expected)
+
+
+@pytest.fixture
+def part(recipe, tmp_path):
+    """Writes some of the training rows into a file of their own."""
+
+    def write(name, first, last):
+        (tmp_path / name).write_text("\n".join((tmp_path / "rows.txt").read_text().splitlines()[first:last]))
+        return tmp_path / name
+
+    return write
+
+
+def test_no_run_trains_on_validation_rows_or_reported_ones(recipe, part, made, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "search", lambda rates, loss: {name: {0.01: loss(name, 0.01)} for name in rates})
+    keys = [f"data.eval={part('test.txt', 0, 5)}", f"compare.validation={part('tuning.txt', 5, 8)}"]
+    printed = cli("compare", recipe({"seeds": [0]}), *keys, "training.max_steps=1")
+    assert [(run["figures"]["dropped_rows"], run["figures"]["steps_a_pass"]) for run in stored(tmp_path / "out")] == [
+        (8, 20)
+    ] * 4
+    assert "8 rows of data.train were dropped" in printed
+
+
+def test_validation_rows_that_are_also_reported_are_refused(recipe, part, made, cli):
+    keys = [f"data.eval={part('test.txt', 0, 5)}", f"compare.validation={part('tuning.txt', 4, 8)}"]
+    assert "shares rows with data.eval (1 of them)" in cli("compare", recipe(), *keys, status=1) and not made
+
+
+def test_a_verdict_on_the_training_file_says_so(recipe, made, cli, tmp_path):
+    printed = cli("compare", recipe({"seeds": [0]}), f"data.eval={tmp_path / 'rows.txt'}", "training.max_steps=1")
+    assert "on rows of data.train" in printed and "its loss on training data is" in printed
 
 
 def test_a_longer_run_stretches_its_whole_schedule(recipe):
@@ -224,41 +253,19 @@ def test_a_killed_command_takes_its_run_along_and_resumes_it(recipe, cli, tmp_pa
 
 @pytest.fixture
 def earlier(tmp_path, monkeypatch):
-    """A comparison of an earlier release, stopped in its last run. Returns the losses of an unbroken one."""
+    """A comparison of an earlier release, stopped in its last run."""
     stored = processes.ROOT / "tests/stored"
     for name in ("format-1/base", "format-1/runs/tokenizer"):
         shutil.copytree(stored / name, tmp_path / Path(name).name)
     shutil.copy(stored / "format-1/runs/text.txt", tmp_path)
     shutil.copytree(stored / "comparison", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    return pandas.read_csv("finished.csv").eval_loss.tolist()
 
 
-def test_an_earlier_comparison_goes_on_until_its_model_changes(earlier, made, monkeypatch):
-    steps, step = [], RecipeTrainer.training_step
-    monkeypatch.setattr(RecipeTrainer, "training_step", lambda *given: steps.append(1) or step(*given))
-
-    def losses():
-        assert main(["compare", "recipe.yaml"]) == 0
-        return pandas.read_csv("stopped/runs.csv").eval_loss.tolist()
-
-    assert losses() == pytest.approx(earlier, rel=1e-5) and [(each.method, each.seed) for each in made] == [("mHC", 1)]
-    assert len(steps) == 2 and not Path("stopped/unfinished-runs").exists()
-    assert losses() == pytest.approx(earlier, rel=1e-5) and len(made) == 1
-    models.randomise_base(AutoModelForCausalLM.from_pretrained("base")).save_pretrained("other")
-    shutil.copy("other/model.safetensors", "base")
-    assert not set(losses()) & set(earlier) and len(made) == 5
-
-
-def test_runs_that_were_stored_without_their_tokens_serve_all_but_equal_time(earlier, made, capsys):
-    for path in Path("stopped/finished-runs").glob("*.json"):
-        record = json.loads(path.read_bytes())
-        first = ("eval_loss", "trained_parameters", "seconds", "peak_mib", "curve")
-        path.write_text(json.dumps(record | {"figures": {name: record["figures"][name] for name in first}}))
-    assert main(["compare", "recipe.yaml", "compare.seeds=[0]", "--json"]) == 0
-    assert [row["eval_loss"] for row in json.loads(capsys.readouterr().out)] == pytest.approx(earlier[:2])
-    assert main(["compare", "recipe.yaml", "compare.seeds=[0]", "compare.equal_time=true"]) == 1
-    assert "without their count of tokens" in capsys.readouterr().err and not made
+def test_the_runs_of_an_earlier_comparison_are_made_again_and_its_files_stay(earlier, made):
+    before = processes.contents(Path("stopped"))
+    assert main(["compare", "recipe.yaml", "compare.seeds=[0]"]) == 0
+    assert len(made) == 2 and before.items() <= processes.contents(Path("stopped")).items()
 
 
 def test_methods_with_other_tokenizers_are_ranked_by_bits_per_byte(recipe, made, cli, tmp_path):
@@ -364,10 +371,6 @@ def test_with_timed_steps_every_run_takes_its_time_from_the_turns(
         (["compare.validation={source: a/b, split: test}", "data.eval=a/b"], "with data.eval"),
         (["compare.validation={source: a/b, spilt: test}"], "Did you mean 'split'"),
         (["compare.tune_rates=true", "training.learning_rate=0"], "first guess"),
-        (
-            ["compare.tune_rates=true", "data.train=recipes/data/*", f"data.eval={DATA}/harbour-log-test.txt"],
-            "lies within",
-        ),
         (["data.train=recipes/data/*", f"compare.second_text.source={DATA}/harbour-log-test.txt"], "lies within"),
         (["tune=full", "lora.r=2"], "lora would be ignored. Set tune"),
         (["compare.methods={a: {lora.r: 2}, b: {lora.r: 2, tune: full}}"], "ignored in the method 'b'"),
@@ -481,6 +484,17 @@ def test_a_comparison_from_scratch_has_fair_controls(own, name, recipe, plain_fo
     expected = {method: chosen | {"checkpoint": True} for method, chosen in (controls | {name: own}).items()}
     assert [trial.method for trial in trials[:2]] == ["plain", name] and not trials[0].recipe.model.mhc_enabled
     assert {trial.method: trial.recipe.model.mhc_options for trial in trials[1:]} == expected
+
+
+def test_the_controls_keep_the_recipes_tables_and_start(recipe, plain_folder):
+    shared = {"boundary": "tables", "stream_start": "blocks"}
+    model = from_scratch(plain_folder) | {"mhc": {"enabled": True, "connection": "grouped"} | shared}
+    _, *trials = load_plan(recipe(model=model, tune="full")).first_trials
+    assert {each.method for each in trials if shared.items() <= each.recipe.model.mhc.items()} == {
+        "mHC",
+        "grouped",
+        "one stream",
+    }
 
 
 def test_the_controls_train_and_the_verdict_weighs_them(recipe, made, cli, plain_folder):

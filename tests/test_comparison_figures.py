@@ -174,7 +174,9 @@ def on_ladder(gains, noise, seeds=SEEDS, slowness=1.0):
         ((0.03, 0.03, 0.03), 0.03, "is not shown to grow, hold or fade"),
         ((-0.03, -0.03, -0.03), 0.001, "is not shown to grow, hold or fade"),
         ((-0.04, -0.03, -0.02), 0.001, "is still below zero, but rises"),
-        ((0.02, math.nan), 0.001, "is known for too few sizes"),
+        ((0.02, math.nan), 0.001, "is known for too few sizes, because new diverged at size 1."),
+        ((0.02, 0.03, math.nan), 0.001, "has no trend, because new diverged at size 2."),
+        ((math.nan, 0.03, 0.04), 0.001, "has no trend, because new diverged at size 0."),
     ],
 )
 def test_a_ladder_says_how_the_gain_changes(gains, noise, words):
@@ -206,3 +208,4 @@ def test_the_streams_get_credit_only_for_what_one_stream_does_not_gain(single, s
     [note] = report.stream_notes(pandas.concat([base, one, four]), "base", counts, ends)
     at_equal_time = single - several + 0.1 * math.log(1.302 / 1.2)
     assert note.endswith(ending) and f"and {abs(at_equal_time):.4f} " in note
+    assert not list(report.stream_notes(pandas.concat([base, one, four]), "base", counts, ends, {"four": "tables"}))

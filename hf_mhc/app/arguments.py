@@ -97,9 +97,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     add("--seed", type=int, default=0)
 
-    add = command(
-        commands.inspect, "Show what a model's connections have learned.", "model", "--dtype", "--json", "--overwrite"
-    )
+    summary = "Show what a model's connections have learned."
+    add = command(commands.inspect, summary, "model", "--dtype", "--json", "--overwrite")
     add("--prompt", default=_SAMPLE_TEXT, help="the text to run; default: a short sample")
     add("--data", action="append", help=f"in place of the prompt: {_SOURCE}")
     _add_data_arguments(add, max_rows=32)
@@ -127,9 +126,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--reference", action="store_true", help="also run the reference backend; compiling it needs a C++ compiler")
     _add_options(add)
 
-    add = command(
-        check_kernels, "Hold the kernels to plain PyTorch on this machine's device. Exits with 1 if they differ."
-    )
+    summary = "Hold the kernels to plain PyTorch on this machine's device. Exits with 1 if they differ."
+    add = command(check_kernels, summary)
     add("--device", help="such as cuda:1; default: the first accelerator, or else the CPU")
     add("--dtype", nargs="+", default=["bfloat16", "float32"], choices=_DTYPES, help="default: bfloat16 float32")
     add("--width", type=_positive, help="the model's hidden size; default: 2048 on a GPU, and 96 on a CPU")
@@ -140,12 +138,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_data_arguments(add: AddArgument, max_rows: int | None) -> None:
     add("--template", default="{text}", help="how a row's columns make a text; default: {text}")
-    add(
-        "--documents",
-        default="lines",
-        choices=["lines", "paragraphs", "files"],
-        help="the rows of a .txt; default: lines",
-    )
+    documents = ["lines", "paragraphs", "files"]
+    add("--documents", default="lines", choices=documents, help="the rows of a .txt; default: lines")
     add("--loss-on", default="all", choices=["all", "replies"], help="default: all")
     add("--split", default="test", help="of a Hub data set or a folder; default: test")
     add("--subset", help="of a Hub data set")

@@ -108,25 +108,22 @@ def generate(args: argparse.Namespace) -> Result:
 
     model, tokenizer = _load(args)
     set_seed(args.seed)
-    settings: dict[str, Any] = (
-        {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
-    )
+    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
     if not args.chat:
         inputs = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False)
     elif tokenizer.chat_template is None:
         raise ValueError(f"{args.model!r} has no chat template. Leave --chat out, or train with data.chat_template.")
     else:
-        turns = [
-            {"role": role, "content": text} for role, text in (("system", args.system), ("user", args.prompt)) if text
-        ]
+        texts = {"system": args.system, "user": args.prompt}
+        turns = [{"role": role, "content": text} for role, text in texts.items() if text]
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     inputs = {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask") if name in inputs}
     length, room = inputs["input_ids"].shape[1], pretrained.learned_positions(model.config) or math.inf
     pretrained.check_positions(model.config, length, "Shorten the prompt")
-    [tokens] = model.generate(**inputs, max_new_tokens=min(args.max_new_tokens, room - length + 1), **settings)
+    [tokens] = model.generate(**inputs, max_new_tokens=min(args.max_new_tokens, room - length + 1), **sampling)
     if len(tokens) > room:
         print(f"The text ends here, because the model has positions for only {room:,} tokens.", file=sys.stderr)
-    return str(tokenizer.decode(tokens[length * args.chat :], skip_special_tokens=True))
+    return str(tokenizer.decode(tokens[length:] if args.chat else tokens, skip_special_tokens=True))
 
 
 def inspect(args: argparse.Namespace) -> Result:
@@ -225,9 +222,8 @@ def _sequences(
 
     documents = corpus.tokenized(corpora, encoding.Encoder(tokenizer, args.loss_on == "replies"), args.max_rows)
     found = sequences.Sequences(documents, sequences.Shape(args.max_length, *packing))
-    pretrained.check_positions(
-        model.config, int(max(stop - start for start, stop in found.ranges)), "Lower --max-length"
-    )
+    longest = int(max(stop - start for start, stop in found.ranges))
+    pretrained.check_positions(model.config, longest, "Lower --max-length")
     found.warn()
     return found
 

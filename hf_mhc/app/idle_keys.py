@@ -15,17 +15,14 @@ def idle_keys(values: dict[str, Any]) -> dict[str, str]:
 
     train, held_out = (_names(at(f"data.{part}")) for part in ("train", "eval"))
     has_mhc = at("model.mhc.enabled") is not None or at("model.use_mhc") is not None
+    has_txt = any(".txt" in name.lower() for name in train + held_out)
     rules = [
         ("lora", at("tune") == "lora", "Set tune to lora"),
         ("connection_lr temperature_schedule diagnostics", has_mhc, "Set model.mhc.enabled to true"),
         ("data.subset", _has_splits(train + held_out), "Give a folder or a data set that has subsets"),
         ("data.train_split", _has_splits(train), "Give a folder or a data set as data.train"),
         ("data.eval_split", _has_splits(held_out), "Give a folder or a data set as data.eval"),
-        (
-            "data.documents",
-            _has_splits(train + held_out) or any(".txt" in name.lower() for name in train + held_out),
-            "It is for .txt files: give one",
-        ),
+        ("data.documents", _has_splits(train + held_out) or has_txt, "It is for .txt files: give one"),
         (
             "training.hub_model_id training.hub_private_repo training.hub_revision",
             at("training.push_to_hub") is not None,
@@ -37,7 +34,7 @@ def idle_keys(values: dict[str, Any]) -> dict[str, str]:
         ("data.shuffle_buffer", at("data.streaming") is not None, "Set data.streaming to true"),
         ("training.num_train_epochs", at("training.max_steps") in (None, -1), "Set training.max_steps to null"),
         ("training.warmup_steps", at("training.lr_scheduler_type") != "constant", "Choose constant_with_warmup"),
-        ("training.save_on_each_node", False, "The first machine saves, and sends what the others need: rely on that"),
+        ("training.save_on_each_node", False, "Only the first machine saves checkpoints: set it to false"),
         ("training.logging_nan_inf_filter", False, "A run stops at a loss that is not finite: lower the rates"),
         (
             "training.train_sampling_strategy training.dataloader_num_workers training.dataloader_prefetch_factor",

@@ -15,12 +15,8 @@ LEDGER = ".written.json"
 SCRATCH, _READY, _LOCK = ".unfinished-", ".ready", ".in-use"
 # Without these a folder does not load, so they go first and come last.
 _KEYSTONES = ("adapter_config.json", "config.json")
-# A result of format 1 has no ledger. Its weights, in other shards or as an adapter, could load in place of new ones.
-_MODEL_FILES = """
-    model.safetensors model-*-of-*.safetensors model.safetensors.index.json adapter_model.safetensors mhc_config.json
-    mhc_changed_connections.safetensors modeling_mhc.py generation_config.json tokenizer.json tokenizer_config.json
-    tokenizer.model chat_template.jinja special_tokens_map.json added_tokens.json vocab.json merges.txt
-"""
+# Left by an earlier model, these would load in place of a new model's shards, or beside its tokenizer.
+_SHADOWING = ["model.safetensors", "chat_template.jinja"]
 
 
 @contextlib.contextmanager
@@ -124,7 +120,7 @@ def files_below(folder: Path) -> list[str]:
 
 
 def remove_files(folder: Path, names: Iterable[str]) -> None:
-    """And the folders within `folder` that this leaves empty."""
+    """Remove the named files, and the folders within `folder` that this leaves empty."""
     for path in (folder / name for name in names):
         if path.parent.resolve().is_relative_to(folder.resolve()):
             path.unlink(missing_ok=True)
@@ -141,7 +137,7 @@ def _move_into_place(folder: Path) -> bool:
     if (ready / LEDGER).is_file():
         old = json.loads(ledger.read_bytes()) if ledger.is_file() else []
         if any((folder / name).is_file() for name in _KEYSTONES):
-            old += [path.name for pattern in _MODEL_FILES.split() for path in folder.glob(pattern)]
+            old += _SHADOWING
         remove_files(folder, [*_KEYSTONES, *old])
         (ready / LEDGER).replace(ledger)
     _move(ready, folder, sorted(files_below(ready), key=lambda name: name in _KEYSTONES))

@@ -97,11 +97,8 @@ def save_preprocessors(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBas
     _copy_processor(model, folder)
     source, template = model.name_or_path, tokenizer.chat_template
     has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
-    if (
-        has_processor
-        and template
-        and (tokenizer.name_or_path != source or template != load_tokenizer(source).chat_template)
-    ):
+    is_from_elsewhere = tokenizer.name_or_path != source
+    if has_processor and template and (is_from_elsewhere or template != load_tokenizer(source).chat_template):
         _remove_templates(folder)
     tokenizer.save_pretrained(folder)
 

@@ -1,6 +1,7 @@
 """Recipes, as typed and checked objects."""
 
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,18 +16,7 @@ from hf_mhc.app.idle_keys import idle_keys, value_at
 DEFAULT_TEMPLATE = "{text}"
 _FLAT_PREFIX = "mhc_"
 _LEAST_VOCABULARY = 257  # The bytes, and the end token.
-# Format 1's keys. The others count in a run's settings only where they are set, so that stored runs are recognised.
-_FIRST_DATA_KEYS = {
-    "train",
-    "eval",
-    "subset",
-    "train_split",
-    "eval_split",
-    "template",
-    "max_length",
-    "pack",
-    "max_eval_rows",
-}
+_LOGGER = logging.getLogger(__name__)
 _SCALARS: dict[type, Any] = {kind: pydantic.TypeAdapter(kind) for kind in (bool, int, float)}
 
 
@@ -79,9 +69,8 @@ class ModelSection(Section):
             raise ValueError(f"mhc holds options, as in `mhc: {{enabled: true}}`; it cannot be {nested!r}.")
         nested = dict(nested)
         flat = {"use_mhc": "enabled", "use_mixture_of_depths": "use_mixture_of_depths"}
-        flat |= {
-            _FLAT_PREFIX + name: name for name in options.names(nested.get("connection", values.get("mhc_connection")))
-        }
+        kind = nested.get("connection", values.get("mhc_connection"))
+        flat |= {_FLAT_PREFIX + name: name for name in options.names(kind)}
         _refuse_unknown(values, [*cls.model_fields, *flat])
         for key in sorted(flat.keys() & values.keys()):
             value = values.pop(key)
@@ -143,8 +132,10 @@ class DataSection(Section):
     streaming: bool = False
     shuffle_buffer: pydantic.PositiveInt = 1000
     max_eval_rows: pydantic.PositiveInt | None = None
-    # Version 1 cuts long texts, and holds out rows by their places. A run that began with it resumes with it.
-    version: Literal[1, 2] = 2
+
+    @classmethod
+    def _normalise(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return migrations.data_section(super()._normalise(values))
 
     def chat_template_text(self) -> str | None:
         """`chat_template` is Jinja, or the name of a file that holds it."""
@@ -157,14 +148,10 @@ class DataSection(Section):
 
     def sources(self, part: str) -> list[Source]:
         """Those of "train", or of "eval"."""
-        given = getattr(self, part) or []
-        shared = self.model_dump(include={"subset", "template", "documents"}) | {
-            "split": getattr(self, f"{part}_split")
-        }
-        entries = (
-            {"source": each} if isinstance(each, str) else each
-            for each in ([given] if isinstance(given, str) else given)
-        )
+        given, split = getattr(self, part) or [], getattr(self, f"{part}_split")
+        shared = self.model_dump(include={"subset", "template", "documents"}) | {"split": split}
+        listed = [given] if isinstance(given, str) else given
+        entries = ({"source": each} if isinstance(each, str) else each for each in listed)
         return [validate(Source, shared | entry, part) for entry in entries]
 
     @pydantic.model_validator(mode="after")
@@ -215,7 +202,7 @@ class Recipe(Section):
     data: DataSection
     tune: Literal["connections", "lora", "full"] = "full"
     lora: dict[str, Any] = {}
-    connection_lr: dict[str, float] = {}
+    connection_lr: dict[str, float] | Literal["pretraining"] = {}
     temperature_schedule: ScheduleSection | None = None
     diagnostics: bool = False
     training: dict[str, Any] = {}
@@ -240,7 +227,8 @@ class Recipe(Section):
         from hf_mhc.integrations.trainer import optim
 
         kind = registry.resolve(self.model.mhc_options)["connection"]
-        optim.check_rates(self.connection_lr, optim.known_roles(kind).values())
+        if isinstance(self.connection_lr, dict):
+            optim.check_rates(self.connection_lr, optim.known_roles(kind).values())
         self.lora = _as_fields(self.lora, LoraConfig, "lora")
         self.training = _as_fields(self.training, TrainingArguments, "training", max_tokens=int | None)
         self._check_length()
@@ -288,17 +276,14 @@ class Recipe(Section):
         recipe_file.write_values(path, {key: value for key, value in values.items() if (key, value) != ("lora", {})})
 
     def settings(self, identify: Callable[[Source, bool], str]) -> dict[str, Any]:
-        """All that decides the result. `identify` gives what a source counts by, streamed or not."""
+        """Return all that decides the result. `identify` gives what a source counts by, streamed or not."""
         values = self.model_dump(exclude={"training": {"output_dir", "hub_token", "resume_from_checkpoint"}})
-        kept = _FIRST_DATA_KEYS | self.data.model_dump(exclude_defaults=True).keys()
-        values["data"] = {key: value for key, value in values["data"].items() if key in kept}
         for part in ("train", "eval"):
             sources = self.data.sources(part)
             found = [identify(source, self.data.streaming) for source in sources]
             if isinstance(values["data"][part], list):
-                values["data"][part] = [
-                    each.model_dump() | {"source": name} for each, name in zip(sources, found, strict=True)
-                ]
+                pairs = zip(sources, found, strict=True)
+                values["data"][part] = [each.model_dump() | {"source": name} for each, name in pairs]
             elif found:
                 [values["data"][part]] = found
         return values
@@ -311,16 +296,20 @@ def load_recipe(path: Path, overrides: Sequence[str] = (), may_compare: bool = F
         raise ValueError(f"{path} describes a comparison. Run hf-mhc compare, or remove the key compare.")
     values.pop("compare", None)
     recipe = validate(Recipe, values, str(path))
-    if not is_comparison and not migrations.may_have_idle_keys(values):
-        _refuse_idle_keys(values, recipe_file.read_values(path, ()), str(path))
+    if not is_comparison:
+        _refuse_idle_keys(values, path)
     return recipe
 
 
-def _refuse_idle_keys(values: dict[str, Any], in_file: dict[str, Any], where: str) -> None:
-    """An override such as tune=full may switch a part of the file off."""
+def _refuse_idle_keys(values: dict[str, Any], path: Path) -> None:
+    """Refuse a key without effect, unless an override such as tune=full has switched it off, or a run has stored it."""
+    in_file = recipe_file.read_values(path, ())
+    stored = migrations.values_of_stored_runs(path, in_file, values["training"]["output_dir"])
     for key, remedy in idle_keys(values).items():
-        if key in idle_keys(in_file) or value_at(in_file, key) != value_at(values, key):
-            raise ValueError(f"{where}: {key} would be ignored. {remedy}, or remove it.")
+        if any(value_at(each, key) == value_at(values, key) for each in stored):
+            _LOGGER.warning("%s: %s is ignored. %s, or remove it.", path, key, remedy)
+        elif key in idle_keys(in_file) or value_at(in_file, key) != value_at(values, key):
+            raise ValueError(f"{path}: {key} would be ignored. {remedy}, or remove it.")
 
 
 def validate(section: type[_AnySection], values: Any, where: str) -> _AnySection:

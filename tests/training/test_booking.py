@@ -55,7 +55,15 @@ def test_the_memory_is_within_15_per_cent_of_a_run(keys, preview):
     found, keys = preview(*keys), [*keys, "training.save_strategy=no"]
     measured = peak_bytes(lambda: run_of(*keys).train(), torch.device("cpu"))
     assert found["mib_a_device"] * 2**20 == pytest.approx(measured, rel=0.15)
-    assert (found["mib_of_that_for_the_streams"] > 0) == ("model.config.hidden_size=256" not in keys)
+
+
+@pytest.mark.parametrize("keys", [[], ["model.mhc.boundary=tables", "model.config.vocab_size=8000"]])
+def test_the_streams_share_is_what_the_plain_model_does_not_need(keys, preview):
+    found, plain = preview(*keys), preview(*keys, "model.use_mhc=false")
+    added = found["mib_a_device"] - plain["mib_a_device"]
+    assert found["mib_of_that_for_the_streams"] == pytest.approx(added, abs=0.11)  # Each is rounded to a tenth.
+    # A parameter and its two moments take 12 bytes.
+    assert added > 12 * found["connection_parameters"] / 2**20
 
 
 def test_the_flops_are_those_that_pytorch_counts(preview):
@@ -92,7 +100,7 @@ def test_the_recipe_for_two_machines(cli, plain_folder):
     found = dict(line.split(": ") for line in shown.splitlines()[3:] if ": " in line)
     parameters, memory = (float(found[name].replace(",", "")) for name in ("parameters", "mib a device"))
     assert (found["devices"], found["tokens a step"]) == ("16", "1,048,576") and "The run repeats its data" in shown
-    assert parameters == pytest.approx(1e9 + 201e6, rel=0.03) and memory < 70 * 1024
+    assert parameters == pytest.approx(1e9, rel=0.03) and memory < 70 * 1024
     assert "num_processes: 16" in (processes.ROOT / "recipes/launch/two-machines.yaml").read_text()
 
 

@@ -111,6 +111,28 @@ def test_no_turn_vanishes_or_shows_as_python_writes_it(tmp_path):
     assert scored_with(of_parts, {"messages": CHAT}, tmp_path) == (WHOLE, "Ho<end>Low<end>")
 
 
+@pytest.mark.parametrize("replies", [False, True])
+@pytest.mark.parametrize("content", ["{{ turn.content }}", "{% generation %}{{ turn.content }}{% endgeneration %}"])
+def test_a_reply_gets_the_end_token_if_the_template_ends_it_with_none(content, replies, tmp_path):
+    template = TURN.replace(
+        "CONTENT", "{% if turn.role == 'user' %}{{ turn.content }}{% else %}" + content + "{% endif %};"
+    )
+    row = {"messages": [*CHAT[:3], CHAT[3] | {"content": "Low<end>"}]}
+    whole, scored = scored_with(template, row, tmp_path, replies)
+    assert whole == "user: Hi {x};assistant: Ho<end>;user: Tide?;assistant: Low<end>;"
+    assert "Ho<end>" in scored and "Low<end>" in scored
+
+
+def test_a_template_that_wants_a_system_turn_keeps_its_own_end_and_no_end_token_at_all_is_refused(tmp_path):
+    strict = "{{ raise_exception('No system turn') if messages[0].role != 'system' }}"
+    row = {"messages": [{"role": "system", "content": "Be brief"}, *CHAT]}
+    assert scored_with(strict + TURN.replace("CONTENT", "{{ turn.content }}<end>"), row, tmp_path)[0].endswith(WHOLE)
+    tokenizer = models.tokenizer()
+    tokenizer.chat_template, tokenizer.eos_token = TURN.replace("CONTENT", "{{ turn.content }};"), None
+    with pytest.raises(ValueError, match="ends a reply with no token"):
+        data.sequences(tmp_path / "a.jsonl", tokenizer)
+
+
 def test_a_reply_of_weight_0_is_not_scored_where_all_else_is(tmp_path):
     row = {"messages": [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]}
     assert scored_with(models.tokenizer().chat_template, row, tmp_path, False)[1] == WHOLE.replace("Ho<end>", "")

@@ -5,6 +5,7 @@ import pytest
 
 from hf_mhc.app.comparison.plan import Ladder, load_plan
 from hf_mhc.app.recipe import load_recipe
+from hf_mhc.app.training.defaults import with_defaults
 from tests.support.processes import ROOT
 
 RECIPE = "model: {name_or_path: base}\ndata: {train: a.txt}\ntraining: {output_dir: out}\n"
@@ -83,13 +84,42 @@ def test_a_saved_recipe_reads_back_without_its_token(load, tmp_path):
     assert load_recipe(tmp_path / "saved.yaml") == load("model.use_mhc=true")
 
 
-def test_an_override_may_switch_a_part_off_and_an_old_saved_recipe_opens(tmp_path):
+def test_an_override_may_switch_a_part_off(tmp_path):
     (path := tmp_path / "recipe.yaml").write_text(RECIPE + "tune: lora\nlora: {r: 2}")
     load_recipe(path, ["tune=full"]).save(tmp_path / "saved.yaml")
     assert load_recipe(tmp_path / "saved.yaml").lora == {}
-    old = RECIPE.replace("out}", "out, dataloader_pin_memory: false}") + "tune: full\nlora: {r: 2}\ndiagnostics: false"
-    path.write_text(old)
-    assert load_recipe(path).tune == "full"
+
+
+def test_a_key_without_effect_is_accepted_only_in_a_recipe_that_a_run_saved(tmp_path, caplog):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(RECIPE.replace("out}", "out, dataloader_pin_memory: true}") + "lora: {r: 2}\ndiagnostics: false")
+    with pytest.raises(ValueError, match="lora would be ignored"):
+        load_recipe(path)
+    (tmp_path / "metrics.json").write_text("{}")
+    assert load_recipe(path).tune == "full" and "lora is ignored" in caplog.text
+    with pytest.raises(ValueError, match="shuffle_buffer would be ignored"):
+        load_recipe(path, ["data.shuffle_buffer=5"])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_data_version_changes_nothing(version, load):
+    assert load(f"data.version={version}") == load()
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (["training.learning_rate=8e-3"], [1e-3, 3e-3, 1e-3]),
+        (["training.learning_rate=2e-6"], [1e-4, 3e-4, 1e-4]),
+        (["training.learning_rate=0"], [0, 0, 0]),
+        (["training.learning_rate=0", "connection_lr.bias=0.5"], [0, 0.5, 0]),
+        (["training.learning_rate=8e-3", "connection_lr=pretraining"], [4e-3, 3e-2, 1e-2]),
+    ],
+)
+def test_the_connections_get_the_same_rates_from_scratch_as_in_a_retrofit(keys, expected, load):
+    for model in ([], ["model={config: {model_type: llama, vocab_size: 300}}"]):
+        rates = with_defaults(load(*model, "model.use_mhc=true", *keys)).connection_lr
+        assert [rates[role] for role in ("phi", "bias", "alpha")] == pytest.approx(expected)
 
 
 RECIPES = sorted(path for path in ROOT.glob("recipes/*/*.yaml") if path.parent.name != "launch")

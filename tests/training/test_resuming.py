@@ -63,6 +63,21 @@ def test_a_run_goes_on_without_its_hidden_files_and_a_checkpoint_without_its_rec
         assert_same_weights(folder, "unbroken")
 
 
+def test_a_run_that_began_with_faster_default_rates_and_blocks_keeps_them_through_every_resume(run):
+    earlier = ["connection_lr=pretraining", "model.mhc.stream_start=blocks"]
+    run(*earlier, "training.output_dir=unbroken")
+    run(*earlier, stop=True)
+    # When these two were the defaults, a run's settings did not name them.
+    for path in map(Path, ("data/out/.unfinished.json", "data/out/checkpoint-2/run.json")):
+        path.write_text(path.read_text().replace('"pretraining"', "{}").replace(', "stream_start": "blocks"', ""))
+    run()
+    assert_same_weights("data/out", "unbroken")
+    run(AGAIN, "training.max_steps=5")
+    saved = load_recipe(Path("data/out/recipe.yaml"))
+    assert saved.connection_lr == pytest.approx({"phi": 4e-3, "bias": 3e-2, "alpha": 1e-2})
+    assert saved.model.mhc["stream_start"] == "blocks"
+
+
 def test_the_last_checkpoint_takes_no_further_step(run):
     keys = ["training.lr_scheduler_type=constant", "training.eval_strategy=steps", "training.eval_steps=4", "--json"]
     first, second = (json.loads(run(*keys, AGAIN))["eval_loss"] for _ in range(2))

@@ -91,5 +91,6 @@ def test_a_resume_runs_what_it_records(key, still, train, tmp_path):
     train(RECIPE, *common, "training.max_steps=6", "training.logging_steps=1", f"{key}=0")
     after = load_file(out / "model.safetensors")
     assert {before[name].equal(after[name]) for name in after if still in name} == {True}
-    assert not any(before[name].equal(after[name]) for name in after if name.endswith(".phi"))
+    # The connections' default rates follow the base's down to zero.
+    assert {before[name].equal(after[name]) for name in after if name.endswith(".phi")} == {still == "q_proj"}
     assert json.loads((out / "checkpoint-6/trainer_state.json").read_text())["log_history"][-2]["step"] == 5

@@ -52,7 +52,7 @@ def _flops_a_token(model: PreTrainedModel, length: float) -> int:
 def _memory(
     recipe: Recipe, args: TrainingArguments, build: Build, model: PreTrainedModel, length: int
 ) -> tuple[int, int] | None:
-    """The most that one device's tensors hold, and how much of that is owed to the streams."""
+    """Estimate the most that one device's tensors hold, and how much less the plain model's would."""
     plain = recipe.model_copy(deep=True)
     plain.model.mhc["enabled"] = False
     plain.tune = "full" if recipe.tune == "connections" else recipe.tune
@@ -63,7 +63,10 @@ def _memory(
         _LOGGER.warning("This model's memory cannot be estimated: %s", str(error).partition("\n")[0])
         return None
     total = _peak(recipe, args, model, activations)
-    return total, max(0, total - _peak(recipe, args, model, without))
+    plain_model = build(plain, "meta", {})
+    if recipe.tune == "connections":
+        plain_model.requires_grad_(False)
+    return total, max(0, total - _peak(plain, args, plain_model, without))
 
 
 def _peak(recipe: Recipe, args: TrainingArguments, model: PreTrainedModel, activations: int) -> int:
@@ -78,7 +81,7 @@ def _peak(recipe: Recipe, args: TrainingArguments, model: PreTrainedModel, activ
         outside = _bytes(set(model.parameters()) - layer_matrices(model))
         extra = (outside + 2 * layer) // sizes.tp_size // (2 if args.bf16 else 1)
     in_a_batch = activations + gradients // shards * (args.gradient_accumulation_steps > 1)
-    in_the_step = (gradients + 2 * max(_bytes([each]) for each in trained)) // shards
+    in_the_step = (gradients + 2 * max((_bytes([each]) for each in trained), default=0)) // shards
     return kept // shards + extra + max(in_a_batch, in_the_step)
 
 

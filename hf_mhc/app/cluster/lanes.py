@@ -45,6 +45,11 @@ class Lanes(torch.utils.data.IterableDataset[Row]):
             for lane, state in states.items():
                 torch.save(state, self._file(checkpoint, lane))
 
+    def dropped_rows(self) -> int:
+        """Count the rows that the lanes have dropped. Every process calls this, and the main one gets the sum."""
+        parts = hosts.to_main({lane: stream.losses["dropped"] for lane, stream in self.streams.items()})
+        return sum({lane: count for part in parts for lane, count in part.items()}.values())
+
     def restore(self, checkpoint: Path, has_other_data: bool) -> None:
         for lane, stream in self.streams.items():
             if not (path := self._file(checkpoint, lane)).is_file():

@@ -64,12 +64,11 @@ def load_whole_weights(model: PreTrainedModel, checkpoint: Path) -> None:
 def load_whole_optimizer(optimizer: torch.optim.Optimizer) -> None:
     def spread(_: object, stored: State) -> State:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        return stored | {
-            "state": {
-                index: {name: _sharded_as(parameters[index], value) for name, value in own.items()}
-                for index, own in stored["state"].items()
-            }
+        state = {
+            index: {name: _sharded_as(parameters[index], value) for name, value in own.items()}
+            for index, own in stored["state"].items()
         }
+        return stored | {"state": state}
 
     optimizer.register_load_state_dict_pre_hook(spread)
 

@@ -13,24 +13,14 @@ def check(plan: Plan) -> None:
     if plan.tune_rates:
         _check_search(plan)
     if processes() > 1 and any(trial.needs_own_process for trial in plan.first_trials):
-        raise ValueError("Under a launcher, that tracker would take all runs for one. Set report_to to tensorboard.")
+        raise ValueError("Under a launcher, that tracker would log all runs as one. Set report_to to tensorboard.")
     if processes() > 1 and plan.timed_steps:
-        raise ValueError("Under a launcher, the methods cannot take turns. Remove compare.timed_steps.")
-    # A stored comparison that goes on has begun without the other checks.
-    if any(trial.has_earlier_runs for trial in plan.trials):
-        return
-    if plan.idle_key:
-        raise ValueError(plan.idle_key)
+        raise ValueError("compare.timed_steps needs a process for each method. Remove it, or the launcher.")
     data, second = plan.trials[0].recipe.data, plan.trials[0].second_text
-    if not (plan.tune_rates or second):
+    if second is None:
         return
     train, held_out = (_contents(data.sources(part)) for part in ("train", "eval"))
-    if plan.tune_rates and train & held_out and train - held_out:
-        raise ValueError(
-            "data.eval lies within data.train, so the search for the rates would see the data that is reported. "
-            "Move it elsewhere, or list the training files."
-        )
-    if second and (own := _contents([second.as_source()])) & (train - held_out) and own != train:
+    if (own := _contents([second.as_source()])) & (train - held_out) and own != train:
         raise ValueError("compare.second_text lies within data.train, so every method would train on it. Move it.")
 
 

@@ -8,12 +8,14 @@ from hf_mhc.app.recipe import Recipe
 # For each name, its changes to the recipe.
 Methods = dict[str, dict[str, Any] | None]
 
-# One stream has the gate and the small first writes of the others, and costs the least as a group.
+# One stream has all that the others have but their number, and costs the least as a group.
 _FROM_SCRATCH: dict[str, dict[str, object]] = {
     "mHC": {},
     "one stream": {"connection": "grouped", "expansion_rate": 1},
     "grouped": {"connection": "grouped"},
 }
+# The controls keep these, so that the gain of tables or of another start is not credited to the streams.
+_KEPT = {*options.Options.model_fields, "boundary", "stream_start", "gating_init", "dynamic"}
 
 
 def default_methods(recipe: Recipe) -> Methods:
@@ -28,9 +30,11 @@ def default_methods(recipe: Recipe) -> Methods:
         return {"plain": plain, "mHC": None}
     kind, count = recipe.model.mhc.get("connection", "streams"), streams(recipe)
     own = "one stream" if count == 1 else "mHC" if kind == "streams" else kind
-    # A control keeps only the options that every kind has, and no rate for a role that it may lack.
-    cleared = [f"model.mhc.{name}" for name in recipe.model.mhc_options if name not in options.Options.model_fields]
-    cleared += ["temperature_schedule", *(["connection_lr"] if count is None else [])]
+    cleared = [f"model.mhc.{name}" for name in recipe.model.mhc_options if name not in _KEPT]
+    cleared.append("temperature_schedule")
+    # Another kind may name rates for roles that the controls lack.
+    if count is None and isinstance(recipe.connection_lr, dict):
+        cleared.append("connection_lr")
     methods: Methods = {"plain": plain, own: None}
     for name, chosen in _FROM_SCRATCH.items():
         methods.setdefault(name, dict.fromkeys(cleared) | {"model.mhc": {"connection": "streams"} | chosen})
@@ -38,7 +42,7 @@ def default_methods(recipe: Recipe) -> Methods:
 
 
 def streams(recipe: Recipe) -> int | None:
-    """Their number, for the built-in kinds that have them."""
+    """Return the number of streams, for the built-in kinds that have them."""
     kind = recipe.model.mhc.get("connection", "streams")
     if not recipe.model.mhc_enabled or kind not in ("streams", "grouped"):
         return None

@@ -47,9 +47,7 @@ def forget() -> None:
 
 @functools.cache
 def _data(source: str, streaming: bool) -> str:
-    named = Source.model_validate_json(source)
-    with corpus.naming_the_cache() if files.is_on_hub(named) else contextlib.nullcontext():
-        return files.identity(named, streaming)
+    return corpus.identity(Source.model_validate_json(source), streaming)
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from hf_mhc.app import output
 from hf_mhc.app.comparison import (
     checks,
     controls,
-    earlier,
     equal_time,
     inputs,
     ladder,
@@ -33,15 +32,7 @@ from hf_mhc.app.comparison.trial import FINISHED
 
 VERDICT = "verdict.txt"
 
-_NOT_IN_RUNS_CSV = [
-    "curve",
-    "held_out",
-    "repeats",
-    "steps_a_pass",
-    "eval_loss_in_bits",
-    "second_loss_in_bits",
-    "parameters",
-]
+_NOT_IN_CSV = ["curve", "held_out", "repeats", "steps_a_pass", "eval_loss_in_bits", "second_loss_in_bits", "parameters"]
 
 
 def compare(plan: Plan | Ladder) -> pandas.DataFrame | None:
@@ -57,7 +48,6 @@ def _lead(plan: Plan | Ladder, sizes: dict[str, Plan]) -> pandas.DataFrame:
         if output.holds_anything(plan.folder) and not (plan.folder / FINISHED).is_dir():
             raise ValueError(f"{str(plan.folder)!r} holds something other than a comparison. Set training.output_dir.")
         try:
-            sizes = {name: earlier.continued(each, store.untrained) for name, each in sizes.items()}
             for each in sizes.values():
                 checks.check(each)
             # A model that cannot be built then fails before any has trained.
@@ -75,9 +65,8 @@ def _lead(plan: Plan | Ladder, sizes: dict[str, Plan]) -> pandas.DataFrame:
 def _compare(plan: Plan) -> Outcome:
     tried = tuning.tune(plan) if plan.tune_rates else {}
     if rates := {method: tuning.best(losses) for method, losses in tried.items()}:
-        plan = replace(
-            plan, trials=[each.changed({"training.learning_rate": rates[each.method]}) for each in plan.trials]
-        )
+        tuned = [each.changed({"training.learning_rate": rates[each.method]}) for each in plan.trials]
+        plan = replace(plan, trials=tuned)
     records = [
         {"method": trial.method, "seed": trial.seed}
         | store.untrained(trial)
@@ -91,6 +80,7 @@ def _compare(plan: Plan) -> Outcome:
     unit, ends = results.unit_of(runs), None
     ranked = results.in_unit(runs, unit)
     table, notes = results.summarise(ranked, plan.baseline), [*report.unit_notes(unit), *report.tuning_notes(tried)]
+    notes += report.data_notes(records)
     if rates:
         table["learning_rate"] = table.method.map(rates)
     if plan.equal_time:
@@ -100,18 +90,21 @@ def _compare(plan: Plan) -> Outcome:
         ends = _per_token(found.runs, runs[runs.method == plan.baseline].eval_loss_in_bits.iloc[0], unit)
     table = results.with_each_unit(table, runs, unit)
     counts = {trial.method: controls.streams(trial.given) for trial in plan.first_trials}
-    notes += report.stream_notes(ranked, plan.baseline, counts, None if ends is None else results.in_unit(ends, unit))
-    lines = [*notes, report.verdict(table, plan.baseline, tried)]
+    boundaries = {trial.method: trial.given.model.mhc.get("boundary", "mean") for trial in plan.first_trials}
+    ranked_ends = None if ends is None else results.in_unit(ends, unit)
+    notes += report.stream_notes(ranked, plan.baseline, counts, ranked_ends, boundaries)
+    loss_name = "Loss on training data" if report.ON_TRAINING_DATA in runs else results.LOSSES["eval_loss"]
+    lines = [*notes, report.verdict(table, plan.baseline, tried, loss_name.lower())]
     with output.staged(plan.folder) as scratch:
-        _write_table(runs.drop(columns=_NOT_IN_RUNS_CSV, errors="ignore"), scratch / "runs.csv")
+        _write_table(runs.drop(columns=_NOT_IN_CSV, errors="ignore"), scratch / "runs.csv")
         _write_table(table, scratch / "table.csv")
-        plots.differences(table, plan.baseline, scratch / "plot.png")
+        plots.differences(table, plan.baseline, scratch / "plot.png", loss_name)
         if len(curves := pandas.json_normalize(records, "curve", ["method", "seed"])):
             _write_table(curves, scratch / "curves.csv")
             plots.curves(curves, scratch / "curves.png")
         if len(points := _held_out_points(pandas.concat([runs, ends]))):
             _write_table(points, scratch / "held-out.csv")
-            plots.held_out(results.in_unit(points, unit), unit, scratch / "held-out.png")
+            plots.held_out(results.in_unit(points, unit), unit, scratch / "held-out.png", loss_name)
         if tried:
             _write_table(tuning.as_table(tried), scratch / "tuning.csv")
         (scratch / VERDICT).write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -131,11 +124,6 @@ def _across_sizes(plan: Ladder, outcomes: dict[str, Outcome]) -> pandas.DataFram
 
 
 def _baseline_lengths(plan: Plan, ranked: pandas.DataFrame, unit: str, paces: timing.Paces) -> lengths.Lengths:
-    if ranked.tokens.isna().any():
-        raise ValueError(
-            f"Runs in {str(plan.folder)!r} were stored without their count of tokens, which equal time needs. "
-            "Set another training.output_dir, or turn compare.equal_time off."
-        )
     by_seed = {trial.seed: trial for trial in plan.trials if trial.method == plan.baseline}
     planned = ranked[ranked.method == plan.baseline].set_index("seed")
 

@@ -27,8 +27,10 @@ def gains(outcomes: Mapping[str, Outcome], baseline: str) -> pandas.DataFrame:
                 ends = results.in_unit(outcome.lengths, unit)
                 is_known = equal_time.can_compare(own, ends) and equal_time.can_time(own, ends)
                 found["time"] = equal_time.differences(own, ends) if is_known else found["tokens"] * math.nan
+            diverged = method if own.eval_loss.isna().any() else baseline if base.eval_loss.isna().any() else ""
             for equal, by_seed in found.items():
-                rows += [shared | {"method": method, "equal": equal, "gain": -each} for each in by_seed]
+                named = shared | {"method": method, "equal": equal, "diverged": diverged}
+                rows += [named | {"gain": -each} for each in by_seed]
     return pandas.DataFrame(rows).assign(unit=unit).sort_values("flops", kind="stable")
 
 
@@ -45,11 +47,19 @@ def verdicts(gains: pandas.DataFrame, baseline: str) -> Iterator[str]:
     for (method, equal), own in gains.groupby(["method", "equal"], sort=False):
         known = own.groupby("size").filter(lambda size: size.gain.notna().all())
         subject = f"At equal {equal}, the gain of {printable(method)} over {printable(baseline)}"
-        yield f"{subject} {_trend(known)}." if known.flops.nunique() > 1 else f"{subject} is known for too few sizes."
+        failed = own[own.diverged != ""].drop_duplicates("size")
+        failures = printable(" and ".join(failed.diverged + " diverged at " + failed["size"]))
+        unknown = printable(", ".join(own["size"][own.gain.isna()].unique()))
+        if known.flops.nunique() < 2:
+            yield f"{subject} is known for too few sizes{failures and f', because {failures}'}."
+        elif failures:
+            yield f"{subject} has no trend, because {failures}."
+        else:
+            yield f"{subject} {_trend(known)}{unknown and f', and it is not known at {unknown}'}."
 
 
 def _trend(gains: pandas.DataFrame) -> str:
-    """A line through the seeds' gains, against the logarithm of the compute."""
+    """Describe the line through the seeds' gains, against the logarithm of the compute."""
     means = over_seeds(gains)
     first, last = means.iloc[0], means.iloc[-1]
     span = f"from {first.gain:+.4f} at {printable(first['size'])} to {last.gain:+.4f} at {printable(last['size'])}"

@@ -76,16 +76,13 @@ def stretched(trial: Trial, planned: int, steps: int) -> Trial:
         """Below 1, it is a share of the run already."""
         return count if not count or count < 1 else max(1, round(count * steps / planned))
 
-    training = {
-        name: value for name, value in recipe.training.items() if name not in ("max_tokens", "num_train_epochs")
-    }
+    training = {key: value for key, value in recipe.training.items() if key not in ("max_tokens", "num_train_epochs")}
     if "warmup_steps" in training:
         training["warmup_steps"] = scaled(training["warmup_steps"])
     if given := training.get("lr_scheduler_kwargs"):
         given = json.loads(given) if isinstance(given, str) else given
-        training["lr_scheduler_kwargs"] = given | {
-            name: scaled(given[name]) for name in given if name.endswith("_steps")
-        }
+        counts = {name: scaled(count) for name, count in given.items() if name.endswith("_steps")}
+        training["lr_scheduler_kwargs"] = given | counts
     if (schedule := recipe.temperature_schedule) and schedule.steps:
         schedule.steps = int(scaled(schedule.steps))
     recipe.training = training | {"max_steps": steps}

@@ -33,10 +33,10 @@ def start(trial: Trial) -> Figures:
 
 
 def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
-    """It goes on from the last whole checkpoint in `folder`."""
+    """Train the trial and return its figures. It goes on from the last whole checkpoint in `folder`."""
     name = "-".join(filter(None, (trial.recipe.training.get("run_name"), trial.name)))
     run, texts = _prepare(trial, folder, run_name=name)
-    trainer, checkpoint = run.trainer, next(filter(checkpoints.is_whole, checkpoints.own(folder)[::-1]), None)
+    trainer, checkpoint = run.trainer, checkpoints.last_whole(checkpoints.own(folder))
     progress, device = Progress.of(checkpoint), trainer.args.device
     trainer.add_callback(checkpoints.Keeper(folder, trial.settings, limit=1))
     trainer.add_callback(Stopwatch(progress, device, (lambda: run.loss(texts["eval_loss"])) if follows_loss else None))
@@ -57,6 +57,7 @@ def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
         "tokens": trainer.state.num_input_tokens_seen,
         "held_out": [point | {"seconds": progress.seconds(int(point["step"]))} for point in progress.held_out],
         **_use_of_data(run),
+        **run.held_out_facts(),
     }
 
 
@@ -79,7 +80,7 @@ def _prepare(trial: Trial, folder: Path, **changes: str) -> tuple[Run, dict[str,
     recipe, second = trial.recipe.model_copy(deep=True), trial.second_text
     corpora = [corpus.Corpus(second.as_source())] if second else []
     recipe.training |= _FIXED_ARGUMENTS | changes | {"output_dir": str(folder)}
-    run = Run(recipe, arguments(recipe), trial.tokenizer)
+    run = Run(recipe, arguments(recipe), trial.tokenizer, trial.reserved)
     texts = {"eval_loss": _half(run.held_out, trial.half) if trial.half else run.held_out}
     if recipe.model.config is not None and recipe.model.tokenizer is None:
         run.trainer.accelerator.wait_for_everyone()

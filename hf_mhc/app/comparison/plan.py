@@ -18,13 +18,8 @@ MOST_RUNS = 1000
 
 _SET_BY_COMPARE = ("seed", "data_seed", "push_to_hub", "resume_from_checkpoint")
 _SET_BY_A_SIZE = ("compare.seeds", "compare.tune_rates", "compare.timed_steps")
-_BATCH_KEYS = (
-    "max_steps",
-    "max_tokens",
-    "num_train_epochs",
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-)
+_LENGTH_KEYS = ("max_steps", "max_tokens", "num_train_epochs")
+_BATCH_KEYS = (*_LENGTH_KEYS, "per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class CompareSection(Section):
@@ -58,7 +53,6 @@ class Plan:
     validation: Source | None = None
     equal_time: bool = False
     timed_steps: int | None = None
-    idle_key: str | None = None  # The message about a key that would be ignored.
 
     @property
     def is_thorough(self) -> bool:
@@ -86,9 +80,8 @@ def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan | Ladder:
     _refuse_too_many(max(2, len(section.methods)) * len(section.sizes), str(path))
     # An override such as tune=full may switch a part of the file off.
     in_file = recipe_file.read_values(path, ())
-    switched_off = {
-        key for key in idle_keys(values).keys() - idle_keys(in_file) if value_at(in_file, key) == value_at(values, key)
-    }
+    newly_idle = idle_keys(values).keys() - idle_keys(in_file)
+    switched_off = {key for key in newly_idle if value_at(in_file, key) == value_at(values, key)}
     if not section.sizes:
         return _plan(values, str(path), switched_off)
     sized = {name: _sized(values, changes or {}, f"{path}: size {name!r}") for name, changes in section.sizes.items()}
@@ -135,22 +128,21 @@ def _plan(values: Settings, where: str, switched_off: set[str]) -> Plan:
     if baseline not in methods:
         raise ValueError(f"compare.baseline is {baseline!r}, which is no method. Choose from {', '.join(methods)}.")
     changed = {name: _changed(shared, changes or {}, f"{where}: method {name!r}") for name, changes in methods.items()}
+    for key, remedy in _idle(changed, methods):
+        if key not in switched_off:
+            raise ValueError(f"{where}: {key} would be ignored{remedy}")
     folder = Path(shared.training["output_dir"])
     tune_rates = section.validation is not None if section.tune_rates is None else section.tune_rates
     validation = _validation(section.validation, shared, f"{where}: compare.validation")
     is_halved = tune_rates and validation is None and not shared.data.eval
+    reserved = (validation,) if validation else ()
     # Seed by seed, so that a drift in the machine's speed falls on every method.
     trials = [
-        Trial(name, seed, recipe, section.second_text, folder, "reported" if is_halved else None)
+        Trial(name, seed, recipe, section.second_text, folder, "reported" if is_halved else None, reserved)
         for seed in section.seeds
         for name, recipe in changed.items()
     ]
-    idle = (
-        f"{where}: {key} would be ignored{which}" for key, which in _idle(changed, methods) if key not in switched_off
-    )
-    return Plan(
-        folder, baseline, trials, tune_rates, validation, section.equal_time, section.timed_steps, next(idle, None)
-    )
+    return Plan(folder, baseline, trials, tune_rates, validation, section.equal_time, section.timed_steps)
 
 
 def _idle(changed: dict[str, Recipe], methods: controls.Methods) -> Iterator[tuple[str, str]]:
@@ -180,7 +172,8 @@ def _changed(shared: Recipe, changes: dict[str, Any], where: str) -> Recipe:
         if recipe.training.get(key):
             raise ValueError(f"{where}: a comparison sets training.{key} itself. Remove it; seeds go in compare.seeds.")
     differing = [f"training.{key}" for key in _BATCH_KEYS if recipe.training.get(key) != shared.training.get(key)]
-    differing += ["data"] * (recipe.data != shared.data)
+    if recipe.data != shared.data:
+        differing.append("data")
     if differing:
         raise ValueError(f"{where} changes {differing[0]}, but all methods get the same batches. Set it for all.")
     return recipe

@@ -14,7 +14,7 @@ _CURVES = {"loss": "Training loss", "grad_norm": "Gradient norm", "gain": "Compo
 _COSTS = {"tokens": "training tokens", "seconds": "training time in seconds"}
 
 
-def differences(table: pandas.DataFrame, baseline: str, path: Path) -> None:
+def differences(table: pandas.DataFrame, baseline: str, path: Path, loss_name: str) -> None:
     losses = [name for name in LOSSES if name in table]
     figure = Figure(figsize=(2 + 4 * len(losses), 1.6 + 0.35 * len(table)), layout="constrained")
     panels = figure.subplots(1, len(losses), sharey=True, squeeze=False)[0]
@@ -23,7 +23,9 @@ def differences(table: pandas.DataFrame, baseline: str, path: Path) -> None:
         axes.errorbar(mean, table.index, xerr=high - mean, fmt="o", capsize=3)
         axes.axvline(0, color="black", linewidth=1)
         axes.locator_params("x", nbins=5)
-        axes.set_title(f"{LOSSES[loss]}, in {table.unit.iloc[0]}", fontsize="medium")
+        axes.set_title(
+            f"{loss_name if loss == 'eval_loss' else LOSSES[loss]}, in {table.unit.iloc[0]}", fontsize="medium"
+        )
     panels[0].set_yticks(table.index, table.method, parse_math=False)
     panels[0].set_ylim(len(table) - 0.5, -0.5)
     caption = f"Difference from {baseline}, with its {CONFIDENCE:.0%} interval over the seeds. Left is better."
@@ -46,7 +48,7 @@ def curves(points: pandas.DataFrame, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def held_out(points: pandas.DataFrame, unit: str, path: Path) -> None:
+def held_out(points: pandas.DataFrame, unit: str, path: Path, loss_name: str) -> None:
     """The loss against tokens and against time. The ends of runs stand out, since only they can be compared."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     panels, methods = figure.subplots(1, 2, sharey=True), list(points.method.unique())
@@ -61,7 +63,7 @@ def held_out(points: pandas.DataFrame, unit: str, path: Path) -> None:
             way = over_seeds(own[own.steps.isin(own.steps[own.step < own.steps])], "step")
             axes.plot(way[cost], way.eval_loss, ":", color=color)
         axes.set_xlabel(label)
-    panels[0].set_ylabel(f"{LOSSES['eval_loss']}, in {unit}")
+    panels[0].set_ylabel(f"{loss_name}, in {unit}")
     panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     _legend(figure, marks, methods)
     caption = "Large dots are the ends of complete runs, averaged over the seeds. Small dots are single seeds."

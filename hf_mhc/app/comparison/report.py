@@ -1,13 +1,16 @@
 """A comparison in words: its table, what to keep in mind, and a verdict in one sentence."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import pandas
 
 from hf_mhc.app.comparison import equal_time, tuning
 from hf_mhc.app.comparison.lengths import Lengths
 from hf_mhc.app.comparison.results import CONFIDENCE, PER_BYTE, over_seeds, paired
+
+ON_TRAINING_DATA = "eval_loss_is_on_training_data"
 
 _FORMATS = {"learning_rate": "{:.3g}", "tokens": "{:.0f}", "baseline_tokens": "{:.0f}"}
 
@@ -27,6 +30,13 @@ def unit_notes(unit: str) -> Iterator[str]:
             "The methods have different tokenizers, so their differences are in bits per byte. "
             "For equal tokens, they have read different amounts of text."
         )
+
+
+def data_notes(runs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    if any(run.get(ON_TRAINING_DATA) for run in runs):
+        yield "Every loss here is on rows of data.train, so it shows what was memorised. Give data.eval other rows."
+    if dropped := max(run.get("dropped_rows", 0) for run in runs):
+        yield f"{dropped:,} rows of data.train were dropped, because they are held out too."
 
 
 def tuning_notes(tried: dict[str, tuning.Losses]) -> Iterator[str]:
@@ -67,15 +77,24 @@ def length_notes(runs: pandas.DataFrame, baseline: str, lengths: Lengths) -> Ite
 
 
 def stream_notes(
-    runs: pandas.DataFrame, baseline: str, streams: dict[str, int | None], lengths: pandas.DataFrame | None
+    runs: pandas.DataFrame,
+    baseline: str,
+    streams: dict[str, int | None],
+    lengths: pandas.DataFrame | None,
+    boundaries: Mapping[str, str] = {},
 ) -> Iterator[str]:
-    """What each method with several `streams` gains beyond a single one. `lengths` are the baseline's runs."""
+    """Say what each method with several `streams` gains beyond a single one. `lengths` are the baseline's runs.
+
+    The single stream must have the same boundary, or the gain of tables would be credited to the streams.
+    """
     finished = {name: own for name, own in runs.groupby("method", sort=False) if own.eval_loss.notna().all()}
-    single = next((name for name in finished if streams[name] == 1), None)
-    if single is None or baseline not in finished or streams[baseline]:
+    if baseline not in finished or streams[baseline]:
         return
+    singles = {boundaries.get(name): name for name in reversed(finished) if streams[name] == 1}
     loss = {name: own.set_index("seed").eval_loss for name, own in finished.items()}
     for method in (name for name in finished if (streams[name] or 0) > 1):
+        if (single := singles.get(boundaries.get(method))) is None:
+            continue
         row = paired("all", loss[method] - loss[baseline]) | paired("eval", loss[method] - loss[single])
         note = f"Against {printable(single)}, the loss of {printable(method)} is {_figure(row, 'eval', 'tokens')}"
         if lengths is not None and all(equal_time.can_time(finished[name], lengths) for name in (method, single)):
@@ -90,8 +109,10 @@ def stream_notes(
         yield f"{note}."
 
 
-def verdict(table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Losses]) -> str:
-    """On the method that did best: at equal time, if that is known for all of them."""
+def verdict(
+    table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Losses], loss_name: str = "held-out loss"
+) -> str:
+    """Judge the method that did best: at equal time, if that is known for all of them."""
     base, others = printable(baseline), table[table.method != baseline]
     if table.eval_loss[table.method == baseline].isna().all():
         return f"There is no verdict, because the baseline, {base}, diverged."
@@ -118,8 +139,8 @@ def verdict(table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Loss
     elif any(tuning.is_at_edge(tried[method]) for method in (row.method, baseline)):
         caveats.append("a best rate is at the edge of its search")
     ending = f"; but {' and '.join(caveats)}" if caveats else ""
-    unit = f", in {PER_BYTE}," * (row.get("unit") == PER_BYTE)
-    return f"Against {base}, {name} {claim}: its held-out loss{unit} is {figures}{ending}."
+    unit = f", in {PER_BYTE}," if row.get("unit") == PER_BYTE else ""
+    return f"Against {base}, {name} {claim}: its {loss_name}{unit} is {figures}{ending}."
 
 
 def _claim(row: pandas.Series, at: str, better: str, worse: str, unclear: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hf_mhc.app import output
-from hf_mhc.app.comparison import earlier, measure, worker
+from hf_mhc.app.comparison import measure, worker
 from hf_mhc.app.comparison.measure import Figures
 from hf_mhc.app.comparison.trial import FINISHED, UNFINISHED, Settings, Trial, key_of
 from hf_mhc.app.comparison.turns import Turn
@@ -28,9 +28,8 @@ def trained(trial: Trial, follows_loss: bool = False) -> Figures:
     key = key_of(trial.settings)
     path, folder = trial.folder / FINISHED / f"{key}.json", trial.folder / UNFINISHED / key
     if not path.is_file():
-        figures = earlier.take_over(trial, folder) if trial.has_earlier_runs else None
         task = functools.partial(measure.training, trial, folder, follows_loss)
-        _store(path, trial.settings, figures or worker.run(task, trial))
+        _store(path, trial.settings, worker.run(task, trial))
     if folder.is_dir():
         _keep_only_logs(folder, trial.folder / LOGS / trial.name)
     return {"method": trial.method, "seed": trial.seed} | _stored(path)

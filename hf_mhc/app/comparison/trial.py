@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +17,8 @@ from hf_mhc.app import recipe_file
 from hf_mhc.app.recipe import Recipe, Section, Source
 
 FINISHED, UNFINISHED = "finished-runs", "unfinished-runs"
+# Part of every run's key. Raise it when the same settings come to give other figures, so that runs are made again.
+_RULES = 2
 
 # Plain values, as they are stored in JSON.
 Settings = dict[str, Any]
@@ -45,8 +47,7 @@ class Trial:
     second_text: SecondText | None
     folder: Path
     half: Literal["validation", "reported"] | None = None  # Of the held-out rows, where they must serve as both.
-    tokenizer_of: "Trial | None" = None
-    has_earlier_runs: bool = False
+    reserved: tuple[Source, ...] = ()  # What other runs are measured on, and this one may not train on.
 
     @functools.cached_property
     def recipe(self) -> Recipe:
@@ -75,21 +76,11 @@ class Trial:
         """All that decides the figures."""
         from hf_mhc.app.comparison import inputs
 
-        return self._settings(inputs.data) | {"contents": inputs.contents(self.recipe)}
-
-    @functools.cached_property
-    def earlier_settings(self) -> Settings:
-        """As they were before they held the contents of every input."""
-        from hf_mhc.app.data import files
-
-        values = self._settings(files.earlier_identity)
-        values["data"].pop("version", None)
-        return values
-
-    def _settings(self, identify: Callable[[Source, bool], str]) -> Settings:
-        values = self.recipe.settings(identify)
+        values = self.recipe.settings(inputs.data) | {"contents": inputs.contents(self.recipe), "rules": _RULES}
+        streaming = self.recipe.data.streaming
+        values["reserved"] = [each.model_dump() | {"source": inputs.data(each, streaming)} for each in self.reserved]
         if second := self.second_text:
-            values["second_text"] = second.model_dump() | {"source": identify(second.as_source(), False)}
+            values["second_text"] = second.model_dump() | {"source": inputs.data(second.as_source())}
         values |= {"processes": processes()} if processes() > 1 else {}
         return values | ({"half": self.half} if self.half else {})
 
@@ -101,26 +92,20 @@ class Trial:
     @property
     def tokenizer(self) -> Path:
         """Where the comparison keeps a tokenizer that is trained on its data."""
-        if self.tokenizer_of:
-            return self.tokenizer_of.tokenizer
-        data = (self.earlier_settings if self.recipe.data.version == 1 else self.settings)["data"]
-        settings = {"data": data, "size": (self.recipe.model.config or {}).get("vocab_size")}
+        settings = {name: self.settings[name] for name in ("data", "reserved")}
+        settings["size"] = (self.recipe.model.config or {}).get("vocab_size")
         return self.folder / FINISHED / f"tokenizer-{key_of(settings)}"
 
     @property
     def start_settings(self) -> Settings:
-        return self.start_of(self.settings)
-
-    def start_of(self, settings: Settings) -> Settings:
         """All that decides the losses before training. The methods that start exactly share these."""
         from hf_mhc.connections import registry
 
-        values = {name: settings.get(name) for name in ("data", "second_text")}
+        values = {name: self.settings.get(name) for name in ("data", "second_text", "reserved", "half", "contents")}
         model, chosen = self.recipe.model, registry.typed(self.recipe.model.mhc_options)
         kind = registry.CONNECTIONS[chosen.connection]
         is_exact = not model.mhc_enabled or kind.starts_exactly(chosen)
         values["model"] = model.model_dump(exclude={"mhc"} if is_exact else None)
-        values |= {name: settings[name] for name in ("half", "contents") if name in settings}
         return values | ({} if self.recipe.model.config is None else {"seed": self.seed})
 
 
@@ -133,7 +118,7 @@ def as_file_name(name: str) -> str:
 
 
 def processes() -> int:
-    """Those of a launcher. They multiply the batch."""
+    """Return the number of processes that a launcher has started. It multiplies the batch."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 

@@ -36,7 +36,8 @@ def tune(plan: Plan) -> dict[str, Losses]:
 def _screening(trial: Trial, rate: float, seed: int, validation: Source | None) -> Trial:
     # Without data.eval, rows of the training data are held out.
     changes = {"training.learning_rate": rate, "data.eval": validation and [validation.model_dump()]}
-    return trial.changed(changes, seed=seed, second_text=None, half=trial.half and "validation", tokenizer_of=trial)
+    reported = tuple(trial.given.data.sources("eval"))
+    return trial.changed(changes, seed=seed, second_text=None, half=trial.half and "validation", reserved=reported)
 
 
 def search(guesses: dict[str, float], loss: Callable[[str, float], float]) -> dict[str, Losses]:

@@ -22,7 +22,7 @@ Task = Callable[[], Figures]
 
 
 def run(task: Task, trial: Trial) -> Figures:
-    """So that its peak memory is its own."""
+    """Run the task apart from the other runs, so that its peak memory is its own."""
     is_accelerated = torch.accelerator.is_available() and not trial.recipe.training.get("use_cpu")
     if processes() > 1:
         if is_accelerated:

@@ -71,7 +71,7 @@ def refuse_lost_turns(render: Render, turns: list[Turn], whole: str) -> None:
             raise ValueError(f"it leaves out the tool call of turn {index + 1}. Give one with tools")
         # It may only have changed the content, as by dropping earlier reasoning.
         is_changed = not names and turn["content"].strip() not in whole
-        if is_changed and STAND_IN not in render(_standing_in(turns, index), False):
+        if is_changed and STAND_IN not in render(with_stand_in(turns, index), False):
             raise ValueError(f"it leaves out turn {index + 1}, whose role is {turn['role']!r}. Rename or remove it")
 
 
@@ -82,7 +82,7 @@ def reply_span(render: Render, turns: list[Turn], index: int, whole: str) -> tup
         if through.startswith(before) and before != render(turns[:index], False):
             return len(before), len(through)
     # This template writes a turn differently once others follow, or has no prompt for a reply.
-    marked = _standing_in(turns, index)
+    marked = with_stand_in(turns, index)
     before, found, after = render(marked, False).partition(STAND_IN)
     if not found:
         raise ValueError("the template does not show where a reply is. Give one with {% generation %} marks")
@@ -95,7 +95,8 @@ def shared_start(first: Iterable[object], second: Iterable[object]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
-def _standing_in(turns: list[Turn], index: int) -> list[Turn]:
+def with_stand_in(turns: list[Turn], index: int) -> list[Turn]:
+    """Return the turns with the content of one replaced by `STAND_IN`."""
     return [*turns[:index], {"role": turns[index]["role"], "content": STAND_IN}, *turns[index + 1 :]]
 
 

@@ -35,6 +35,11 @@ def naming_the_cache() -> Iterator[None]:
         raise OSError(f"Cannot write the cache {datasets.config.HF_DATASETS_CACHE}: {error}. {remedy}") from error
 
 
+def identity(source: Source, streaming: bool = False) -> str:
+    with naming_the_cache() if files.is_on_hub(source) else contextlib.nullcontext():
+        return files.identity(source, streaming)
+
+
 class Corpus:
     """One source, whose files have been found."""
 
@@ -65,12 +70,15 @@ class Corpus:
         return [self.source.template, self.source.documents, known_by]
 
 
+def contents(corpora: Iterable[Corpus], most_rows: int | None = None) -> Iterator[tuple[str, Content]]:
+    return itertools.islice(itertools.chain.from_iterable(corpus.contents() for corpus in corpora), most_rows)
+
+
 def tokenized(corpora: Sequence[Corpus], encoder: Encoder, most_rows: int | None = None) -> datasets.Dataset:
-    """A row for each document."""
+    """Tokenize the corpora into a data set with a row for each document."""
 
     def rows() -> Iterator[dict[str, object]]:
-        contents = itertools.chain.from_iterable(corpus.contents() for corpus in corpora)
-        return map(_row, encoder.documents(itertools.islice(contents, most_rows)))
+        return map(_row, encoder.documents(contents(corpora, most_rows)))
 
     key = Hasher.hash([_CODE, *map(Corpus.cache_key, corpora), encoder.tokenizer, encoder.replies_only, most_rows])
     with naming_the_cache():
@@ -78,7 +86,7 @@ def tokenized(corpora: Sequence[Corpus], encoder: Encoder, most_rows: int | None
 
 
 def in_memory(documents: Iterable[Document]) -> datasets.Dataset:
-    """As `tokenized` gives them."""
+    """Return the documents in the form that `tokenized` gives, without the cache."""
     return datasets.Dataset.from_list(list(map(_row, documents)), _FEATURES)
 
 

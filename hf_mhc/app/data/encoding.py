@@ -52,11 +52,32 @@ class Encoder:
     @functools.cached_property
     def ends(self) -> list[int]:
         """The end token, and the one with which the chat template ends a reply."""
-        after: list[int] = []
+        return [each for each in dict.fromkeys([self.end, self._usual_reply_end]) if each is not None]
+
+    @functools.cached_property
+    def _usual_reply_end(self) -> int | None:
         with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
-            [after] = self._ids([self._render(_ANY_CHAT, _ANY_CHAT.turns).rpartition(STAND_IN)[2].strip()], False)
-        added = [each for each in after if each in self.tokenizer.added_tokens_decoder and each != self.begin]
-        return [each for each in dict.fromkeys([self.end, *added[:1]]) if each is not None]
+            return self._reply_end(_ANY_CHAT, 1)
+        return None
+
+    def _reply_end(self, chat: Chat, index: int) -> int | None:
+        """Return the first special token that the chat template writes after the turn at `index`, if that is last."""
+        text = self._render(chat, chats.with_stand_in(chat.turns[: index + 1], index))
+        [after] = self._ids([text.rpartition(STAND_IN)[2].strip()], False)
+        special = self.tokenizer.added_tokens_decoder.keys() - {self.begin} | {self.end}
+        return next((each for each in after if each in special), None)
+
+    def _with_ends(self, chat: Chat) -> Chat:
+        """Add the end token to each reply if the chat template writes none, or the model would never learn to stop."""
+        replies = [at for at, turn in enumerate(chat.turns) if turn["role"] == "assistant" and "tool_calls" not in turn]
+        if not replies or self._usual_reply_end is not None or self._reply_end(chat, replies[0]) is not None:
+            return chat
+        if (end := self.tokenizer.eos_token) is None:
+            raise ValueError("it ends a reply with no token, and the tokenizer has no end token. Give one that has")
+        turns = list(chat.turns)
+        for at in replies:
+            turns[at] = turns[at] | {"content": turns[at]["content"].removesuffix(end) + end}
+        return chat._replace(turns=turns)
 
     def _encode(self, batch: list[tuple[str, Content]]) -> Iterator[Document]:
         """Texts go to the tokenizer together, which then uses every core."""
@@ -123,6 +144,7 @@ class Encoder:
         if self.tokenizer.chat_template is None:
             raise ValueError("The tokenizer has no chat template. Give data.chat_template, or use an instruct model.")
         try:
+            chat = self._with_ends(chat)
             whole = _checked(self._render(chat, chat.turns), "the chat", _MOST_IN_A_CHAT)
             chats.refuse_lost_turns(functools.partial(self._render, chat), chat.turns, whole)
             return self._document(*self._scored(chat, whole), True)
@@ -203,5 +225,5 @@ def _checked(text: str, where: str, most: int = formats.MOST_CHARACTERS) -> str:
     try:
         text.isascii() or text.encode()
     except UnicodeError as error:
-        raise ValueError(f"{where} holds half of a character: {error}. Remove it.") from None
+        raise ValueError(f"{where} holds half of a character (a lone surrogate): {error}. Remove it.") from None
     return text

@@ -16,10 +16,11 @@ import datasets
 from datasets.data_files import FILES_TO_IGNORE, SPLIT_KEYWORDS
 from huggingface_hub import DatasetCard
 
-from hf_mhc import migrations
 from hf_mhc.app import output
 from hf_mhc.app.data import formats
 from hf_mhc.app.recipe import Source
+
+HELD_OUT = "held out"  # One of the reasons to pass over a file.
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|changelog)(\.\w+)?|state\.json|(~\$|cache-).*", re.I)
 _SIGNS_OF_A_RUN = (output.LEDGER, ".in-use", "trainer_state.json")
@@ -57,7 +58,7 @@ def find(source: Source, streaming: bool = False, held_out: Sequence[Path] = ())
     data = [file for file, reason in reasons.items() if not reason]
     sizes = {each.stat().st_size for each in held_out}
     alike = (file for file in data if file.stat().st_size in sizes)
-    reasons |= {file: "held out" for file in alike if any(filecmp.cmp(file, each, False) for each in held_out)}
+    reasons |= {file: HELD_OUT for file in alike if any(filecmp.cmp(file, each, False) for each in held_out)}
     reasons |= dict.fromkeys(_other_splits(path, data, source) if path.is_dir() else (), f"not in {split}")
     if not (read := [str(file) for file, reason in reasons.items() if not reason]):
         why = "All of it is held out. Give data.eval other files." if held_out and data else formats.ENDINGS_RULE
@@ -75,7 +76,7 @@ def report(source: Source, found: Found) -> None:
 
 
 def identity(source: Source, streaming: bool = False) -> str:
-    """Of local files, a hash of their contents, so that they may move. Of a data set on the Hub, its commit."""
+    """Return a hash of the contents of local files, so that they may move, or the commit of a data set on the Hub."""
     if is_on_hub(source):
         return f"{source.source}@{datasets.load_dataset_builder(source.source, source.subset).hash}"
     states = {part: Path(part).stat() for part in find(source).parts}
@@ -84,13 +85,6 @@ def identity(source: Source, streaming: bool = False) -> str:
     else:
         digests = list(map(digest, states))
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-
-
-def earlier_identity(source: Source, streaming: bool = False) -> str:
-    """That in the settings of runs with data of version 1."""
-    if is_on_hub(source):
-        return source.source
-    return migrations.streamed_identity(find(source).parts) if streaming else identity(source)
 
 
 def digest(path: str) -> str:
@@ -151,7 +145,8 @@ def _splits(folder: Path, files: list[Path], asked: str) -> dict[Path, str]:
         elif found := pattern.search(file.relative_to(folder).as_posix().lower()):
             split = asked if found[2] == asked.lower() else found[2]
             names[file] = re.sub(r"-of-.*|[\W\d_]", "", found[1] + found[3]), split
-    # A title is no split. One stands alone, or beside another under one title, or in the name of every table.
+    # Such a word may be part of a title. It names a split if it stands alone, if two splits share the rest of the name,
+    # or if every file is a table with such a word.
     titles = [title for title, _ in set(names.values())]
     is_in_all = all(file in names and formats.ending(file.name) != ".txt" for file in files)
     is_meant = "" in titles or len(set(titles)) < len(titles) or is_in_all or asked not in _SPLIT_OF

@@ -60,7 +60,7 @@ _patiently = tenacity.retry(
 
 
 def ending(name: str) -> str | None:
-    """That of the format, before any compression's."""
+    """Return the suffix that names a known format, such as .jsonl for a.jsonl.gz."""
     path = PurePosixPath(name.lower())
     found = (path.with_suffix("") if path.suffix in _COMPRESSIONS else path).suffix
     return found if found in _READERS else None

@@ -25,11 +25,6 @@ class Shape(NamedTuple):
     max_length: int
     pack: bool = False
     isolate_documents: bool = False
-    version: int = 2  # See `DataSection.version`.
-
-    def keeps_all(self, goes_on: Any) -> Any:
-        """Whether a long document, or each of many, goes on in the next sequence."""
-        return self.pack | (goes_on & (self.version > 1))
 
 
 def facts_of(documents: datasets.Dataset) -> np.ndarray:
@@ -42,10 +37,10 @@ class Sequences(torch.utils.data.Dataset[Row]):
     def __init__(self, documents: datasets.Dataset, shape: Shape, order: np.ndarray | None = None) -> None:
         self.documents, self.shape, most = documents, shape, shape.max_length
         self.order = np.arange(len(documents)) if order is None else order
-        lengths, first_scored, goes_on, self.hashes = facts_of(documents)[self.order].T
+        lengths, first_scored, goes_on, _ = facts_of(documents)[self.order].T
         is_unscored = (first_scored < 0) | (first_scored >= (np.inf if shape.pack else most))
-        kept = np.where(shape.keeps_all(goes_on > 0), lengths, np.minimum(lengths, most))
-        self.losses = {"rows": len(kept), "without_reply": int(is_unscored.sum())}
+        kept = np.where(shape.pack | (goes_on > 0), lengths, np.minimum(lengths, most))
+        self.losses = {"rows": len(kept), "dropped": 0, "without_reply": int(is_unscored.sum())}
         self.losses |= {"cut": int((kept < lengths).sum()), "cut_tokens": int((lengths - kept).sum())}
         # Documents lie end to end. A stretch of that line, one document or a group, is divided into sequences.
         self.edges = edges = np.concatenate([[0], np.cumsum(lengths)])
@@ -84,6 +79,8 @@ class Sequences(torch.utils.data.Dataset[Row]):
 
 
 def warn_of_losses(losses: Mapping[str, int]) -> None:
+    if losses["dropped"]:
+        _LOGGER.warning("%(dropped)d rows of data.train are dropped, because they are held out too.", losses)
     if losses["cut"]:
         _LOGGER.warning("%(cut)d of %(rows)d rows were cut to max_length, and lost %(cut_tokens)d tokens.", losses)
     if losses["without_reply"]:
@@ -112,11 +109,8 @@ def collate(rows: list[Row], length: int = 0) -> dict[str, Tensor]:
         return pad_sequence([*columns, torch.empty(length, dtype=torch.long)], True, value)[:-1]
 
     ids = padded("input_ids", -1)
-    batch = {
-        "input_ids": ids.clamp(min=0),
-        "attention_mask": (ids >= 0).long(),
-        "labels": padded("labels", IGNORED_LABEL),
-    }
+    labels = padded("labels", IGNORED_LABEL)
+    batch = {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long(), "labels": labels}
     return batch | ({"position_ids": padded("position_ids", 0)} if "position_ids" in rows[0] else {})
 
 

@@ -9,11 +9,12 @@ import logging
 import random
 import statistics
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from hf_mhc import migrations
 from hf_mhc.app.data import sequences
 from hf_mhc.app.data.corpus import HELD_OUT_STEP, MOST_HELD_OUT, Corpus, hash_of
 from hf_mhc.app.data.encoding import Document, Encoder
@@ -21,11 +22,20 @@ from hf_mhc.app.data.formats import Reader
 from hf_mhc.app.data.rows import Content
 from hf_mhc.app.data.sequences import Row, Shape
 
+OTHER_ROWS_OR_BOTH = "Give other rows to train on, or name one file as both data.train and data.eval."
+
 _LOGGER = logging.getLogger(__name__)
 _OPEN_FILES = 8  # They are read side by side, so that a small buffer mixes them.
 _BATCH_ROWS, _BATCH_CHARACTERS = 64, 1 << 16
 # With fewer files for each process, their shares could differ much in size, so rows are dealt out instead.
 _FILES_A_PROCESS = 16
+
+
+def first_rows(corpus: Corpus) -> Iterator[tuple[int | None, tuple[str, Content] | None]]:
+    """Yield the rows that can be held out of a stream, each after the hash of its content. A blank one is None."""
+    for where, row in itertools.islice(corpus.reader(corpus.found.parts[0]), HELD_OUT_STEP * MOST_HELD_OUT):
+        content = corpus.template.content(row, where)
+        yield (hash_of(ascii(content).encode()), (where, content)) if content else (None, None)
 
 
 class Feed:
@@ -38,25 +48,14 @@ class Feed:
         indices = range(len(self.files))
         by_file = len(indices) >= _FILES_A_PROCESS * processes
         self.own_files, self.deal = (indices[rank::processes], (0, 1)) if by_file else (indices, (rank, processes))
-        self.held_out: Collection[int] = ()
+        # The hashes of the tokens of rows to leave out: those of held-out sources, and those taken from this stream.
+        self.dropped: Container[int] = ()
+        self.taken: Container[int] = ()
         self.waiting: list[int] = []
         self.open: dict[int, Reader] = {}
         self.read: dict[int, tuple[int, int]] = {}  # For each file, how many rows have been read, and their checksum.
         self.pending: collections.deque[Document] = collections.deque()
         self.counts: collections.Counter[str] = collections.Counter()
-
-    def hold_out(self, chosen: Collection[int] | None) -> dict[int, tuple[str, Content]]:
-        """By their hashes, every tenth distinct row at the start of the first file, or those `chosen` earlier."""
-        seen, found = set(), {}
-        for where, row in itertools.islice(reader := self._reader(0), HELD_OUT_STEP * MOST_HELD_OUT):
-            content = self.files[0][0].template.content(row, where)
-            if (content or self.shape.version == 1) and (key := self._hash(where, content)) not in seen:
-                seen.add(key)
-                if content and (len(seen) % HELD_OUT_STEP == 1 if chosen is None else key in chosen):
-                    found[key] = where, content
-        # One row over and over would leave nothing to train on.
-        self.held_out = set() if len(seen) == 1 < reader.count else {*found, *(chosen or ())}
-        return found
 
     def next(self, draws: random.Random) -> Row:
         while not sequences.is_scored(row := sequences.joined(list(self._pieces(draws)), self.shape)):
@@ -69,7 +68,7 @@ class Feed:
         while sum(len(each.ids) for each in self.pending) < (self.shape.max_length if self.shape.pack else 1):
             if not self.open and not self.waiting:
                 return False
-            self.pending.extend(self.encoder.documents(self._some_rows(draws)))
+            self._read_on(draws)
         return True
 
     def state(self) -> dict[str, Any]:
@@ -80,7 +79,7 @@ class Feed:
 
     def restore(self, state: dict[str, Any], has_changed: bool) -> None:
         """Files that have changed are read again up to their places, and must be the same so far."""
-        self.waiting, self.read, self.counts = state["waiting"], state.get("read", {}), collections.Counter()
+        self.waiting, self.read, self.counts = state["waiting"], state["read"], collections.Counter()
         self.counts.update(state["counts"])
         if has_changed and (state["files"] != len(self.files) or not all(map(self._is_as_it_was, self.read))):
             raise ValueError(
@@ -90,15 +89,12 @@ class Feed:
         for index, position in state["open"].items():
             self.open[index] = self._reader(index, () if has_changed else list(map(int, position)))
             collections.deque(itertools.islice(self.open[index], int(position[0]) * has_changed), maxlen=0)
-        for ids, labels, *goes_on in state["pending"]:
-            self.pending.append(Document(ids.numpy(), None if labels is None else labels.numpy(), any(goes_on)))
+        for ids, labels, goes_on in state["pending"]:
+            self.pending.append(Document(ids.numpy(), None if labels is None else labels.numpy(), bool(goes_on)))
 
     def _is_as_it_was(self, index: int) -> bool:
         count, checksum = self.read[index]
         return _checksum((row for _, row in itertools.islice(self._reader(index), count)), 0) == checksum
-
-    def _hash(self, where: str, content: Content | None) -> int:
-        return hash_of(ascii(where if self.shape.version == 1 else content).encode())
 
     def _reader(self, index: int, position: Sequence[int] = ()) -> Reader:
         return self.files[index][0].reader(self.files[index][1], position)
@@ -107,13 +103,24 @@ class Feed:
         room = self.shape.max_length
         while room:
             while not self.pending:
-                self.pending.extend(self.encoder.documents(self._some_rows(draws)))
+                self._read_on(draws)
             yield (document := self.pending.popleft()).part(0, room)
-            if (rest := len(document.ids) - room) > 0 and self.shape.keeps_all(document.goes_on):
+            if (rest := len(document.ids) - room) > 0 and (self.shape.pack or document.goes_on):
                 self.pending.appendleft(document.part(room))
             elif rest > 0:
                 self.counts.update(cut=1, cut_tokens=rest)
             room = max(-rest, 0) * self.shape.pack
+
+    def _read_on(self, draws: random.Random) -> None:
+        """Tokenize some more rows, and queue those that are not held out."""
+        for document in self.encoder.documents(self._some_rows(draws)):
+            row_hash = hash_of(document.ids.data)
+            if row_hash in self.dropped:
+                if self.counts["passes"] == 1:
+                    self.counts["dropped"] += 1
+            elif row_hash not in self.taken:
+                self.pending.append(document)
+                self.counts["rows"] += 1
 
     def _some_rows(self, draws: random.Random) -> Iterator[tuple[str, Content]]:
         if not self.open and not self.waiting:
@@ -128,9 +135,9 @@ class Feed:
             if reader.count == count + 1:
                 self.read[index] = reader.count, _checksum([row], checksum)
             content = (index + reader.count) % processes == rank and self.files[index][0].template.content(row, where)
-            if content and not (self.held_out and self._hash(where, content) in self.held_out):
+            if content:
                 yield where, content
-                rows, size, self.counts["rows"] = rows + 1, size + len(content[0]), self.counts["rows"] + 1
+                rows, size = rows + 1, size + len(content[0])
             if rows == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
                 return
         del self.open[index]
@@ -139,7 +146,8 @@ class Feed:
         name, counts = self.name, self.counts
         # A corpus may be shorter than a block, but then each pass adds a token.
         if not counts["sequences"] and counts["passes"] > (self.shape.max_length if counts["rows"] else 0):
-            raise ValueError(f"{name} leaves this process nothing to train on. Give more rows, or raise max_length.")
+            remedy = OTHER_ROWS_OR_BOTH if counts["dropped"] else "Give more rows, or raise max_length."
+            raise ValueError(f"{name} leaves this process nothing to train on. {remedy}")
         if counts["passes"] == 1:
             _LOGGER.warning("%s has been read to its end. Its rows now come again.", name)
         counts["passes"] += 1
@@ -168,12 +176,14 @@ class Stream(torch.utils.data.IterableDataset[Row]):
         return buffer
 
     def mean_length(self) -> float:
-        """Of a sequence, by what the buffers hold."""
+        """Estimate the mean length of a sequence from what the buffers hold."""
         lengths = ([len(row["input_ids"]) for row in self.filled(index)] for index in range(len(self.feeds)))
         return statistics.fmean(list(map(statistics.fmean, lengths)), self.weights)
 
-    def warn(self) -> None:
-        sequences.warn_of_losses(sum((feed.counts for feed in self.feeds), collections.Counter()))
+    @property
+    def losses(self) -> collections.Counter[str]:
+        """The counts of what has been read, cut and left out so far."""
+        return sum((feed.counts for feed in self.feeds), collections.Counter())
 
     def state(self) -> dict[str, Any]:
         """Only tensors and plain values, which load without running code."""
@@ -181,6 +191,7 @@ class Stream(torch.utils.data.IterableDataset[Row]):
         return {"chance": self.draws.getstate(), "buffers": buffers, "feeds": [feed.state() for feed in self.feeds]}
 
     def restore(self, state: dict[str, Any], has_changed: bool = False) -> None:
+        state = migrations.stream_state(state)
         self.draws.setstate(state["chance"])
         self.buffers = [[{name: row[name].numpy() for name in row} for row in rows] for rows in state["buffers"]]
         for feed, own in zip(self.feeds, state["feeds"], strict=True):

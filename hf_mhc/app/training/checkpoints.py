@@ -22,7 +22,7 @@ class Keeper(TrainerCallback):
         self.folder, self.facts, self.limit = folder, {"settings": settings, **facts}, limit
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        for path in set(_named(self.folder)) - set(own(self.folder)):
+        for path in set(named(self.folder)) - set(own(self.folder)):
             is_reached = args.save_strategy != "no" and state.global_step < step(path) <= state.max_steps
             if is_reached and any(file.suffix in (".safetensors", ".bin", ".pt") for file in path.iterdir()):
                 raise ValueError(f"{str(path)!r} is not this run's, and a save could write over it. Move it elsewhere.")
@@ -43,14 +43,12 @@ class Keeper(TrainerCallback):
 
 
 def own(folder: Path) -> list[Path]:
-    """From the earliest step."""
-    return [path for path in _named(folder) if "found" in record(path)]
+    """Return the checkpoints in `folder` that a run has recorded as its own, from the earliest step."""
+    return [path for path in named(folder) if "found" in record(path)]
 
 
-def adopt(checkpoint: Path) -> None:
-    """Give an old one a record, while the files beside it still show whose it is."""
-    if not (checkpoint / RECORD).is_file():
-        _write(checkpoint, record(checkpoint))
+def last_whole(checkpoints: list[Path]) -> Path | None:
+    return next(filter(is_whole, reversed(checkpoints)), None)
 
 
 def record(checkpoint: Path) -> dict[str, Any]:
@@ -59,7 +57,7 @@ def record(checkpoint: Path) -> dict[str, Any]:
 
 
 def remove(checkpoint: Path) -> None:
-    # First what makes it whole, and last what makes it ours.
+    # The state goes first and the record last, so that a checkpoint that is half removed is never resumed or orphaned.
     output.remove_files(checkpoint, [TRAINER_STATE_NAME, *_written(checkpoint), output.LEDGER, RECORD])
     with contextlib.suppress(OSError):
         checkpoint.rmdir()
@@ -84,7 +82,7 @@ def has_optimizer(checkpoint: Path) -> bool:
     return any(checkpoint.glob("global_step*")) or all(any(checkpoint.glob(x)) for x in ("optimizer*", "scheduler.pt"))
 
 
-def _named(folder: Path) -> list[Path]:
+def named(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("checkpoint-*") if path.is_dir() and step(path) >= 0), key=step)
 
 

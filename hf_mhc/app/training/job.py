@@ -43,12 +43,12 @@ def _train(start: Start, args: TrainingArguments, checkpoint: Path | None) -> di
     checkpoint = machines.fetched(checkpoint)
     recipe, has_other_data = start.resumed(checkpoint, args) if checkpoint else (start.recipe, False)
     run = Run(recipe, args, checkpoint)
-    facts = {"data_version": recipe.data.version, "sequences_a_step": layout.sequences_a_step(args)}
+    facts = {"held_out": run.data.chosen, "sequences_a_step": layout.sequences_a_step(args)}
     limit = run.recipe.training["save_total_limit"]
     run.trainer.add_callback(machines)
-    run.trainer.add_callback(checkpoints.Keeper(start.folder, start.settings, limit, held_out=run.data.chosen, **facts))
+    run.trainer.add_callback(checkpoints.Keeper(start.folder, start.settings, limit, **facts))
     if checkpoint:
-        run.trainer.go_on_from(checkpoint, has_other_data)
+        run.go_on_from(checkpoint, has_other_data)
     if run.trainer.is_world_process_zero():
         start.begin(checkpoint)
     run.trainer.accelerator.wait_for_everyone()

@@ -102,13 +102,10 @@ def _config(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedCon
         if not hasattr(defaults, name) and name not in ("attn_implementation", "rope_theta", "use_mixture_of_depths"):
             raise options.unknown("key of model.config", name, defaults.to_dict())
     special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    config = AutoConfig.for_model(
-        **{"vocab_size": len(tokenizer)} | special | experts.balancing(defaults, recipe) | fields
-    )
+    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer)} | special | experts.balancing(defaults) | fields)
     return MHCConfig(config, **section.mhc_options) if section.mhc_enabled else config
 
 
 def _from_config(kind: type[AutoModelForCausalLM], config: PreTrainedConfig, section: ModelSection) -> PreTrainedModel:
-    return kind.from_config(
-        config, dtype=config.dtype if section.dtype == "auto" else section.dtype, trust_remote_code=False
-    )
+    dtype = config.dtype if section.dtype == "auto" else section.dtype
+    return kind.from_config(config, dtype=dtype, trust_remote_code=False)

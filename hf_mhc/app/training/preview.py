@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_mhc.app import pretrained
 from hf_mhc.app.cluster import booking, corpus_size, layout
 from hf_mhc.app.data.encoding import IGNORED_LABEL
-from hf_mhc.app.data.sequences import Row, Sequences
+from hf_mhc.app.data.sequences import Row, Sequences, warn_of_losses
 from hf_mhc.app.recipe import Recipe
 from hf_mhc.app.training import model
 from hf_mhc.app.training.data import Data
@@ -32,6 +32,7 @@ def preview(recipe: Recipe, count: int) -> dict[str, Any]:
         rows, sizes = [train[index] for index in range(min(count, len(train)))], _sizes(train)
     else:
         rows, sizes = list(itertools.islice(train, count)), dict.fromkeys(_sizes(data.held_out))
+        warn_of_losses(train.losses)
     found = [corpus.found for corpus in (*data.corpora, *data.eval_corpora)]
     steps = data.steps(args, recipe.training.get("max_tokens"))
     tokens = round(steps * data.tokens_a_step(args))
@@ -48,6 +49,7 @@ def preview(recipe: Recipe, count: int) -> dict[str, Any]:
         "passed_over": {name: reason for each in found for name, reason in each.passed_over.items()},
         "files": sum(isinstance(part, str) for corpus in data.corpora for part in corpus.found.parts),
         **sizes,
+        "dropped_rows": train.losses["dropped"] if isinstance(train, Sequences) else None,
         **{f"held_out_{name}": size for name, size in _sizes(data.held_out).items()},
         "parameters": sum(parameter.numel() for parameter in skeleton.parameters()),
         "connection_parameters": sum(parameter.numel() for parameter in roles_of(skeleton)),

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from hf_mhc.app.cluster.lanes import Lanes
 from hf_mhc.app.data import sequences
 from hf_mhc.app.data.sequences import Sequences
 from hf_mhc.app.data.stream import Stream
-from hf_mhc.app.recipe import Recipe
-from hf_mhc.app.training import checkpoints, evaluation, model
+from hf_mhc.app.recipe import Recipe, Source
+from hf_mhc.app.training import evaluation, model
 from hf_mhc.app.training.data import Data
 from hf_mhc.app.training.defaults import with_defaults
 from hf_mhc.app.training.evaluation import mean_loss
@@ -58,15 +59,17 @@ class DivergedError(ValueError):
 
 
 class Run:
-    """`earlier` is the checkpoint that the run goes on from, or a folder with a tokenizer that the recipe trained."""
+    """A recipe that is ready to train. `earlier` and `reserved` are as in `Data`."""
 
-    def __init__(self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None, reserved: Sequence[Source] = ()
+    ) -> None:
         layout.refuse_other_launch(recipe, args)
         self.named_rates = recipe.connection_lr
         self.recipe = recipe = with_defaults(recipe)
         lora = model.prepare(recipe)
         with args.main_process_first():
-            self.data = data = Data(recipe, args, earlier)
+            self.data = data = Data(recipe, args, earlier, reserved)
         self.tokenizer, self.held_out = data.tokenizer, data.held_out
         if budget := recipe.training.get("max_tokens"):
             args.max_steps = data.steps(args, budget)
@@ -91,10 +94,6 @@ class Run:
         collate = functools.partial(sequences.collate, length=length)
         self.trainer = trainer = RecipeTrainer(self.model, args, collate, train, self.held_out, self.tokenizer)
         trainer.is_sharded_at_load, args.save_only_model = args.save_only_model, saves_only_model
-        trainer.averages_balancing = recipe.data.version > 1
-        if earlier and recipe.model.config is not None:
-            named = self.named_rates | checkpoints.record(earlier).get("settings", {}).get("connection_lr", {})
-            trainer.unnamed_roles = recipe.connection_lr.keys() - named.keys()
         self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_sharded_at_load
         rates = recipe.connection_lr
         if recipe.training.get("optim") == "muon":
@@ -127,12 +126,24 @@ class Run:
         metrics |= self.train(checkpoint) | evaluation.figures(self.loss(self.held_out), self.held_out, self.tokenizer)
         if not math.isfinite(metrics["eval_loss"]):
             raise DivergedError(self.trainer.state.global_step)
-        return metrics
+        return metrics | self.held_out_facts()
+
+    def held_out_facts(self) -> dict[str, int]:
+        """Return what a reader of the held-out loss must know of its rows, if anything. Every process calls this."""
+        train = self.trainer.train_dataset
+        dropped = train.dropped_rows() if isinstance(train, Lanes) else train.losses["dropped"]
+        facts = {"dropped_rows": dropped, "eval_loss_is_on_training_data": self.data.evaluates_on_training_data}
+        return {name: value for name, value in facts.items() if value}
+
+    def go_on_from(self, checkpoint: Path, has_other_data: bool = False) -> None:
+        self.trainer.go_on_from(checkpoint)
+        if isinstance(lanes := self.trainer.train_dataset, Lanes) and not self.data.restarts_stream:
+            lanes.restore(checkpoint, has_other_data)
 
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
         trainer = self.trainer
         if checkpoint and not trainer.first_step:
-            trainer.go_on_from(checkpoint)
+            self.go_on_from(checkpoint)
         try:
             metrics = dict(trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint)).metrics)
         except Exception as error:
@@ -140,7 +151,7 @@ class Run:
                 raise output.failed_save(Path(trainer.args.output_dir), error) from error
             raise
         if isinstance(self.data.train, Stream):
-            self.data.train.warn()
+            sequences.warn_of_losses(self.data.train.losses)
         # Shards cannot be merged, so there the result is the adapter.
         if self.recipe.tune == "lora" and not self.is_sharded:
             self.model = merged(self.model)
@@ -159,8 +170,7 @@ class Run:
         self.model.config.use_cache = self.use_cache
         experts.stop_balancing(self.model.config, self.recipe)
         # Rates that follow learning_rate stay unsaid, so that they follow another.
-        if self.recipe.model.config is not None or self.recipe.tune == "connections":
-            self.recipe.connection_lr = {**self.named_rates, **trainer.kept_rates}
+        self.recipe.connection_lr = self.named_rates
         with output.staged(folder, replaces_result=True) as scratch:
             self.model.save_pretrained(scratch, state_dict=weights)
             pretrained.save_preprocessors(self.model, self.tokenizer, scratch)

@@ -1,6 +1,5 @@
 """The Trainer of a recipe: streams, packed documents, and a resume that runs what the recipe says."""
 
-from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,13 @@ from hf_mhc.app.cluster import experts, shards
 from hf_mhc.app.cluster.lanes import Lanes
 from hf_mhc.app.data.sequences import model_inputs
 from hf_mhc.app.training import evaluation
-from hf_mhc.connections.base import roles_of
 
 _CHOSEN = ("initial_lr", "weight_decay", "betas", "eps")
 
 
 class RecipeTrainer(Trainer):
-    unnamed_roles: Container[str] = ()  # A resume leaves their rates as they were, unless the base's rate has changed.
-    kept_rates: Mapping[str, float] = {}  # Those of them that differ from the defaults.
     first_step = 0
     is_sharded_at_load = False
-    averages_balancing = True
 
     def create_accelerator_and_postprocess(self) -> None:
         sizes = self.args.parallelism_config
@@ -45,7 +40,7 @@ class RecipeTrainer(Trainer):
         loss, outputs = super().compute_loss(model, model_inputs(inputs), True, **kwargs)
         if not model.training:  # Of a last batch, Trainer would keep only the first process's tokens.
             loss = self.accelerator.reduce(loss, "mean")
-        elif self.averages_balancing and kwargs.get("num_items_in_batch") is not None:
+        elif kwargs.get("num_items_in_batch") is not None:
             loss = loss - experts.surplus(self, outputs)
         return (loss, outputs) if return_outputs else loss
 
@@ -69,17 +64,15 @@ class RecipeTrainer(Trainer):
         if self.is_sharded_at_load and not self.args.save_only_model:
             shards.save_whole_optimizer(self.optimizer.optimizer, self.args)
 
-    def go_on_from(self, checkpoint: Path, has_other_data: bool = False) -> None:
+    def go_on_from(self, checkpoint: Path) -> None:
         self.first_step = TrainerState.load_from_json(checkpoint / TRAINER_STATE_NAME).global_step
-        if isinstance(self.train_dataset, Lanes):
-            self.train_dataset.restore(checkpoint, has_other_data)
         if (checkpoint / CONFIG_NAME).is_file() and not self.is_fsdp_enabled and not self.is_deepspeed_enabled:
             shards.load_whole_weights(self.model, checkpoint)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """From a run's last checkpoint, Trainer would take one step more."""
         epochs, *others, steps = super().set_initial_training_values(*args, **kwargs)
-        return epochs * (self.first_step < steps), *others, steps
+        return epochs if self.first_step < steps else 0, *others, steps
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         scheduler = super().create_scheduler(num_training_steps, optimizer)
@@ -104,14 +97,9 @@ class _RecipeOverCheckpoint(TrainerCallback):
             return
         state.compute_steps(args, state.max_steps)
         scheduler: Any = getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler)
-        groups, by_parameter = self.trainer.optimizer.param_groups, roles_of(self.trainer.model)
-        roles = [by_parameter.get(group["params"][0]) if group["params"] else None for group in groups]
-        rates = [((own | each)["initial_lr"], own["initial_lr"]) for each, own in zip(groups, self.chosen, strict=True)]
-        is_base_same = all(role or old == new for role, (old, new) in zip(roles, rates, strict=True))
-        for index, (group, role, (old, new)) in enumerate(zip(groups, roles, rates, strict=True)):
-            if old != new and is_base_same and role and role.name in self.trainer.unnamed_roles:
-                new, self.trainer.kept_rates = old, {**self.trainer.kept_rates, role.name: old / role.factor}
-            group.update(self.chosen[index], initial_lr=new)
+        for index, (group, chosen) in enumerate(zip(self.trainer.optimizer.param_groups, self.chosen, strict=True)):
+            old, new = (chosen | group)["initial_lr"], chosen["initial_lr"]
+            group.update(chosen)
             if old != new and hasattr(scheduler, "lr_lambdas"):
                 scheduler.base_lrs[index] = new
                 group["lr"] = new * scheduler.lr_lambdas[index](scheduler.last_epoch)
