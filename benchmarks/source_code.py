@@ -22,6 +22,8 @@ LENGTH, ROWS_A_STEP, STEPS, VOCABULARY = 128, 8, 1200, 1024
 SIZES = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 10, "head_dim": 32}
 HEADS = {"num_attention_heads": 3, "num_key_value_heads": 3}
 PLAIN = "plain"
+# The published figures are for this start and these rates, which are not the defaults.
+STUDIED_START, STUDIED_RATES = {"stream_start": "blocks"}, "pretraining"
 
 
 def rows() -> tuple[Tensor, Tensor]:
@@ -70,12 +72,13 @@ def run(options: str, rate: float, seed: int, train: Tensor, held_out: Tensor) -
     if options == PLAIN:
         model = Qwen3ForCausalLM(config)
     else:
-        model = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(config, **json.loads(options)))
+        model = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(config, **STUDIED_START | json.loads(options)))
     data, curve = torch.utils.data.StackDataset(input_ids=train, labels=train), Curve(held_out)
     schedule = {"max_steps": STEPS, "warmup_steps": 50, "per_device_train_batch_size": ROWS_A_STEP, "seed": seed}
     with tempfile.TemporaryDirectory() as folder:
         args = TrainingArguments(folder, save_strategy="no", disable_tqdm=True, use_cpu=True, **schedule)
-        Trainer(model, args, train_dataset=data, optimizers=(hf_mhc.muon(model, rate), None), callbacks=[curve]).train()
+        optimizer = hf_mhc.muon(model, rate, connection_lr=STUDIED_RATES)
+        Trainer(model, args, train_dataset=data, optimizers=(optimizer, None), callbacks=[curve]).train()
     return [{"model": options, "rate": rate, "seed": seed} | point for point in curve.points]
 
 

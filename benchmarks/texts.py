@@ -17,9 +17,12 @@ NOT_LIBRARY = {"test", "tests", "idle_test", "site-packages"}
 
 def write_books(books: Path, folder: Path) -> None:
     (folder / "train").mkdir(parents=True, exist_ok=True)
-    for name, book in HELD_OUT_BOOKS.items():
-        # Every fourth paragraph, so that a shorter text covers the whole book.
-        (folder / f"{name}.txt").write_bytes(b"".join((books / book).read_bytes().splitlines(keepends=True)[::4]))
+    # Every fourth paragraph, so that a shorter text covers the whole book.
+    lines = {name: (books / book).read_bytes().splitlines(keepends=True)[::4] for name, book in HELD_OUT_BOOKS.items()}
+    # Two books can share a short line of dialogue, and rates may not be tuned on a row that is reported.
+    reported = set(lines["test"])
+    (folder / "test.txt").write_bytes(b"".join(lines["test"]))
+    (folder / "tuning.txt").write_bytes(b"".join(line for line in lines["tuning"] if line not in reported))
     for path in books.glob("*.txt"):
         if path.name not in HELD_OUT_BOOKS.values():
             shutil.copyfile(path, folder / "train" / path.name)

@@ -1,6 +1,6 @@
 # A Llama of about 125M parameters from random weights, on one GPU with bf16, streaming FineWeb-Edu.
 # This recipe has not been run in full, only at a tiny size, and its learning rate is a guess.
-# The connections' start and rates are the defaults for a model from scratch.
+# The connections, their start and their rates are the defaults.
 model:
   config:
     model_type: llama
@@ -12,8 +12,7 @@ model:
     max_position_embeddings: 1024
     tie_word_embeddings: true
   tokenizer: HuggingFaceTB/SmolLM2-135M
-  # The best setting in docs/results.md, where the models are far smaller. The tables add 75M parameters.
-  mhc: {enabled: true, connection: grouped, boundary: tables}
+  mhc: {enabled: true}
 data:
   train: HuggingFaceFW/fineweb-edu
   subset: sample-10BT

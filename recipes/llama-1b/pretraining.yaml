@@ -15,8 +15,7 @@ model:
     max_position_embeddings: 4096
     tie_word_embeddings: true
   tokenizer: HuggingFaceTB/SmolLM2-135M
-  # The best setting in docs/results.md, where the models are far smaller. The tables add 201M parameters.
-  mhc: {enabled: true, connection: grouped, boundary: tables}
+  mhc: {enabled: true}
 data:
   train: HuggingFaceFW/fineweb-edu
   subset: sample-100BT

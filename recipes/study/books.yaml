@@ -1,5 +1,6 @@
 # A ladder of three small Qwen3 models, which learn from seven books with Muon, and see no token twice.
 # `python -m benchmarks.pretraining` writes the texts, and runs this.
+# The study ran with the start in blocks and the rates of `pretraining`, which are not the defaults.
 model:
   config:
     model_type: qwen3
@@ -12,7 +13,8 @@ model:
     head_dim: 32
     tie_word_embeddings: true
     attn_implementation: eager  # For short rows in bf16, the fastest on a CPU.
-  mhc: {enabled: true}
+  mhc: {enabled: true, stream_start: blocks}
+connection_lr: pretraining
 data:
   train: out/study/books/train
   eval: out/study/books/test.txt

@@ -1,4 +1,5 @@
 # As books.yaml, on the source of Python's standard library, in a shallow shape and in a deep one.
+# The study ran with the start in blocks and the rates of `pretraining`, which are not the defaults.
 model:
   config:
     model_type: qwen3
@@ -11,7 +12,8 @@ model:
     head_dim: 32
     tie_word_embeddings: true
     attn_implementation: eager  # For short rows in bf16, the fastest on a CPU.
-  mhc: {enabled: true}
+  mhc: {enabled: true, stream_start: blocks}
+connection_lr: pretraining
 data:
   train: out/study/code/train.jsonl
   eval: out/study/code/test.jsonl

@@ -8,7 +8,7 @@ model:
     num_attention_heads: 2
     tie_word_embeddings: true
   tokenizer: recipes/study/bytes
-  mhc: {enabled: true}
+  mhc: {enabled: true, stream_start: equal}
 data:
   train: out/study/data/wikitext-train.txt
   eval: out/study/data/wikitext-test.txt

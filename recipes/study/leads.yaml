@@ -1,5 +1,6 @@
 # Designs that might add to grouped connections, at the ladder's smallest size and its rates, on the tuning text.
 # It needs `--plugin benchmarks/leads.py`.
+# The study ran with the start in blocks and the rates of `pretraining`, which are not the defaults.
 model:
   config:
     model_type: qwen3
@@ -40,8 +41,19 @@ compare:
       model.mhc.enabled: false
       model.config: {tie_word_embeddings: false, intermediate_size: 480}
       training.learning_rate: 4e-3
-    grouped: {model.mhc.connection: grouped}
-    four streams: {model.mhc: {connection: grouped, expansion_rate: 4}}
-    tables: {model.mhc: {connection: grouped, boundary: tables}}
-    learned exit: {model.mhc.connection: with_exit, connection_lr.boundary: 1e-3}
-    attention residuals: {model.mhc.connection: attention_residual, training.learning_rate: 4e-3}
+    grouped:
+      model.mhc: {connection: grouped, stream_start: blocks}
+      connection_lr: pretraining
+    four streams:
+      model.mhc: {connection: grouped, stream_start: blocks, expansion_rate: 4}
+      connection_lr: pretraining
+    tables:
+      model.mhc: {connection: grouped, stream_start: blocks, boundary: tables}
+      connection_lr: pretraining
+    learned exit:
+      model.mhc: {connection: with_exit, stream_start: blocks}
+      connection_lr: {phi: 4e-3, bias: 3e-2, alpha: 1e-2, boundary: 1e-3}
+    attention residuals:
+      model.mhc.connection: attention_residual
+      connection_lr: pretraining
+      training.learning_rate: 4e-3

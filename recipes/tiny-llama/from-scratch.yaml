@@ -1,5 +1,4 @@
-# A small Llama from random weights, with Muon. The start and the connections' rates are the defaults for
-# a model from scratch, spelled out.
+# A small Llama from random weights, with Muon. The connections' start and rates are the defaults.
 model:
   config:
     model_type: llama
@@ -12,14 +11,11 @@ model:
   mhc:
     enabled: true
     expansion_rate: 4
-    stream_start: blocks
 data:
   train: recipes/data/harbour-log-train.txt
   eval: recipes/data/harbour-log-test.txt
   max_length: 256
 tune: full
-# 0.5, 3.75 and 1.25 times the learning rate. Leave them out, and they follow it.
-connection_lr: {phi: 4e-3, bias: 3e-2, alpha: 1e-2}
 training:
   output_dir: out/from-scratch
   max_steps: 150

@@ -12,7 +12,7 @@ RECIPE = processes.ROOT / "recipes/llama-125m/pretraining.yaml"
 def test_the_model_has_about_125_million_parameters():
     skeleton = model.skeleton(load_recipe(RECIPE), models.tokenizer())
     added = sum(each.numel() for each in models.connections(skeleton).values())
-    assert (skeleton.num_parameters() - added, added) == pytest.approx((125e6, 75e6), rel=0.03)
+    assert skeleton.num_parameters() - added == pytest.approx(125e6, rel=0.03) and 0 < added < 2e6
 
 
 def test_it_learns_from_a_stream_at_a_tiny_size(cli, plain_folder, tmp_path):
