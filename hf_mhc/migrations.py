@@ -45,9 +45,13 @@ def identified_data(stored: dict[str, Any]) -> list[str]:
     """
     if "chat_template" in stored:
         return ["train", "eval"]
+
+    def is_hashed(given: str | list[dict[str, Any]] | None) -> bool:
+        names = [given] if isinstance(given, str) else [each["source"] for each in given or ()]
+        return all(re.fullmatch("[0-9a-f]{64}", name) for name in names)
+
     data = stored["data"]
-    hashed = (part for part in ("train", "eval") if data[part] is None or re.search("[0-9a-f]{64}", str(data[part])))
-    return [] if data.get("streaming") else list(hashed)
+    return [] if data.get("streaming") else [part for part in ("train", "eval") if is_hashed(data[part])]
 
 
 def checkpoint_record(checkpoint: Path) -> dict[str, Any]:

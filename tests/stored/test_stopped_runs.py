@@ -59,6 +59,15 @@ def test_a_checkpoint_without_a_record_is_never_pruned(stored, cli, monkeypatch)
     assert sorted(path.name for path in Path("scratch").glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-6"]
 
 
+def test_a_run_that_knew_its_data_only_by_a_hub_name_resumes_when_asked(stored, cli):
+    Path("whole/checkpoint-3/.written.json").unlink()
+    settings = json.loads(Path("whole/.unfinished.json").read_text())
+    settings["data"]["train"] = "harbour/logs"
+    Path("whole/.unfinished.json").write_text(json.dumps(settings))
+    cli("train", "whole.yaml", AGAIN)
+    assert json.loads(Path("whole/checkpoint-6/trainer_state.json").read_text())["log_history"][0]["step"] == 3
+
+
 def test_it_refuses_other_data_of_which_it_cannot_tell_the_held_out_rows(stored, cli):
     Path("rows.txt").write_text("fog gull\n" + Path("rows.txt").read_text())
     assert "another data.train" in cli("train", "whole.yaml", "training.resume_from_checkpoint=true", status=1)

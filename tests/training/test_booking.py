@@ -66,6 +66,23 @@ def test_the_streams_share_is_what_the_plain_model_does_not_need(keys, preview):
     assert added > 12 * found["connection_parameters"] / 2**20
 
 
+def test_the_streams_share_on_a_frozen_base_holds_no_state_for_the_base(preview, plain_folder):
+    base = [f"model={{name_or_path: {plain_folder}, use_mhc: true}}", "model.mhc.boundary=tables"]
+    with_lora, plain = (preview(*base, "tune=lora", f"model.use_mhc={each}") for each in ("true", "false"))
+    added = with_lora["mib_a_device"] - plain["mib_a_device"]
+    assert with_lora["mib_of_that_for_the_streams"] == pytest.approx(added, abs=0.11)
+    alone = preview(*base, "tune=connections")
+    assert alone["mib_of_that_for_the_streams"] > 12 * alone["connection_parameters"] / 2**20
+
+
+def test_the_memory_with_lora_is_within_15_per_cent_of_a_run(preview):
+    base = models.save(models.plain(**SIZES), Path("base"))
+    keys = [f"model={{name_or_path: {base}, use_mhc: true}}", "tune=lora"]
+    found = preview(*keys)
+    measured = peak_bytes(lambda: run_of(*keys, "training.save_strategy=no").train(), torch.device("cpu"))
+    assert found["mib_a_device"] * 2**20 == pytest.approx(measured, rel=0.15)
+
+
 def test_the_flops_are_those_that_pytorch_counts(preview):
     keys = ["model.use_mhc=false", *EXPERTS]
     model, ids = run_of(*keys).model, torch.arange(64)[None]

@@ -1,5 +1,6 @@
 """What a run will ask of its devices, worked out without any weights."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable
 
@@ -12,8 +13,8 @@ from hf_mhc.app.recipe import Recipe
 from hf_mhc.connections.streams import TableEntry
 from hf_mhc.integrations.trainer.muon import layer_matrices
 
-# The model as the recipe would train it, on the device that is named, with these fields of its config changed.
-Build = Callable[[Recipe, str, dict[str, int]], PreTrainedModel]
+# The model as the recipe would train it, on the meta device, with these fields of its config changed.
+Build = Callable[[Recipe, dict[str, int]], PreTrainedModel]
 
 _LOGGER = logging.getLogger(__name__)
 _DIVIDED_BY_TP = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size")
@@ -22,8 +23,8 @@ _DIVIDED_BY_TP = ("num_attention_heads", "num_key_value_heads", "intermediate_si
 def needs(
     recipe: Recipe, args: TrainingArguments, build: Build, tokens: int, mean_length: float, longest: int
 ) -> dict[str, float | None]:
-    """The figures for a run of so many tokens."""
-    model = build(recipe, "meta", {})
+    """Estimate the FLOPs and the memory of a run of so many tokens."""
+    model = build(recipe, {})
     flops, memory = _flops_a_token(model, mean_length), _memory(recipe, args, build, model, longest)
     total, of_streams = (round(each / 2**20, 1) for each in memory) if memory else (None, None)
     return {
@@ -63,7 +64,7 @@ def _memory(
         _LOGGER.warning("This model's memory cannot be estimated: %s", str(error).partition("\n")[0])
         return None
     total = _peak(recipe, args, model, activations)
-    plain_model = build(plain, "meta", {})
+    plain_model = build(plain, {})
     if recipe.tune == "connections":
         plain_model.requires_grad_(False)
     return total, max(0, total - _peak(plain, args, plain_model, without))
@@ -91,8 +92,10 @@ def _activations(recipe: Recipe, args: TrainingArguments, build: Build, whole: P
     if sizes.tp_size > 1:
         present = [name for name in _DIVIDED_BY_TP if getattr(config, name, None)]
         narrower = {name: getattr(config, name) // sizes.tp_size for name in present} | {"head_dim": _head_size(whole)}
+    model = build(recipe, narrower).train()
     with tracing.without_memory():
-        model = build(recipe, "cpu", narrower).train()
+        # PEFT cannot adapt a model of such tensors, so they replace those on the meta device only now.
+        model = copy.deepcopy(model, {id(each): _on_cpu(each) for each in (*model.parameters(), *model.buffers())})
         if args.gradient_checkpointing:
             model.gradient_checkpointing_enable()
         for parameter in model.parameters():
@@ -103,6 +106,11 @@ def _activations(recipe: Recipe, args: TrainingArguments, build: Build, whole: P
                 loss = model(input_ids=ids, labels=ids, use_cache=False).loss
             loss.backward()
     return found.peak
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    empty = torch.empty(tensor.shape, dtype=tensor.dtype)
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
 def _head_size(model: PreTrainedModel) -> int:

@@ -16,12 +16,10 @@ def check(plan: Plan) -> None:
         raise ValueError("Under a launcher, that tracker would log all runs as one. Set report_to to tensorboard.")
     if processes() > 1 and plan.timed_steps:
         raise ValueError("compare.timed_steps needs a process for each method. Remove it, or the launcher.")
-    data, second = plan.trials[0].recipe.data, plan.trials[0].second_text
-    if second is None:
-        return
-    train, held_out = (_contents(data.sources(part)) for part in ("train", "eval"))
-    if (own := _contents([second.as_source()])) & (train - held_out) and own != train:
-        raise ValueError("compare.second_text lies within data.train, so every method would train on it. Move it.")
+    if second := plan.trials[0].second_text:
+        train, held_out = (_contents(plan.trials[0].recipe.data.sources(part)) for part in ("train", "eval"))
+        if (own := _contents([second.as_source()])) & (train - held_out) and own != train:
+            raise ValueError("compare.second_text lies within data.train, so it would be trained on. Move it.")
 
 
 def _check_search(plan: Plan) -> None:

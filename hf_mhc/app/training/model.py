@@ -65,10 +65,8 @@ def set_to_train(model: PreTrainedModel, recipe: Recipe, lora: peft.LoraConfig |
     return (get_peft_model if section.mhc_enabled else peft.get_peft_model)(model, lora)
 
 
-def skeleton(
-    recipe: Recipe, tokenizer: PreTrainedTokenizerBase, device: str = "meta", changes: Mapping[str, int] = {}
-) -> PreTrainedModel:
-    """The model without weights, and without any adapter. `changes` are to its config."""
+def skeleton(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, changes: Mapping[str, int] = {}) -> PreTrainedModel:
+    """Build the model on the meta device, and without any adapter. `changes` are to its config."""
     section, source, chosen = recipe.model, str(recipe.model.name_or_path), recipe.model.mhc_options
     if section.config is None and (adapter := describe_base(source, {})) is not None:
         source, chosen = adapter["base_model_name_or_path"], adapter["options"] | chosen
@@ -81,7 +79,7 @@ def skeleton(
         config, kind = AutoConfig.from_pretrained(source, trust_remote_code=False), pretrained.auto_class(source)
         config = config.base_config if isinstance(config, MHCConfig) else config
     config.get_text_config().update(changes)
-    with torch.device(device):
+    with torch.device("meta"):
         return _from_config(kind, config, section)
 
 

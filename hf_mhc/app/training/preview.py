@@ -38,9 +38,9 @@ def preview(recipe: Recipe, count: int) -> dict[str, Any]:
     tokens = round(steps * data.tokens_a_step(args))
     passes = tokens / train.tokens if isinstance(train, Sequences) else corpus_size.passes(train, tokens)
 
-    def build(variant: Recipe, device: str, changes: dict[str, int]) -> PreTrainedModel:
+    def build(variant: Recipe, changes: dict[str, int]) -> PreTrainedModel:
         lora = peft.LoraConfig(**variant.lora) if variant.tune == "lora" else None
-        return model.set_to_train(model.skeleton(variant, data.tokenizer, device, changes), variant, lora)
+        return model.set_to_train(model.skeleton(variant, data.tokenizer, changes), variant, lora)
 
     length = data.tokens_a_step(args) / layout.sequences_a_step(args)
     return {

@@ -36,11 +36,12 @@ class Start:
         if recipe.training.get("resume_from_checkpoint") or not (self.folder / output.LEDGER).is_file():
             self.last = self.last or checkpoints.last_whole(checkpoints.named(self.folder))
         # The settings of the folder's unfinished run. A copy of the folder may lack its hidden files.
-        self.unfinished = None
+        self._stored = None
         if (self.folder / MARKER).is_file():
-            self.unfinished = self._migrated(json.loads((self.folder / MARKER).read_bytes()))
+            self._stored = json.loads((self.folder / MARKER).read_bytes())
         elif self.last and not (self.folder / "metrics.json").exists():
-            self.unfinished = self._migrated(checkpoints.record(self.last).get("settings", {}))
+            self._stored = checkpoints.record(self.last).get("settings", {})
+        self.unfinished = self._stored and self._migrated(self._stored)
 
     def checkpoint(self, overwrite: bool) -> Path | None:
         """Return the checkpoint to resume, if any. Refuse a run that would destroy something unasked."""
@@ -71,7 +72,7 @@ class Start:
                 f"{name} has no optimizer or no schedule, as with save_only_model, so its run cannot go on. Give it as "
                 f"model.name_or_path of a new run, {_OR_AFRESH}"
             )
-        stored = record.get("settings") or (checkpoint == self.last and self.unfinished) or self.settings
+        stored = record.get("settings") or (checkpoint == self.last and self._stored) or self.settings
         earlier = self._migrated(stored)
         parts = migrations.identified_data(stored)
         has_other_data = any(earlier["data"][part] != self.settings["data"][part] for part in parts)
