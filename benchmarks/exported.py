@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import hf_mhc
 from hf_mhc.app.bench.measure import Figure, Work, race
 from hf_mhc.app.bench.settings import move
-from hf_mhc.connections.base import connection_modules
+from hf_mhc.core.mhc_connection import connection_modules
 from hf_mhc.integrations import onnx as exporting
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

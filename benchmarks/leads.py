@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import hf_mhc
-from hf_mhc.connections.grouped import GroupedConnection
-from hf_mhc.connections.streams import LearnedExit
+from hf_mhc.connections.streams import GroupedConnection
+from hf_mhc.core.mhc_kinds import LearnedExit
 
 SUBLAYERS_A_BLOCK = 2
 

@@ -1,4 +1,4 @@
-"""Tests for users' own layouts and kinds of connection."""
+"""Tests for users' own kinds of connection."""
 
 import contextlib
 import copy
@@ -10,44 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
-from hf_mhc.classes import MHCForCausalLM, retrofit
 from hf_mhc.connections import registry
-from hf_mhc.connections.base import connection_modules, roles_of
+from hf_mhc.connections.base import roles_of
+from hf_mhc.core.mhc_connection import connection_modules
+from hf_mhc.retrofitting import retrofit
 
 _TOLERANCE = 1e-4
-
-
-@torch.no_grad()
-def check_layout(model: PreTrainedModel) -> None:
-    """Raise a ValueError unless a retrofit of this plain model would compute what the model does.
-
-    Args:
-        model: It is left as it is, and its matrices are not copied.
-    """
-    if not isinstance(model, PreTrainedModel):
-        raise ValueError(f"check_layout takes a loaded Transformers model, not a {type(model).__name__}.")
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError(
-            "check_layout needs every weight in memory. Give a model that is not offloaded, however small."
-        )
-    generator = torch.Generator().manual_seed(0)
-    with _explained("The plain model cannot be copied and run", "Give one that takes token ids alone"):
-        plain = copy.deepcopy(model, {id(p): p for p in model.parameters() if p.ndim > 1}).eval()
-        # At their initial values, norms and gains can be swapped or skipped without a trace.
-        for parameter in plain.parameters():
-            if parameter.ndim <= 1:
-                parameter.add_(torch.randn(parameter.shape, generator=generator).to(parameter), alpha=0.2)
-        ids = torch.randint(plain.config.get_text_config().vocab_size, (2, 8), generator=generator).to(plain.device)
-        expected = _outputs(plain, ids)
-
-    problem = f"The layout of the model type {plain.config.model_type!r} is wrong"
-    remedy = "Compare it with the decoder layer's forward method"
-    with _explained(problem, remedy, passing=ValueError):
-        mhc = retrofit(plain, expansion_rate=2)
-    with _explained(problem, remedy):
-        difference = (_outputs(mhc, ids) - expected).abs().max()
-    if not difference <= _TOLERANCE * expected.abs().max():
-        raise ValueError(f"{problem}: it moves the logits by up to {difference:.3g}. {remedy}.")
 
 
 def check_connection(name: str, **options: Any) -> None:
@@ -81,7 +49,7 @@ def check_connection(name: str, **options: Any) -> None:
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             problem = "depends on more than its parameters and options: saving and loading moves the logits"
-            _compare(name, _logits(MHCForCausalLM.from_pretrained(folder), ids), expected, problem)
+            _compare(name, _logits(model.public_class().from_pretrained(folder), ids), expected, problem)
 
 
 def _check_pending(name: str, model: PreTrainedModel, ids: Tensor) -> None:
@@ -150,11 +118,6 @@ def _explained(problem: str, remedy: str, passing: Any = ()) -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(f"{problem}: it fails with {error!r}. {remedy}.") from error
-
-
-def _outputs(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    """Of an encoder, or of a model with another head, the last hidden state."""
-    return _logits(model, ids) if model.can_generate() else model.base_model(input_ids=ids)[0].float()
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor, problem: str) -> None:

@@ -66,10 +66,6 @@ KINDS: dict[str, type[Options]] = {"streams": StreamOptions, "grouped": GroupedO
 BUILT_IN: dict[str, FieldInfo] = StreamOptions.model_fields | {
     "history_size": HistoryOptions.model_fields["history_size"]
 }
-# These change how a model runs or began, not what it computes, so they may differ from a checkpoint's.
-RUN_TIME = frozenset({"checkpoint", "mixing_init", "stream_start"})
-# No stored tensor depends on these, so a live model follows a change.
-ADJUSTABLE = frozenset({"gating_init", "sinkhorn_iters", "mixing_temperature", "identity_floor"})
 _DEPTH_ROUTING = "use_mixture_of_depths"
 
 

@@ -26,10 +26,6 @@ from tests.support.features import trl_trainer
 # As much of vLLM as the patches meet. `make test-vllm` runs the real one.
 VLLM = {
     "__init__": "__version__ = '99.1'",
-    "config/model": """
-class ModelConfig:
-    def _get_transformers_backend_cls(self): return "TransformersForCausalLM"
-""",
     "model_executor/models/transformers/base": """
 import types
 
@@ -84,13 +80,10 @@ def shard(load, folder):
 
 
 def serve(load, folder):
-    from vllm.config.model import ModelConfig
     from vllm.lora.worker_manager import WorkerLoRAManager
     from vllm.model_executor.models.transformers.base import Base
 
-    settings, model = ModelConfig(), load()
-    settings.hf_config = model.config
-    settings._get_transformers_backend_cls()
+    model = load()
     Base(model.config)._decorate_cls_for_torch_compile(cls=type(model))
     for path in (folder, "maker/adapter"):
         WorkerLoRAManager()._load_adapter(types.SimpleNamespace(lora_path=path))
@@ -105,7 +98,7 @@ def align(method):
     return use
 
 
-USES = {"Trainer": train, "PEFT": adapt, "FSDP": shard, "vLLM": serve, "vLLM worker": serve} | {
+USES = {"Trainer": train, "PEFT": adapt, "FSDP": shard, "vLLM": serve} | {
     f"{method}Trainer": align(method) for method in patches.TRL_METHODS
 }
 

@@ -38,12 +38,10 @@ PLACES = {
     "trainer.checkpoint_push": Place(
         "Trainer", "transformers.trainer", "Trainer._push_from_checkpoint", ("checkpoint_folder",)
     ),
-    "peft.config": Place("PEFT", "peft.tuners.tuners_utils", "BaseTuner.get_model_config", ("model",)),
     "peft.wrap": Place("PEFT", "peft.peft_model", "PeftModel.__init__", ("model", "peft_config")),
     "peft.mix": Place("PEFT", "peft.mixed_model", "PeftMixedModel.__init__", ("model", "peft_config")),
     "peft.load": Place("PEFT", "peft.peft_model", "PeftModel.load_adapter", ("model_id", "adapter_name")),
     "peft.swap": Place("PEFT", "peft.utils.hotswap", "hotswap_adapter_from_state_dict", ("model", "state_dict")),
-    "peft.shadow": Place("PEFT", "peft.tuners.shadow", "ShadowModel.__init__"),
     "fsdp.state": Place("FSDP", f"{_FSDP}._fsdp_state", "FSDPState.init", ("modules", "mp_policy")),
     "fsdp.group": Place(
         "FSDP",
@@ -55,17 +53,14 @@ PLACES = {
         f"trl.{name}": Place(f"{name}Trainer", f"trl.trainer.{name.lower()}_trainer", f"{name}Trainer.__init__", given)
         for name, given in TRL_METHODS.items()
     },
-    "vllm.class": Place("vLLM", "vllm.config.model", "ModelConfig._get_transformers_backend_cls"),
-    "vllm.stage": Place("vLLM worker", "vllm.model_executor.models.transformers.base", "Base.__init__"),
+    "vllm.stage": Place("vLLM", "vllm.model_executor.models.transformers.base", "Base.__init__"),
     "vllm.compile": Place(
-        "vLLM worker",
+        "vLLM",
         "vllm.model_executor.models.transformers.base",
         "Base._decorate_cls_for_torch_compile",
         ("cls",),
     ),
-    "vllm.adapter": Place(
-        "vLLM worker", "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", ("lora_request",)
-    ),
+    "vllm.adapter": Place("vLLM", "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", ("lora_request",)),
 }
 
 

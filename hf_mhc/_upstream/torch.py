@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_mhc._upstream.patches import leaning_on
@@ -20,11 +19,6 @@ def is_watched() -> bool:
 def is_exporting() -> bool:
     """In PyTorch 2.11, the public function also says yes under `torch.compile`."""
     return torch.compiler._is_exporting_flag
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work. They need ordinary PyTorch operations."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def while_loop(condition: Callable[..., Any], body: Callable[..., Any], carried: tuple[torch.Tensor, ...]) -> Any:
@@ -59,11 +53,6 @@ def first_saved_tensor(node: Any) -> Any:
     return node._raw_saved_tensors[0]
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """Attribute lookup on a module is slow enough to show in decoding. A DataParallel replica has none of these."""
-    return module._parameters
-
-
 def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
@@ -71,17 +60,6 @@ def children(module: nn.Module) -> dict[str, Any]:
 def shared_library() -> ctypes.CDLL:
     """PyTorch's compiled core, through which its OpenMP runtime can be reached."""
     return ctypes.CDLL(torch._C.__file__)
-
-
-class KeepsItsDtype(nn.Module):
-    """Follows moves between devices, but not casts."""
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        def keep_dtype(tensor: torch.Tensor) -> torch.Tensor:
-            converted = fn(tensor)
-            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
-
-        return super()._apply(keep_dtype, recurse)
 
 
 def is_sharded_class(kind: type) -> bool:

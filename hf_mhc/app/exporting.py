@@ -18,7 +18,7 @@ Written = tuple["PreTrainedModel", float]
 
 def _load(source: str) -> "PreTrainedModel":
     from hf_mhc.app import pretrained
-    from hf_mhc.integrations import merging
+    from hf_mhc.integrations.peft import merging
 
     return merging.merged(pretrained.load_any(source, dtype="float32"))
 
@@ -37,9 +37,9 @@ def _write_mlx(source: str, folder: Path) -> Written:
     import torch
 
     from hf_mhc.app import pretrained
-    from hf_mhc.config import MHCConfig
     from hf_mhc.integrations import mlx
-    from hf_mhc.integrations.adapter_files import describe_base
+    from hf_mhc.integrations.peft.adapter_files import describe_base
+    from hf_mhc.modeling import MHCConfig
 
     if not pretrained.has_mhc(source):
         raise ValueError(f"{source!r} has no mHC. Use mlx_lm.convert for a plain model.")

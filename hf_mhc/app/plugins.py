@@ -33,7 +33,6 @@ def restore(state: bytes) -> None:
 def _tables() -> list[dict[str, Any]]:
     from hf_mhc import options
     from hf_mhc.connections.registry import CONNECTIONS
-    from hf_mhc.manifolds.base import MANIFOLDS
-    from hf_mhc.models.families import FAMILIES
+    from hf_mhc.core.mhc_manifolds import MANIFOLDS
 
-    return [options.KINDS, CONNECTIONS, MANIFOLDS, FAMILIES]
+    return [options.KINDS, CONNECTIONS, MANIFOLDS]

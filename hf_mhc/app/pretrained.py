@@ -16,9 +16,9 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from hf_mhc._upstream.transformers import optional_file
-from hf_mhc.classes import MHCForCausalLM, MHCForImageTextToText, MHCPreTrainedModel
-from hf_mhc.config import MHCConfig
-from hf_mhc.integrations.adapter_files import describe_base
+from hf_mhc.core.mhc_config import stored_base
+from hf_mhc.integrations.peft.adapter_files import describe_base
+from hf_mhc.modeling import MODEL_CLASSES, MHCConfig, MHCPreTrainedModel
 from hf_mhc.models import loading
 
 # They are copied, because loading a processor can need libraries that nothing here uses.
@@ -34,9 +34,9 @@ def has_mhc(source: str) -> bool:
     stored = PreTrainedConfig.get_config_dict(source)[0]
     if "model_type" not in stored:
         raise loading.not_a_model(source)
-    if stored["model_type"] == MHCConfig.model_type:
+    if stored_base(stored) is not None:
         MHCConfig.from_dict(stored)  # Refuses a newer format, and options beyond their limits.
-    return bool(stored["model_type"] == MHCConfig.model_type)
+    return stored_base(stored) is not None
 
 
 def model_type(source: str) -> str:
@@ -44,9 +44,7 @@ def model_type(source: str) -> str:
     if not Path(source).is_file() and (adapter := describe_base(source, {})) is not None:
         return model_type(adapter["base_model_name_or_path"])
     stored = PreTrainedConfig.get_config_dict(source)[0]
-    if stored.get("model_type") == MHCConfig.model_type:
-        stored = stored.get("base_config") or stored.get("text_config") or {}
-    return str(stored.get("model_type"))
+    return str((stored_base(stored) or stored).get("model_type"))
 
 
 def needs_towers(source: str, wants_towers: bool = False) -> bool:
@@ -59,7 +57,7 @@ def needs_towers(source: str, wants_towers: bool = False) -> bool:
 
 
 def mhc_class(source: str, wants_towers: bool = False) -> type[MHCPreTrainedModel]:
-    return MHCForImageTextToText if needs_towers(source, wants_towers) else MHCForCausalLM
+    return MODEL_CLASSES["MHCForImageTextToText" if needs_towers(source, wants_towers) else "MHCForCausalLM"]
 
 
 def auto_class(source: str) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:

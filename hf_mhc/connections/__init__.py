@@ -1,9 +1,10 @@
-"""The kinds of connection. Each is a file of its own, which registers it by name."""
+"""The core's kinds of connection on the fused kernels, with their options and figures, and the registry of kinds."""
 
-from hf_mhc.connections import grouped, history  # noqa: F401
-from hf_mhc.connections.base import Connection, ConnectionModule, Role, Site, is_connection_key
+from hf_mhc.connections import history  # noqa: F401
+from hf_mhc.connections.base import Connection
 from hf_mhc.connections.registry import register_connection
 from hf_mhc.connections.streams import StreamConnection
+from hf_mhc.core.mhc_connection import ConnectionModule, Role, Site, is_connection_key
 
 __all__ = [
     "Connection",

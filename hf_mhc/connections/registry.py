@@ -5,8 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from hf_mhc import options
+from hf_mhc import manifolds, options
 from hf_mhc.connections.base import Connection
+from hf_mhc.core.mhc_config import RUN_TIME
+from hf_mhc.core.mhc_kinds import KINDS as BUILT_IN_KINDS
 
 CONNECTIONS: dict[str, type[Connection]] = {}
 
@@ -25,7 +27,7 @@ def register_connection(name: str, kind: type[Connection]) -> None:
             f"register_connection takes a subclass of hf_mhc.Connection, whose Options are a subclass of "
             f"hf_mhc.Options. {kind!r} is not."
         )
-    if name in CONNECTIONS and CONNECTIONS[name].__module__.startswith(f"{__package__}."):
+    if name in CONNECTIONS and name in BUILT_IN_KINDS:
         raise ValueError(f"The connection {name!r} is built in, and checkpoints rely on it. Choose another name.")
     for method in ("start", "enter", "read", "write", "exit"):
         if getattr(kind, method) is getattr(Connection, method):
@@ -68,8 +70,14 @@ def refuse_contradiction(
     """Refuse options under which the connections saved in `source` would compute something else."""
     used = in_effect(saved) if saved else {}
     for name, value in wanted.items():
-        if name not in options.RUN_TIME and value != used.get(name, value):
+        if name not in RUN_TIME and value != used.get(name, value):
             raise ValueError(
                 f"{str(source)!r} was saved with {name}={used[name]!r}, and its connections do not fit "
                 f"{name}={value!r}. Leave the option out, or retrofit the plain base model with it."
             )
+
+
+def is_built_in(values: Mapping[str, Any]) -> bool:
+    """Tell whether a checkpoint's own code has the kind and the manifold that these options name."""
+    is_own_softmax = values["manifold"] == "softmax" and values["connection"] == "history"
+    return values["connection"] in BUILT_IN_KINDS and (values["manifold"] in manifolds.BUILT_IN or is_own_softmax)

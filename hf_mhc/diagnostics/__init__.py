@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mhc import native
-from hf_mhc._upstream.accelerate import execution_device
+from hf_mhc.core.mhc_stack import execution_device
 from hf_mhc.diagnostics.record import Recorder
 from hf_mhc.diagnostics.report import Report
 

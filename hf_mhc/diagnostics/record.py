@@ -11,10 +11,11 @@ from torch import Tensor
 from hf_mhc._upstream.torch import children
 from hf_mhc.config import require_mhc
 from hf_mhc.connections import Connection, registry
-from hf_mhc.connections.base import SUFFIX, Figures
+from hf_mhc.connections.base import Figures
+from hf_mhc.core.mhc_connection import SUFFIX
+from hf_mhc.core.mhc_layer import ENTRY, EXIT
 from hf_mhc.diagnostics.report import Report
-from hf_mhc.models.decoder import decoder_of
-from hf_mhc.models.layer import ENTRY, EXIT
+from hf_mhc.models.stacks import decoder_of
 from hf_mhc.native import FusedLayer, NativeConnection
 
 # Over the tokens, these figures are the worst. All others are the mean.

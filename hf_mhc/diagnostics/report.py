@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from hf_mhc.connections import registry
-from hf_mhc.manifolds import base as manifolds
+from hf_mhc.core.mhc_manifolds import create_manifold
 from hf_mhc.options import StreamOptions
 
 if TYPE_CHECKING:
@@ -165,7 +165,7 @@ def _first_mixing(options: dict[str, Any], n: int) -> np.ndarray:
     typed = registry.typed(options) if options.get("connection") in registry.CONNECTIONS else None
     if not isinstance(typed, StreamOptions):
         return np.eye(n)
-    manifold = manifolds.create(typed)
+    manifold = create_manifold(typed)
     logits = manifold.start(n).float().cpu() / max(1.0, typed.mixing_temperature)
     return manifold(logits, n).numpy() if len(logits) else np.eye(n)
 

@@ -13,6 +13,8 @@ from hf_mhc._upstream import patches, vllm
 BASE_GUARD = "(this is an mHC adapter: load it with hf_mhc.MHCForCausalLM.from_pretrained)"
 # Under the name config.json, loaders would take an adapter's folder for a whole model.
 SIDECAR = "mhc_config.json"
+# Connections that an adapter does not hold, and that are no longer as the base's checkpoint has them.
+CHANGED = "mhc_changed_connections.safetensors"
 
 
 def install() -> None:
@@ -21,17 +23,14 @@ def install() -> None:
     patches.after("trainer.repository", _trains_connections, _handler("hub.trainer:on_init_repository"))
     patches.before("trainer.push", _trains_connections, _handler("hub.trainer:on_push"))
     patches.before("trainer.checkpoint_push", _trains_connections, _handler("hub.trainer:on_checkpoint"))
-    patches.before("peft.config", _has_mhc, _handler("peft:on_config"))
-    patches.before("peft.wrap", _has_connections, _handler("peft:on_wrap"))
-    patches.before("peft.mix", _has_connections, _handler("peft:on_wrap"))
-    patches.after("peft.load", _has_mhc_adapter, _handler("peft:on_load"))
-    patches.before("peft.swap", _has_mhc, _handler("peft:on_swap"))
-    patches.before("peft.shadow", _has_connections, _handler("peft:on_shadow"))
-    patches.before("fsdp.state", _lists_connections, _handler("fsdp:on_state"))
-    patches.before("fsdp.group", _lists_connections, _handler("fsdp:on_group"))
+    patches.before("peft.wrap", _has_connections, _handler("peft.wrapping:on_wrap"))
+    patches.before("peft.mix", _has_connections, _handler("peft.wrapping:on_wrap"))
+    patches.after("peft.load", _has_mhc_adapter, _handler("peft.wrapping:on_load"))
+    patches.before("peft.swap", _has_mhc, _handler("peft.wrapping:on_swap"))
+    patches.before("fsdp.state", _lists_connections, _handler("distributed.fsdp:on_state"))
+    patches.before("fsdp.group", _lists_connections, _handler("distributed.fsdp:on_group"))
     for method in patches.TRL_METHODS:
         patches.after(f"trl.{method}", _trains_connections, _handler("trainer.trl:on_init"))
-    patches.before("vllm.class", _serves_mhc, _handler("vllm:on_choose_class"))
     patches.after("vllm.stage", _has_mhc, _handler("vllm:on_built"))
     patches.before("vllm.compile", _is_combined_class, _handler("vllm:on_compile_class"))
     patches.before("vllm.adapter", _requests_mhc_adapter, _handler("vllm:on_load_adapter"))
@@ -52,12 +51,12 @@ def _is_our(value: Any, module: str, name: str) -> bool:
 
 
 def _has_mhc(model: Any) -> bool:
-    return _is_our(getattr(model, "config", None), "config", "MHCConfig")
+    return _is_our(getattr(model, "config", None), "core.mhc_config", "BaseConfig")
 
 
 def _has_connections(model: Any) -> bool:
     """An mHC model may be a part of the user's own module."""
-    return any(_is_our(module, "connections.base", "ConnectionModule") for module in model.modules())
+    return any(_is_our(module, "core.mhc_connection", "ConnectionModule") for module in model.modules())
 
 
 def _lists_connections(modules: Any) -> bool:
@@ -73,10 +72,6 @@ def _has_mhc_adapter(model: Any) -> bool:
         config.base_model_name_or_path == BASE_GUARD or names_connections(getattr(config, "modules_to_save", None))
         for config in model.peft_config.values()
     )
-
-
-def _serves_mhc(model_config: Any) -> bool:
-    return _is_our(model_config.hf_config, "config", "MHCConfig")
 
 
 def _is_combined_class(kind: Any) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 
 from hf_mhc._upstream import patches
 from hf_mhc._upstream import vllm as upstream
+from hf_mhc.core.mhc_mixins import original_class
 from hf_mhc.integrations.patching import names_connections
-from hf_mhc.mixins import innermost_host
 
 _MERGE = "Merge it with merge_and_unload(), save that model, and serve it."
 
@@ -24,18 +24,11 @@ def require_fit() -> None:
     """As an mHC model is built. It shows that vLLM serves one, even if none of our patches fits any more."""
     if "vllm.model_executor.models.transformers" in sys.modules:
         patches.require("vLLM")
-        patches.require("vLLM worker")
-
-
-def on_choose_class(call: patches.Call) -> str:
-    """vLLM takes any config with a text config inside it for a multimodal one."""
-    name, config = call.proceed(), call.instance.hf_config
-    return name.replace("MultiModal", "") if config.text_config is config.base_config else name
 
 
 def on_built(call: patches.Call) -> None:
-    from hf_mhc.models import stages
-    from hf_mhc.models.decoder import decoder_of
+    from hf_mhc.integrations.distributed import stages
+    from hf_mhc.models.stacks import decoder_of
 
     decoder = decoder_of(call.instance)
     # In a pipeline, vLLM has removed the layers of other stages, and expects one stream from the stage before.
@@ -43,13 +36,13 @@ def on_built(call: patches.Call) -> None:
         stages.make_stage(decoder)
         upstream.receive_streams(call.instance, stages.arriving_streams(decoder))
     # Only our own `forward` brings the token ids to the first layer.
-    if decoder.mhc_layers[0].mhc_wiring.needs_token_ids:
+    if decoder.mhc_stacks[0].needs_token_ids:
         upstream.compile_present_forward(decoder)
 
 
 def on_compile_class(call: patches.Call) -> Any:
     """vLLM sets compilation up in a class's constructor, and our classes are put in front after that has run."""
-    call.arguments["cls"] = innermost_host(call.arguments["cls"])
+    call.arguments["cls"] = original_class(call.arguments["cls"])
     return call.proceed()
 
 
@@ -60,14 +53,14 @@ def on_load_adapter(call: patches.Call) -> Any:
 
 
 def _check_adapter(folder: Path, served: Any) -> None:
-    from hf_mhc.config import MHCConfig
     from hf_mhc.connections import registry
-    from hf_mhc.integrations import adapter_files
+    from hf_mhc.core.mhc_config import BaseConfig
+    from hf_mhc.integrations.peft import adapter_files
 
     sidecar, adapter = adapter_files.read_sidecar(folder, {}), json.loads((folder / "adapter_config.json").read_bytes())
     if names_connections(adapter.get("modules_to_save")) or sidecar.get("has_changed_connections"):
         raise ValueError(f"The adapter {str(folder)!r} holds mHC connections, which vLLM cannot swap. {_MERGE}")
-    if not isinstance(served, MHCConfig):
+    if not isinstance(served, BaseConfig):
         raise ValueError(f"The adapter {str(folder)!r} was trained on an mHC model, and this one is plain. {_MERGE}")
     try:
         registry.refuse_contradiction(folder, sidecar["options"], served.mhc_options)

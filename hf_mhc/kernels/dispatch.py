@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from hf_mhc import options
-from hf_mhc._upstream.torch import is_exporting, is_transformed
+from hf_mhc._upstream.torch import is_exporting
+from hf_mhc.core.mhc_manifolds import Manifold, is_transformed
+from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source, Unwritten, Weights
 from hf_mhc.kernels import exported, fused, library, recompute, reference, selfcheck
-from hf_mhc.kernels.types import Formula, Origin, Route, Source, Unwritten, Weights
-from hf_mhc.manifolds.base import Manifold
 
 BACKEND_VARIABLE = "HF_MHC_BACKEND"
 
@@ -45,10 +45,7 @@ def read(state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold
             # With `dynamic=True` the constants are symbols, on which the compiler fails inside an autograd function.
             formula = Formula._make([guard_scalar(each) for each in formula])
         return fused.read(state, weights, formula, manifold, backend)
-    assert isinstance(state, Tensor)
-    hidden, gates = reference.read(state, weights, formula, manifold)
-    later = reference.project_for_later(state, weights, formula)
-    return hidden, Route(state, gates, Origin(Source(state), formula, backend), later)
+    return reference.read_state(state, weights, formula, manifold)
 
 
 def write(state: Unwritten) -> Tensor:

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from hf_mhc._upstream.torch import while_loop
-from hf_mhc.kernels import reference
-from hf_mhc.kernels.types import Formula, Origin, Route, Source, Weights
-from hf_mhc.manifolds.base import Manifold
+from hf_mhc.core.mhc_manifolds import Manifold
+from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source, Weights, without_autocast
 
 # An engine pays for each turn of a loop, and a graph for each round that is written out.
 _ROUNDS_A_TURN = 2
@@ -17,7 +16,7 @@ _ROUNDS_A_TURN = 2
 def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Route]:
     """The route carries the streams already mixed, so its write is one product and one sum."""
     is_cast = torch.is_autocast_enabled(streams.device.type)
-    with reference.without_autocast(streams) if is_cast else contextlib.nullcontext():
+    with without_autocast(streams) if is_cast else contextlib.nullcontext():
         n, x = streams.shape[-2], _as(streams, torch.promote_types(streams.dtype, torch.float32))
         logits, later = _logits(x, weights, formula)
         own, others = (logits, None) if weights.bias_res is None else logits.split((2 * n, len(weights.bias_res)), -1)

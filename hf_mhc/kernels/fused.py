@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hf_mhc.core.mhc_manifolds import Manifold
+from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source, Unwritten, Weights, without_autocast
 from hf_mhc.kernels import library, recompute, reference
-from hf_mhc.kernels.types import Downstream, Formula, Needs, Origin, Route, Source, Unwritten, Weights
-from hf_mhc.manifolds.base import Manifold
+from hf_mhc.kernels.types import Downstream, Needs
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -68,7 +69,7 @@ def _read(
         return library.read(backend, source, weights, formula, keeps)
     # This manifold is outside the kernels.
     n, (hidden, gates, projection, _) = source.streams.shape[-2], library.read(backend, source, weights, formula, True)
-    with reference.without_autocast(gates):
+    with without_autocast(gates):
         mix = manifold.forward(_mixing_logits(gates, projection, weights.alpha_res, weights.bias_res), n)
     gates[..., 2 * n :] = mix.flatten(-2)
     return hidden, gates, projection, None
@@ -131,7 +132,7 @@ def _read_gradients(
     if weights.bias_res is not None and not formula.iters:
         n, (gates, projection, grad_mixed, grad_hidden, grad_gates, _) = source.streams.shape[-2], downstream
         grad_mix = library.mixing_gradient(backend, source, formula, grad_mixed)
-        with reference.without_autocast(grad_mix):
+        with without_autocast(grad_mix):
             grad_mix = grad_mix + grad_gates[..., 2 * n :].unflatten(-1, (n, n))
             logits = _mixing_logits(gates, projection, weights.alpha_res, weights.bias_res)
             grad_logits = manifold.backward(logits, grad_mix)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source
 from hf_mhc.kernels import dispatch, library, recompute, reference
-from hf_mhc.kernels.types import Formula, Origin, Route, Source
 
 _NO_MIXING = Formula(0.0, 0, False)
 # The kernel, its backward pass, and the reference.

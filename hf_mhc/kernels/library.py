@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from hf_mhc._upstream.torch import is_watched
-from hf_mhc.kernels.types import Downstream, Formula, Needs, Operands, Reading, Source, Weights
+from hf_mhc.core.mhc_reference import Formula, Source, Weights
+from hf_mhc.kernels.types import Downstream, Needs, Operands, Reading
 
 _LIBRARY = torch.library.Library("hf_mhc", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float", str: "str"}

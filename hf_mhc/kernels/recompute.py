@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from hf_mhc._upstream import torch as upstream
+from hf_mhc.core.mhc_reference import Formula, Origin, Source
 from hf_mhc.kernels import library
-from hf_mhc.kernels.types import Formula, Origin, Source
 
 _BLOCK = 10  # writes: the kernels make one for each layer, and the reference one for each sublayer
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_mhc.core.mhc_manifolds import Manifold, Sinkhorn
+from hf_mhc.core.mhc_reference import Formula, Source, Unwritten, Weights
 from hf_mhc.kernels import fused, library, reference
-from hf_mhc.kernels.types import Formula, Source, Unwritten, Weights
-from hf_mhc.manifolds.base import Manifold
-from hf_mhc.manifolds.sinkhorn import Sinkhorn, SinkhornWithEps
+from hf_mhc.manifolds import SinkhornWithEps
 
 # The reference takes these tokens in fp64 on the CPU. The kernels take copies of them, enough to fill a GPU.
 _TOKENS, _VALUES_ON_A_GPU = 9, 1 << 22

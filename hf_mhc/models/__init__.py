@@ -1,1 +1,1 @@
-"""Connections inside a Transformers model: where they go, how a layer runs them, and how they load."""
+"""Finding the residual blocks of a model, and loading a checkpoint so that it gets connections for them."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 
-from hf_mhc.connections import is_connection_key
+from hf_mhc.core.mhc_connection import connection_modules, is_connection_key
 from hf_mhc.models.loading import Source
 
 # Besides its name, what chooses a checkpoint's weights.
@@ -31,7 +31,7 @@ def origin_of_loaded(model: PreTrainedModel, source: Source, kwargs: dict[str, A
     if source is None:
         return None
     arguments = {name: str(kwargs[name]) for name in ARGUMENTS if kwargs.get(name)}
-    # A branch moves on.
+    # A branch may get new commits, so the commit is stored.
     if commit := extract_commit_hash(_cached_config(source, kwargs), None):
         arguments["revision"] = commit
     return Origin(arguments, sample(model))
@@ -39,6 +39,13 @@ def origin_of_loaded(model: PreTrainedModel, source: Source, kwargs: dict[str, A
 
 def origin_of_retrofitted(model: PreTrainedModel) -> Origin | None:
     return Origin(None, sample(model)) if model.name_or_path else None
+
+
+def note(model: PreTrainedModel, origin: Origin | None) -> None:
+    """Record where the model's weights came from, and what its connections are now, for the adapters that it gets."""
+    model.origin = origin
+    for _, module in connection_modules(model):
+        module.checksum_as_loaded = module.checksum()
 
 
 def confirmed(model: PreTrainedModel, origin: Origin | None) -> Origin | None:
@@ -58,7 +65,7 @@ def confirmed(model: PreTrainedModel, origin: Origin | None) -> Origin | None:
 def sample(model: PreTrainedModel) -> Sample:
     """Of the backbone's own weights, where they can be read: not quantised, sharded or offloaded."""
     backbone = set(model.base_model.parameters())
-    # A resized vocabulary has another middle.
+    # Embeddings are left out, because resizing the vocabulary changes which row is the middle one.
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     return {
         key: weight[_middle(weight.shape)].tolist()

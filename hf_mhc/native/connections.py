@@ -7,9 +7,10 @@ from hf_mhc import kernels
 from hf_mhc._upstream.transformers import norm_epsilon_of
 from hf_mhc.connections import figures
 from hf_mhc.connections.base import Figures, Select
-from hf_mhc.kernels import gated, recompute, reference
-from hf_mhc.manifolds.identity import Identity
-from hf_mhc.manifolds.sinkhorn import SinkhornWithEps
+from hf_mhc.core.mhc_manifolds import Identity
+from hf_mhc.core.mhc_reference import widen
+from hf_mhc.kernels import gated, recompute
+from hf_mhc.manifolds import SinkhornWithEps
 
 State = Tensor | kernels.Unwritten
 
@@ -45,9 +46,9 @@ class SinkhornConnection(_ProjectedConnection):
 
     def forward(self, state: State) -> tuple[Tensor, kernels.Route]:
         n, eps, iters = self.hc_mult, self.hc_eps, max(1, self.hc_sinkhorn_iters)
-        phi, phi_res = reference.widen(self.fn).split_with_sizes((2 * n, n * n))
-        bias, bias_res = reference.widen(self.base).split_with_sizes((2 * n, n * n))
-        alpha, alpha_res = reference.widen(self.scale).split_with_sizes((2, 1))
+        phi, phi_res = widen(self.fn).split_with_sizes((2 * n, n * n))
+        bias, bias_res = widen(self.base).split_with_sizes((2 * n, n * n))
+        alpha, alpha_res = widen(self.scale).split_with_sizes((2, 1))
         formula = kernels.Formula(norm_epsilon_of(self.input_norm), iters, False, pre_eps=eps, sinkhorn_eps=eps)
         weights = kernels.Weights(phi, alpha, bias, phi_res, alpha_res, bias_res)
         return kernels.read(state, weights, formula, SinkhornWithEps(iters, eps))
@@ -64,7 +65,7 @@ class UnmixedConnection(_ProjectedConnection):
     def forward(self, state: State) -> tuple[Tensor, kernels.Route]:
         norm_eps, eps, scale = norm_epsilon_of(self.input_norm), self.hc_eps, float(self.hc_post_magnitude)
         formula = kernels.Formula(norm_eps, 0, False, pre_eps=eps, post_scale=scale, post_eps=eps)
-        phi, alpha, bias = map(reference.widen, (self.fn, self.scale, self.base))
+        phi, alpha, bias = map(widen, (self.fn, self.scale, self.base))
         return kernels.read(state, kernels.Weights(phi, alpha, bias, None, None, None), formula, _IDENTITY)
 
     def settings(self) -> dict[str, int | str]:

@@ -3,26 +3,49 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from hf_mhc import kernels
+from hf_mhc._upstream.transformers import renamed_arguments
 from hf_mhc.config import has_mhc
-from hf_mhc.connections import StreamConnection
-from hf_mhc.mixins import mix_into, unmix
-from hf_mhc.models.layer import MHCLayer, Wiring
-from hf_mhc.models.layout import RESULTS, Branch, Call, Layer, Plan, argument_names, in_sequence, steps
+from hf_mhc.core.mhc_mixins import add_mixin, set_class
+from hf_mhc.core.mhc_reference import Unwritten
+from hf_mhc.models.stacks import recomputing
 from hf_mhc.native import connections
-from hf_mhc.options import Options
 
 _Model = TypeVar("_Model", bound=nn.Module)
-# A layer's plan, and what goes in front of the class of its connections.
-Native = tuple[Plan, type[connections.NativeConnection]]
+# The arguments of a layer's call after the streams, by name.
+Call = dict[str, Any]
+
+_CONNECTIONS = ("attn_hc", "ffn_hc", "attn_hyper_connection", "mlp_hyper_connection")
 
 
-class FusedLayer(MHCLayer):
-    """Its connections are the model's own. The model makes the streams before the first layer, and merges them."""
+class Family(NamedTuple):
+    """How one family's layers run on the kernels."""
+
+    forward: Callable[[Any, Tensor, Call], Any]
+    connection: type[connections.NativeConnection]
+
+
+class FusedLayer(nn.Module):
+    """Goes in front of a layer whose connections are the model's own, and applies their writes in the kernels."""
+
+    mhc_family: Family
+    mhc_argument_names: tuple[str, ...]
+    mhc_renamed: dict[str, str | None]  # The arguments that its attention knows by another name, or not at all.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return super().__call__(*args, **kwargs)
+        with recomputing(self):
+            return super().__call__(*args, **kwargs)
+
+    def around_forward(self, forward: Any, /, hidden_states: Tensor, *args: Any, **call: Any) -> Any:
+        call.update(zip(self.mhc_argument_names, args, strict=False))
+        return self.mhc_family.forward(self, hidden_states, call)
 
 
 def fuse(model: _Model) -> _Model:
@@ -42,21 +65,24 @@ def fuse(model: _Model) -> _Model:
 
 @contextlib.contextmanager
 def fused_meanwhile(model: nn.Module) -> Iterator[None]:
+    """Fuse a model, and afterwards leave it as it was."""
     changed = _fuse(model)
     try:
         yield
     finally:
         for module in changed:
-            unmix(module)
-            vars(module).pop("mhc_wiring", None)
+            set_class(module, module.host_class)  # type: ignore[arg-type]
+            for name in FusedLayer.__annotations__:
+                vars(module).pop(name, None)
 
 
 def is_native(model_type: str) -> bool:
+    """Tell whether models of this type have hyper-connections that `fuse` knows."""
     return model_type.removesuffix("_text") in _FAMILIES
 
 
 def _fuse(model: nn.Module) -> list[nn.Module]:
-    """Returns the modules that have changed. None does, unless all can."""
+    """Fuse a model, and return the modules that have changed. None does, unless all can."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"fuse takes a loaded model, not {model!r:.60}. Load it with Transformers first.")
     if has_mhc(model):
@@ -68,28 +94,29 @@ def _fuse(model: nn.Module) -> list[nn.Module]:
             f"The model {name!r} has no hyper-connections that hf-mhc can fuse. It knows those of "
             f"{', '.join(_FAMILIES)}. To give a plain model connections, use hf_mhc.retrofit."
         )
-    plans = {layer: _FAMILIES[_family(layer)](layer) for layer in layers if not isinstance(layer, FusedLayer)}
-    mixins: dict[nn.Module, type] = dict.fromkeys(plans, FusedLayer)
-    for layer, (plan, connection) in plans.items():
-        holders = (getattr(layer, branch.name + plan.suffix) for [branch] in plan.sublayers)
+    families = {layer: _FAMILIES[_family(layer)] for layer in layers if not isinstance(layer, FusedLayer)}
+    mixins: dict[nn.Module, type] = dict.fromkeys(families, FusedLayer)
+    for layer, family in families.items():
+        holders = [getattr(layer, name) for name in _CONNECTIONS if hasattr(layer, name)]
         # PEFT may hold several copies of a connection.
         for module in (each for holder in holders for each in holder.modules()):
             own = dict(module.named_parameters(recurse=False)) | dict(module.named_children())
             if "input_norm" in own or "hc_norm" in own:
                 _family(module)
-                mixins[module] = connection
+                mixins[module] = family.connection
             elif "weight" in own and type(module).__name__.endswith("RMSNorm"):
                 mixins[module] = connections.StreamNorm
-    for layer, (plan, _) in plans.items():
-        # The streams are written as in a retrofit.
-        layer.mhc_wiring = Wiring(StreamConnection, Options.model_construct(), plan, argument_names(layer))  # type: ignore[assignment]
+    for layer, family in families.items():
+        names = tuple(inspect.signature(type(layer).forward).parameters)[2:]
+        renamed = renamed_arguments(_attention_of(layer), names)
+        vars(layer).update(mhc_family=family, mhc_argument_names=names, mhc_renamed=renamed)
     for module, mixin in mixins.items():
-        mix_into(module, mixin)
+        add_mixin(module, mixin)
     return list(mixins)
 
 
 def _family(module: nn.Module) -> str:
-    """By where its `forward` was written: a class of the same name elsewhere may compute something else."""
+    """Name a module's family by where its `forward` was written. A class of that name elsewhere may differ."""
     home = inspect.unwrap(type(module).forward).__module__
     family = home.removeprefix("transformers.models.").partition(".")[0]
     if family not in _FAMILIES or not home.startswith("transformers.models."):
@@ -100,55 +127,54 @@ def _family(module: nn.Module) -> str:
     return family
 
 
-def _deepseek(layer: Layer) -> Native:
-    attention = steps(layer, "input_layernorm", "self_attn", renames={"input_ids": None})
-    return in_sequence(attention, _ffn_routed_by_token), connections.SinkhornConnection
+def _attention_of(layer: Any) -> nn.Module:
+    return layer.linear_attn if getattr(layer, "linear_attn", None) is not None else layer.self_attn
 
 
-def _ffn_routed_by_token(layer: Layer, hidden: Tensor, call: Call) -> Tensor:
-    return layer.mlp(layer.post_attention_layernorm(hidden), input_ids=call.get("input_ids"))
+def _attend(layer: Any, hidden: Tensor, call: Call, renamed: dict[str, str | None]) -> tuple[Any, ...]:
+    """Call a layer's attention with the layer's arguments, less those that are `renamed` to None."""
+    renamed = layer.mhc_renamed | renamed
+    passed: dict[Any, Any] = {renamed.get(name, name): each for name, each in call.items() if renamed.get(name, name)}
+    results = _attention_of(layer)(hidden_states=hidden, **passed)
+    return results if isinstance(results, tuple) else (results,)
 
 
-def _with_indexer(connection: type[connections.NativeConnection], layer: Layer) -> Native:
-    """Each layer hands on the keys that its sparse attention has chosen."""
+def _deepseek(layer: Any, streams: Tensor, call: Call) -> Tensor:
+    hidden, route = layer.attn_hc(streams)
+    update = _attend(layer, layer.input_layernorm(hidden), call, {"input_ids": None})[0]
+    hidden, route = layer.ffn_hc(Unwritten(route, update))
+    update = layer.mlp(layer.post_attention_layernorm(hidden), input_ids=call.get("input_ids"))
+    return kernels.write(Unwritten(route, update))
+
+
+def _with_indexer(layer: Any, streams: Tensor, call: Call) -> tuple[Tensor, Tensor | None]:
+    """Run a layer that also returns the keys that its sparse attention has chosen."""
     is_linear = getattr(layer, "block_type", None) == "linear_attention"
     unused = ("position_ids", "use_cache", "position_embeddings", "prev_topk_indices") if is_linear else ()
-    attention = steps(layer, "input_layernorm", "self_attn", renames=dict.fromkeys(unused))
-    ffn = steps(layer, "post_attention_layernorm", "mlp", takes_call=False)
-    return in_sequence(attention, ffn, finish=_with_indices), connection
+    hidden, route = layer.attn_hc(streams)
+    results = _attend(layer, layer.input_layernorm(hidden), call, dict.fromkeys(unused))
+    hidden, route = layer.ffn_hc(Unwritten(route, results[0]))
+    update = layer.mlp(layer.post_attention_layernorm(hidden))
+    return kernels.write(Unwritten(route, update)), results[2] if len(results) > 2 else None
 
 
-def _with_indices(layer: nn.Module, state: Tensor, call: Call) -> tuple[Tensor, Tensor | None]:
-    return state, call[RESULTS][2] if RESULTS in call else None
-
-
-def _qwen(layer: Layer) -> Native:
-    is_linear = layer.layer_type == "linear_attention"
-    linear = {"conv_mask": "attention_mask", "attention_mask": None, "position_embeddings": None}
-    renames = (linear if is_linear else {"conv_mask": None}) | {"ple_input_ids": None}
-    attention = steps(layer, None, "linear_attn" if is_linear else "self_attn", renames=renames)
-    ffn = steps(layer, None, "mlp", takes_call=False)
-    sublayers = (Branch("attn", attention),), (Branch("mlp", ffn),)
-    plan = Plan(sublayers, prepare=_as_streams, finish=_flattened, suffix="_hyper_connection")
-    return plan, connections.GatedConnection
-
-
-def _as_streams(layer: Layer, flat: Tensor, call: Call) -> Tensor:
-    """Some layers first add an embedding of their own."""
+def _qwen(layer: Any, flat: Tensor, call: Call) -> Tensor:
+    """Run a layer whose streams lie side by side in the last axis. Some first add an embedding of their own."""
     if getattr(layer, "ple", None) is not None:
-        others = {name: value for name, value in call.items() if name not in layer.mhc_wiring.argument_names}
+        others = {name: value for name, value in call.items() if name not in layer.mhc_argument_names}
         cache = call.get("cache", call.get("past_key_values"))
         flat = flat + layer.ple(flat, call.get("ple_input_ids"), cache, conv_mask=call.get("conv_mask"), **others)
-    return flat.unflatten(-1, (layer.attn_hyper_connection.hc_count, -1))
+    renamed: dict[str, str | None] = {"ple_input_ids": None, "conv_mask": None}
+    if layer.layer_type == "linear_attention":
+        renamed |= {"conv_mask": "attention_mask", "attention_mask": None, "position_embeddings": None}
+    hidden, route = layer.attn_hyper_connection(flat.unflatten(-1, (layer.attn_hyper_connection.hc_count, -1)))
+    hidden, route = layer.mlp_hyper_connection(Unwritten(route, _attend(layer, hidden, call, renamed)[0]))
+    return kernels.write(Unwritten(route, layer.mlp(hidden).view_as(hidden))).flatten(-2)
 
 
-def _flattened(layer: nn.Module, state: Tensor, call: Call) -> Tensor:
-    return state.flatten(-2)
-
-
-_FAMILIES: dict[str, Callable[[Layer], Native]] = {
-    "deepseek_v4": _deepseek,
-    "glm5_next": partial(_with_indexer, connections.SinkhornConnection),
-    **dict.fromkeys(("hy_v4", "hy_v4_vl"), partial(_with_indexer, connections.UnmixedConnection)),
-    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), _qwen),
+_FAMILIES = {
+    "deepseek_v4": Family(_deepseek, connections.SinkhornConnection),
+    "glm5_next": Family(_with_indexer, connections.SinkhornConnection),
+    **dict.fromkeys(("hy_v4", "hy_v4_vl"), Family(_with_indexer, connections.UnmixedConnection)),
+    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), Family(_qwen, connections.GatedConnection)),
 }

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hf_mhc import MHCForCausalLM, retrofit
 from hf_mhc.cli import main
 from hf_mhc.connections import Site
-from hf_mhc.connections.gains import ChannelGain
+from hf_mhc.core.mhc_connection import ChannelGain
 from tests.support import models, processes
 from tests.support.models import assert_near, assert_same, logits
 

@@ -5,8 +5,7 @@ import torch
 
 import hf_mhc
 from hf_mhc import MHCConfig, MHCForCausalLM, retrofit
-from hf_mhc.connections.grouped import GroupedConnection
-from hf_mhc.models.decoder import decoder_of
+from hf_mhc.connections.streams import GroupedConnection
 from tests.models.test_families import SUPPORTED
 from tests.support import families, models
 from tests.support.models import IDS, assert_near, assert_same, logits
@@ -77,7 +76,7 @@ def test_it_passes_the_check(options):
 
 
 def test_a_layer_stores_one_projection():
-    layer = decoder_of(retrofit(families.plain("gemma4_text"), connection="grouped")).mhc_layers[0]
+    layer = models.layers_with_connections(retrofit(families.plain("gemma4_text"), connection="grouped"))[0]
     matrices = {name: tuple(p.shape) for name, p in models.connections(layer).items() if p.ndim == 2}
     assert matrices == {"attn_hc.phi": (4, 64), "attn_hc.phi_later": (8, 64)}
 

@@ -10,8 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import hf_mhc
 from hf_mhc import MHCForCausalLM, retrofit
-from hf_mhc.connections.base import connection_modules
-from hf_mhc.models.decoder import decoder_of
+from hf_mhc.core.mhc_connection import connection_modules
 from tests.support import families, manual, models, training, wrappers
 from tests.support.kernel_checks import Calls
 from tests.support.models import IDS, assert_near, assert_same, logits
@@ -40,7 +39,7 @@ def sites(model):
 @pytest.mark.parametrize("family", FORMS)
 def test_a_connection_knows_its_place(family):
     model, names = retrofit(families.plain(family), first_layer=1), FORMS[family]
-    layers = range(1, 1 + len(decoder_of(model).mhc_layers))
+    layers = range(1, 1 + len(models.layers_with_connections(model)))
     expected = [(layer, name, index, len(names)) for layer in layers for index, name in enumerate(names)]
     assert [(s.layer, s.sublayer, s.position_in_layer, s.total_in_layer) for s in sites(model)] == expected
 
@@ -76,14 +75,14 @@ def test_once_a_layer_equals_a_write_after_each_sublayer(family, page):
     plain = families.plain(family)
     once, stepwise = (retrofit(copy.deepcopy(plain), connection=kind) for kind in (ONCE, "stepwise"))
     assert_near(logits(once), logits(plain))
-    assert len(models.connections(once)) == 2 * len(decoder_of(once).mhc_layers)
+    assert len(models.connections(once)) == 2 * len(models.layers_with_connections(once))
     assert_near(*(logits(models.move_connections(model)) for model in (once, stepwise)))
     gradients = (torch.cat([*map(torch.flatten, models.gradients(model).values())]) for model in (once, stepwise))
     assert_near(*gradients)
 
 
 def entry_of(model):
-    return decoder_of(model).mhc_layers[0].entry_hc
+    return models.layers_with_connections(model)[0].entry_hc
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom", "mamba"])

@@ -7,14 +7,14 @@ import torch
 import transformers
 
 import hf_mhc
-from hf_mhc.models import stages
-from hf_mhc.models.decoder import decoder_of
+from hf_mhc.integrations.distributed import stages
 from hf_mhc.models.families import FAMILIES
+from hf_mhc.models.stacks import decoder_of
 from tests.support import cluster, families, models, processes
 from tests.support.models import IDS, assert_near, assert_same
 
 KINDS = ["streams", "grouped"]
-CAUSAL = sorted(FAMILIES.keys() & transformers.MODEL_FOR_CAUSAL_LM_MAPPING._model_mapping)
+CAUSAL = sorted(FAMILIES & transformers.MODEL_FOR_CAUSAL_LM_MAPPING._model_mapping.keys())
 USUAL = ["llama", "granite", "gemma2", "cohere", "qwen3_moe"]
 
 

@@ -3,7 +3,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import hf_mhc
-from hf_mhc.integrations.merging import merged
+from hf_mhc.integrations.peft.merging import merged
 from tests.support import models
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie|embedding)")

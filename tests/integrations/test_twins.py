@@ -119,20 +119,12 @@ def test_connections_get_their_rates_from_any_optimizer(optim, bases, tmp_path):
 
 def test_a_tool_that_asks_by_name_gets_the_familys_answer_and_a_file_gets_ours(tmp_path):
     model = models.moved("qwen3")
-    assert {"qwen3": 1}[model.config.model_type] == {"Qwen3ForCausalLM": 1}[type(model).__name__]
-    assert (model.config.model_type, type(model).__name__) == ("mhc", "MHCForCausalLM")
+    names = (model.config.model_type, type(model.config).__name__, type(model).__name__)
+    assert names == ("qwen3", "Qwen3Config", "Qwen3ForCausalLM") and set(map(type, names)) == {str}
+    assert isinstance(model.config, hf_mhc.MHCConfig) and isinstance(model.config, transformers.Qwen3Config)
     model.save_pretrained(tmp_path)
     stored = transformers.PreTrainedConfig.get_config_dict(tmp_path)[0]
     assert (stored["model_type"], stored["architectures"]) == ("mhc", ["MHCForCausalLM"])
-
-
-@pytest.mark.parametrize("head", ["ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "Model"])
-def test_a_class_answers_as_a_plain_one_before_it_has_an_instance(head):
-    ours, plain = getattr(hf_mhc, f"MHC{head}"), getattr(transformers, f"Llama{head}")
-    for ask in (transformers.utils.find_labels, lambda kind: (kind._supports_sdpa, kind.is_backend_compatible())):
-        assert ask(ours) == ask(plain)
-    gpt2 = hf_mhc.retrofit(families.plain("gpt2"))
-    assert gpt2.base_model is gpt2.transformer
 
 
 def test_peft_on_a_plain_model_does_not_drop_the_connections(bases, tmp_path):

@@ -7,9 +7,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from hf_mhc.cli import main
+from hf_mhc.core.mhc_manifolds import Sinkhorn
 from hf_mhc.kernels import selfcheck
 from hf_mhc.kernels.triton import backward
-from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from tests.support.kernel_checks import KernelChecks
 
 

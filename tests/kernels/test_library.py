@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from hf_mhc.core.mhc_reference import Formula, Source, Weights
 from hf_mhc.kernels import library
-from hf_mhc.kernels.types import Downstream, Formula, Needs, Source, Weights
+from hf_mhc.kernels.types import Downstream, Needs
 from tests.support import kernels
 from tests.support.models import assert_same
 

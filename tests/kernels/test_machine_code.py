@@ -7,11 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
+from hf_mhc.core.mhc_manifolds import Identity, Permutations
 from hf_mhc.kernels import Formula, gated
 from hf_mhc.kernels.triton.tiles import Place, load_hidden, token_block
-from hf_mhc.manifolds.identity import Identity
-from hf_mhc.manifolds.permutations import Permutations
-from hf_mhc.manifolds.sinkhorn import SinkhornWithEps
+from hf_mhc.manifolds import SinkhornWithEps
 from tests.support import kernels, triton_compiler
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

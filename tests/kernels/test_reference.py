@@ -3,8 +3,8 @@ import torch
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
+from hf_mhc.core.mhc_manifolds import Sinkhorn
 from hf_mhc.kernels import Formula, Weights, reference
-from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from tests.support.models import assert_near
 
 

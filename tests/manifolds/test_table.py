@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_mhc import options
-from hf_mhc.manifolds import base
+from hf_mhc.core import mhc_manifolds
 
-MANIFOLDS = {name: base.create(options.StreamOptions(manifold=name)) for name in base.MANIFOLDS}
+MANIFOLDS = {
+    name: mhc_manifolds.create_manifold(options.StreamOptions(manifold=name)) for name in mhc_manifolds.MANIFOLDS
+}
 
 
 @pytest.mark.parametrize("name", MANIFOLDS)

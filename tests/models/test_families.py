@@ -17,13 +17,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import hf_mhc
-from hf_mhc import Layout, MHCConfig, MHCForCausalLM, retrofit
+from hf_mhc import MHCConfig, MHCForCausalLM, retrofit
 from hf_mhc.models.families import FAMILIES, WRAPPERS
 from tests.support import families, models, processes
 from tests.support.models import IDS, assert_near, assert_same, logits
 
 SUPPORTED = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name in FAMILIES]
-REFUSED = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in {*FAMILIES, *WRAPPERS}]
 
 
 def generated(model, **settings):
@@ -111,13 +110,6 @@ def test_a_supported_type_with_history_connections(model_type):
     assert models.connections(model).keys() <= models.gradients(model.train()).keys()
 
 
-def test_every_other_type_is_refused_by_name_before_any_weight_is_read(tmp_path):
-    for model_type in REFUSED:
-        (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
-        with pytest.raises(ValueError, match=repr(model_type)):
-            MHCForCausalLM.from_pretrained(tmp_path)
-
-
 def test_the_docs_list_is_the_table():
     listed = re.findall(r"```text\n(.*?)```", (processes.ROOT / "docs/families.md").read_text(), re.DOTALL)
     assert [names.split() for names in listed] == [sorted(FAMILIES), sorted(WRAPPERS)]
@@ -128,17 +120,38 @@ def test_the_docs_list_is_the_table():
     ("model_type", "fields", "message"),
     [
         ("deepseek_v4", {}, "native hyper-connections"),
-        ("gpt2", {"add_cross_attention": True}, "'gpt2' only with add_cross_attention=False"),
-        ("gpt_neox", {"use_parallel_residual": False}, "'gpt_neox' only with"),
-        ("opt", {"do_layer_norm_before": False}, "'opt' only with do_layer_norm_before=True"),
-        ("bert", {}, "normalise after each residual addition"),
-        ("llava", {}, "Use MHCForImageTextToText"),
-        ("llava", {"text_config": {"model_type": "doge"}}, "'doge': its layers scale or gate"),
+        ("opt", {"do_layer_norm_before": False}, "OPTDecoderLayer.* loses its residual after addition number 1"),
+        ("opt", {"layerdrop": 0.1}, "LayerDrop"),
+        ("bert", {}, "BertLayer.* goes on through layer_norm"),
+        ("doge", {}, "DogeDecoderLayer.* never adds to its input as it is"),
     ],
 )
 def test_a_refusal_gives_its_reason(model_type, fields, message):
     with pytest.raises(ValueError, match=message):
-        MHCForCausalLM(MHCConfig({"model_type": model_type, **fields}))
+        MHCForCausalLM(MHCConfig(families.config(model_type, **fields)))
+
+
+def test_a_class_that_the_type_lacks_names_those_that_it_has():
+    with pytest.raises(ValueError, match=r"Use .*MHCForImageTextToText"):
+        MHCForCausalLM(MHCConfig({"model_type": "llava"}))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "connections"),
+    [
+        ("gpt_neox", {"use_parallel_residual": False}, "attn ffn"),
+        ("stablelm", {"use_parallel_residual": True}, "attn+attn"),
+        ("gpt2", {"add_cross_attention": True}, "attn ffn"),
+    ],
+)
+def test_a_setting_that_changes_the_layers_is_found_by_a_trial_pass(model_type, fields, connections, tmp_path):
+    plain = families.plain(model_type, **fields)
+    model = retrofit(copy.deepcopy(plain), channel_gains=True)
+    assert model.config.stacks[0]["connections"] == [connections] * families.LAYERS
+    assert_near(logits(model), logits(plain))
+    models.move_connections(model).save_pretrained(tmp_path)
+    assert_near(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model), 1e-6)
+    assert models.connections(model).keys() <= models.gradients(model).keys()
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"])
@@ -163,30 +176,6 @@ def test_other_wirings_have_the_references_gradients_with_checkpointing(model_ty
     expected = models.gradients(model)
     names = [name for name in expected if "phi" in name]
     assert_near({name: actual[name] for name in names}, {name: expected[name] for name in names})
-
-
-@pytest.mark.parametrize(
-    ("layout", "message"),
-    [
-        (Layout(before_ffn="input_layernorm"), "moves the logits"),
-        (Layout(ffn="feed_forward"), "names 'feed_forward', but .* has only self_attn, mlp"),
-        (Layout(attention="mlp"), "moves the logits"),
-        (Layout(ffn="self_attn"), "fails with TypeError"),
-    ],
-)
-def test_check_layout_finds_a_wrong_layout_even_on_fresh_weights(layout, message, monkeypatch):
-    model = AutoModelForCausalLM.from_config(models.config())
-    weights = copy.deepcopy(model.state_dict())
-    hf_mhc.check_layout(model)
-    monkeypatch.setitem(FAMILIES, "llama", layout)
-    with pytest.raises(ValueError, match=message):
-        hf_mhc.check_layout(model)
-    assert_same(model.state_dict(), weights)
-
-
-def test_check_layout_refuses_weights_that_it_cannot_reach():
-    with pytest.raises(ValueError, match="not offloaded"):
-        hf_mhc.check_layout(AutoModelForCausalLM.from_config(models.config()).to("meta"))
 
 
 def test_a_users_own_model(monkeypatch, tmp_path):
@@ -214,11 +203,6 @@ def test_a_users_own_model(monkeypatch, tmp_path):
     AutoModelForCausalLM.register(OwnConfig, OwnForCausalLM)
     fields = {name: value for name, value in models.config().to_dict().items() if name != "model_type"}
     model = OwnForCausalLM(OwnConfig(**fields)).eval()
-    with pytest.raises(ValueError, match=r"'own'.*register_layout"):
-        retrofit(model)
-
-    monkeypatch.setitem(FAMILIES, "own", None)  # So that the entry is removed again.
-    hf_mhc.register_layout("own", Layout(before_attention=None, after_attention="input_layernorm", scale="gain"))
-    hf_mhc.check_layout(model)
+    assert_near(logits(retrofit(copy.deepcopy(model))), logits(model))
     models.move_connections(retrofit(model)).save_pretrained(tmp_path)
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))

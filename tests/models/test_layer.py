@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 import hf_mhc
 from hf_mhc._upstream.transformers import cache_argument
-from hf_mhc.connections.gains import ChannelGain
+from hf_mhc.core.mhc_connection import ChannelGain
 from tests.support import kernels, models
 from tests.support.models import assert_near, assert_same
 

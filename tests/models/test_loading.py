@@ -162,8 +162,7 @@ def test_a_new_process_needs_the_import_or_the_folders_code_which_hands_over(mov
         HF_HOME=tmp_path / "home",
     )
     assert "[y/N]" not in done.stdout
-    [shim] = (tmp_path / "again").glob("*.py")
-    assert shim.read_text() == (moved_folder / shim.name).read_text()
+    assert models.code_in(tmp_path / "again") == models.code_in(moved_folder)
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,9 @@ from transformers.models.auto.modeling_auto import (
 )
 
 import hf_mhc
-from hf_mhc import MHCConfig, retrofit, standalone
-from hf_mhc.config import CODE_FILE
+from hf_mhc import retrofit
 from hf_mhc.connections.registry import CONNECTIONS
-from hf_mhc.manifolds.base import MANIFOLDS
+from hf_mhc.core.mhc_manifolds import MANIFOLDS
 from hf_mhc.models.families import FAMILIES, WRAPPERS
 from hf_mhc.options import KINDS
 from tests.support import families, models, processes, without_package, wrappers
@@ -39,7 +38,6 @@ UNUSUAL = [
     ("llava", models.VARIANTS["tables"]),
 ]
 SAME = [*models.VARIANTS, "ternary", "classifier", "text of llama4", *(f"{name} {own}" for name, own in UNUSUAL)]
-HOSTILE = '"""\nraise SystemExit("from the config")\n"""'
 
 
 class Cases:
@@ -108,19 +106,19 @@ def cases(tmp_path_factory, moved_folder):
     places = {f"model.{name}": "cpu" for name in ("embed_tokens", "layers.0", "layers.2", "norm", "rotary_emb")}
     places |= {"model.layers.1": "disk", "lm_head": "cpu"}
     cases.add("offloaded", models.moved(), device_map=places, offload_folder=str(cases.folder / "offloaded"))
+    for name in ("sinkhorn", "tables", "history"):
+        cases.jobs[f"edited {name}"] = ("edited", {"folder": str(cases.folder_of(name)), "ids": IDS})
     cases.jobs["pipeline"] = ("pipeline", {"folder": str(moved_folder)})
     cases.jobs["resized"] = ("resized", {"folder": str(cases.folder_of("tables")), "size": models.VOCABULARY + 6})
 
     edit(cases.add("fewer connections", models.moved()), first_layer=1)
     edit(cases.add("more connections", models.moved(first_layer=1)), first_layer=0)
     edit(cases.add("edited option", models.moved()), channel_gains=True)
-    with mock.patch.dict(CONNECTIONS), mock.patch.dict(KINDS), mock.patch.dict(MANIFOLDS), mock.patch.dict(FAMILIES):
+    with mock.patch.dict(CONNECTIONS), mock.patch.dict(KINDS), mock.patch.dict(MANIFOLDS):
         hf_mhc.register_connection("mine", type("Mine", (hf_mhc.StreamConnection,), {}))
         hf_mhc.register_manifold("mine", type("Mine", (MANIFOLDS["unconstrained"],), {}))
-        hf_mhc.register_layout("qwen2", hf_mhc.Layout(parallel="summed"))
         cases.add("own kind", models.moved(connection="mine"))
         cases.add("own manifold", models.moved(manifold="mine"))
-        cases.add("own layout", models.moved("qwen2"))
     return cases.run()
 
 
@@ -133,9 +131,8 @@ def test_the_folder_computes_what_the_live_model_does(cases, name):
 def test_saved_again_it_is_the_same_checkpoint(cases, name):
     first, job = cases.folder_of(name), cases.jobs[name][1]
     again, auto = Path(f"{first}-again"), getattr(transformers, job.get("auto", "AutoModelForCausalLM"))
-    assert (again / CODE_FILE).read_text() == (first / CODE_FILE).read_text()
+    assert models.code_in(again) == models.code_in(first)
     before, after = auto.from_pretrained(first), auto.from_pretrained(again)
-    after.config.base_config.architectures = None  # The test's base was never saved, and so names no class.
     assert after.config.to_diff_dict() == before.config.to_diff_dict()
     assert str(cases.folder) not in (again / "config.json").read_text()
     assert_same(after.state_dict(), before.state_dict())
@@ -163,41 +160,42 @@ def test_a_device_map_and_a_pipeline(cases, moved_folder):
     [
         ("own kind", "no code for the connection 'mine'"),
         ("own manifold", "no code for the manifold 'mine'"),
-        ("own layout", "no code for the layout 'qwen2'"),
-        ("edited option", "no code for the option channel_gains"),
-        ("fewer connections", "do not fit its config.json: ['model.layers.0.attn_hc"),
-        ("more connections", "do not fit its config.json: ['model.layers.0.attn_hc"),
+        ("edited option", "lacks model.layers.0.attn_read_hc"),
+        ("fewer connections", "holds connections (model.layers.0.attn_hc"),
+        ("more connections", "lacks model.layers.0.attn_hc"),
     ],
 )
 def test_the_load_says_what_is_missing(cases, name, message):
     assert message in cases.found[name]
-    assert "mine" not in (cases.folder_of(name) / CODE_FILE).read_text().lower()
 
 
-def test_no_text_of_a_config_gets_into_the_code():
-    hostile = MHCConfig(models.config(name_or_path=HOSTILE), base_model_name=HOSTILE, expansion_rate=3)
-    assert standalone.code_for(hostile) == standalone.code_for(MHCConfig(models.config()))
+def test_every_checkpoint_has_the_core_unchanged(cases):
+    core = models.code_in(Path(hf_mhc.__file__).parent / "core")
+    assert "modeling_mhc.py" in core
+    assert all(models.code_in(cases.folder_of(name)) == core for name in (*SAME, "own kind"))
 
 
-def test_the_code_is_short_and_needs_only_torch_and_transformers(cases):
-    for name in SAME:
-        nodes = ast.parse((cases.folder_of(name) / CODE_FILE).read_text()).body[:-1]  # The last hands over.
-        imports = [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Import | ast.ImportFrom)]
-        packages = {getattr(node, "module", alias.name).partition(".")[0] for node in imports for alias in node.names}
-        assert packages - sys.stdlib_module_names == {"torch", "transformers"}
-    assert len(standalone.code_for(MHCConfig()).splitlines()) < 850
+def test_the_core_needs_only_torch_and_transformers(moved_folder):
+    nodes = [node for code in models.code_in(moved_folder).values() for node in ast.walk(ast.parse(code))]
+    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    names |= {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
+    assert {name.partition(".")[0] for name in names} - sys.stdlib_module_names == {"torch", "transformers"}
 
 
-def test_every_known_value_still_shortens_the_code():
-    """When the source changes, so must its entry in `hf_mhc.standalone`."""
-    assert not standalone.bundle_of(standalone.parts_of(MHCConfig())).simplifier.unmet
+@pytest.mark.parametrize("name", ["sinkhorn", "tables", "history"])
+def test_a_model_pickles_loads_with_fewer_layers_and_is_pruned(cases, name):
+    found, folder = cases.found[f"edited {name}"], cases.folder_of(name)
+    assert isinstance(found, dict), found
+    assert_near(found["pickled"], cases.expected[name]["outputs"])
+    assert_near(found["shorter"], models.logits(AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=2)))
+    assert_near(found["pruned"], models.logits(AutoModelForCausalLM.from_pretrained(f"{folder}-pruned")))
 
 
 def test_an_older_checkpoint_gets_the_code_when_it_is_saved_again(moved_folder, tmp_path):
     older = shutil.copytree(moved_folder, tmp_path / "older")
-    (older / CODE_FILE).write_text("from hf_mhc import MHCConfig, MHCForCausalLM\n")
+    (older / "modeling_mhc.py").write_text("from hf_mhc import MHCConfig, MHCForCausalLM\n")
     AutoModelForCausalLM.from_pretrained(older, trust_remote_code=True).save_pretrained(older)
-    assert (older / CODE_FILE).read_text() == (moved_folder / CODE_FILE).read_text()
+    assert models.code_in(older) == models.code_in(moved_folder)
 
 
 @pytest.mark.slow

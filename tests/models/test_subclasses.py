@@ -1,7 +1,6 @@
 """A user's subclass of an mHC class, or of a family's, behaves as a subclass of a plain model does."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -13,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import hf_mhc
 from hf_mhc import MHCConfig, MHCForCausalLM, MHCModel
-from hf_mhc.models.decoder import set_temperature
+from hf_mhc.models.stacks import set_temperature
 from tests.support import families, models, training
 from tests.support.models import IDS, assert_near, assert_same
 
@@ -121,7 +120,7 @@ def test_a_subclass_converts_a_checkpoint_as_its_family_does_and_refuses_a_part_
         WithValues.from_pretrained(tmp_path)
 
 
-def test_retrofit_takes_a_subclass_of_the_config_and_refuses_a_layers_own_forward():
+def test_retrofit_takes_a_subclass_of_the_config_and_runs_a_layers_own_forward():
     class OurConfig(transformers.LlamaConfig):
         pass
 
@@ -132,9 +131,9 @@ def test_retrofit_takes_a_subclass_of_the_config_and_refuses_a_layers_own_forwar
     plain = models.randomise_base(LlamaForCausalLM(OurConfig(**models.config().to_dict())))
     assert_near(models.logits(hf_mhc.retrofit(copy.deepcopy(plain))), models.logits(plain))
     plain.model.layers[1].__class__ = Doubling
-    with pytest.raises(ValueError, match="Doubling overrides the forward method of LlamaDecoderLayer"):
-        hf_mhc.retrofit(plain)
-    assert not models.connections(plain)
+    expected = plain(IDS, output_hidden_states=True).hidden_states
+    actual = hf_mhc.retrofit(plain)(IDS, output_hidden_states=True).hidden_states
+    assert_near(torch.stack(actual), torch.stack(expected))
 
 
 def test_models_from_one_config_do_not_share_their_options():
@@ -144,14 +143,3 @@ def test_models_from_one_config_do_not_share_their_options():
     set_temperature(first, 3.0)
     assert_same(models.logits(second), before)
     assert config == MHCConfig(models.config())
-
-
-def test_our_names_are_stored_as_plain_strings():
-    model, file = models.moved(), io.BytesIO()
-    torch.save([model.config.model_type, type(model).__name__], file)
-    assert b"hf_mhc" not in file.getvalue()
-    assert [(type(name), name) for name in torch.load(io.BytesIO(file.getvalue()))] == [
-        (str, "mhc"),
-        (str, "MHCForCausalLM"),
-    ]
-    assert copy.deepcopy(model.config.model_type) == "llama"

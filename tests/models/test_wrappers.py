@@ -74,7 +74,7 @@ def test_a_supported_wrapper(model_type, tmp_path):
 
 
 def test_every_other_wrapper_is_refused_by_name(tmp_path):
-    for model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - WRAPPERS - FAMILIES.keys():
+    for model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - WRAPPERS - FAMILIES:
         (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
         with pytest.raises(ValueError, match=repr(model_type)):
             MHCForImageTextToText.from_pretrained(tmp_path)

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from hf_mhc import MHCForCausalLM, MHCForImageTextToText
 from hf_mhc.cli import main
-from hf_mhc.config import FORMAT_VERSION
-from hf_mhc.connections.base import connection_modules
+from hf_mhc.core.mhc_config import FORMAT_VERSION
+from hf_mhc.core.mhc_connection import connection_modules
 from tests.support.models import assert_near, logits
 
 FORMAT_1 = Path(__file__).with_name("format-1")

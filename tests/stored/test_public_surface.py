@@ -32,7 +32,8 @@ def surface():
         for name in module.__all__:
             member = getattr(module, name)
             if name in ("Connection", "ConnectionModule", "Manifold", "Options", "Role", "Site", "StreamConnection"):
-                own = [*vars(member), *getattr(member, "model_fields", ())]
+                ours = [base for base in member.__mro__ if base.__module__.startswith("hf_mhc.")]
+                own = sorted({*(each for base in ours for each in vars(base)), *getattr(member, "model_fields", ())})
                 yield " ".join([f"hf_mhc.{name}:", *(each for each in own if not each.startswith(("_", "model_")))])
             elif callable(member):
                 yield f"{module.__name__}.{name}{signature(member.__init__ if inspect.isclass(member) else member)}"

@@ -7,12 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_mhc import retrofit
+from hf_mhc.core.mhc_manifolds import Identity, Permutations, Simplex, Sinkhorn, Unconstrained
 from hf_mhc.kernels import Formula, gated
-from hf_mhc.manifolds.identity import Identity
-from hf_mhc.manifolds.permutations import Permutations
-from hf_mhc.manifolds.simplex import Simplex
-from hf_mhc.manifolds.sinkhorn import Sinkhorn, SinkhornWithEps
-from hf_mhc.manifolds.unconstrained import Unconstrained
+from hf_mhc.manifolds import SinkhornWithEps
 from tests.support import kernels, models
 from tests.support.models import assert_near, assert_same
 

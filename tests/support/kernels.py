@@ -5,9 +5,8 @@ from unittest import mock
 
 import torch
 
+from hf_mhc.core.mhc_manifolds import Identity, Sinkhorn
 from hf_mhc.kernels import Formula, Unwritten, Weights, read, write
-from hf_mhc.manifolds.identity import Identity
-from hf_mhc.manifolds.sinkhorn import Sinkhorn
 from tests.support.models import assert_near
 
 SINKHORN, IDENTITY = Sinkhorn(20), Identity()

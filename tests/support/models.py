@@ -6,6 +6,7 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hf_mhc import retrofit
+from hf_mhc.core.mhc_layer import MHCLayer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -91,6 +92,10 @@ def connections(model):
     return {name: parameter for name, parameter in model.named_parameters() if "_hc." in name}
 
 
+def layers_with_connections(model):
+    return [module for module in model.modules() if isinstance(module, MHCLayer)]
+
+
 def freeze_base(model):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("_hc." in name)
@@ -127,6 +132,10 @@ def save(model, folder):
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def code_in(folder):
+    return {file.name: file.read_bytes() for file in folder.glob("*.py") if file.name != "__init__.py"}
 
 
 def assert_same(actual, expected):

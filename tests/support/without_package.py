@@ -1,5 +1,6 @@
 """Run as a script: load checkpoints as someone would who has neither hf-mhc nor what it depends on."""
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -38,6 +39,20 @@ def resized(folder, size):
     model.resize_token_embeddings(size)
     model.save_pretrained(f"{folder}-resized")
     return model(torch.tensor([[5, size - 1]])).logits.detach()
+
+
+@torch.no_grad()
+def edited(folder, ids):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = pickle.loads(pickle.dumps(load(folder, trust_remote_code=True)))
+    found = {
+        "pickled": model(ids).logits,
+        "shorter": load(folder, trust_remote_code=True, num_hidden_layers=2)(ids).logits,
+    }
+    del model.model.layers[0]
+    model.config.num_hidden_layers = 2
+    model.save_pretrained(f"{folder}-pruned")
+    return found | {"pruned": model(ids, use_cache=False).logits}
 
 
 def pipeline(folder):

@@ -76,7 +76,7 @@ def multiplied_by_a_vector(model):
 
 
 @pytest.mark.parametrize(
-    "model_type", sorted(FAMILIES.keys() & transformers.MODEL_FOR_CAUSAL_LM_MAPPING._model_mapping)
+    "model_type", sorted(FAMILIES & transformers.MODEL_FOR_CAUSAL_LM_MAPPING._model_mapping.keys())
 )
 def test_it_takes_the_matrices_of_the_layers_in_every_family(model_type):
     fields = {"tie_word_embeddings": False} | ({"use_qk_norm": True} if model_type == "cohere" else {})

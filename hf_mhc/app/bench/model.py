@@ -14,10 +14,10 @@ from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
 from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
 from hf_mhc.app.bench.settings import Settings, move, on_reference
-from hf_mhc.classes import retrofit
 from hf_mhc.connections import ConnectionModule
-from hf_mhc.integrations.peft import get_peft_model
+from hf_mhc.integrations.peft.wrapping import get_peft_model
 from hf_mhc.native import fuse
+from hf_mhc.retrofitting import retrofit
 
 PROMPT_TOKENS = 32
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 
 import torch
@@ -13,7 +14,6 @@ from hf_mhc.app import pretrained
 from hf_mhc.app.bench.measure import Figure, memory_figures, race
 from hf_mhc.app.bench.settings import Settings
 from hf_mhc.app.bench.sublayer import forward_and_backward
-from hf_mhc.models.layout import argument_names
 from hf_mhc.native import fuse
 
 _DECODING_STEPS = 16
@@ -57,7 +57,7 @@ def _hollow_layer(settings: Settings) -> tuple[nn.Module, tuple[int, ...]]:
     with torch.device("meta"):
         model = pretrained.auto_class(settings.model).from_config(config, dtype=settings.dtype, trust_remote_code=False)
     text, layer = config.get_text_config(), model.get_decoder().layers[-1]
-    results = 3 if "prev_topk_indices" in argument_names(layer) else 2
+    results = 3 if "prev_topk_indices" in inspect.signature(layer.forward).parameters else 2
     for name, child in list(layer.named_children()):
         if not name.endswith(("_hc", "_hyper_connection")):
             is_attention = name == "self_attn" and "Linear" not in type(child).__name__

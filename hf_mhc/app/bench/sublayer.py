@@ -9,9 +9,9 @@ from transformers import AutoConfig
 
 from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
 from hf_mhc.app.bench.settings import Settings, move, on_reference
-from hf_mhc.config import MHCConfig
 from hf_mhc.connections import Site, registry
 from hf_mhc.connections.streams import StreamConnection
+from hf_mhc.modeling import MHCConfig
 
 # From streams `[B, S, n, C]`, makes the work of one forward and backward pass.
 Contender = Callable[[Tensor], Work]

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hf_mhc._upstream import tracing
 from hf_mhc.app.recipe import Recipe
-from hf_mhc.connections.streams import TableEntry
+from hf_mhc.core.mhc_kinds import TableEntry
 from hf_mhc.integrations.trainer.muon import layer_matrices
 
 # The model as the recipe would train it, on the meta device, with these fields of its config changed.

@@ -15,7 +15,7 @@ from transformers.distributed import DistributedConfig
 
 from hf_mhc.app import pretrained
 from hf_mhc.app.recipe import Recipe
-from hf_mhc.integrations.sharded_start import build_sharded
+from hf_mhc.integrations.distributed.sharded_start import build_sharded
 
 State = dict[str, Any]
 

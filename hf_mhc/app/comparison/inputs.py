@@ -15,9 +15,9 @@ from hf_mhc._upstream.transformers import optional_file
 from hf_mhc.app.data import corpus, files
 from hf_mhc.app.recipe import Recipe, Source
 from hf_mhc.connections import registry
-from hf_mhc.integrations.adapter_files import describe_base
+from hf_mhc.core.mhc_manifolds import MANIFOLDS
 from hf_mhc.integrations.hub import model_files
-from hf_mhc.manifolds.base import MANIFOLDS
+from hf_mhc.integrations.peft.adapter_files import describe_base
 
 
 def contents(recipe: Recipe) -> dict[str, str]:

@@ -11,11 +11,11 @@ from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
 from hf_mhc.app.cluster import experts, layout, shards
 from hf_mhc.app.recipe import ModelSection, Recipe
-from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import roles_of
-from hf_mhc.integrations.adapter_files import describe_base
-from hf_mhc.integrations.merging import merged
-from hf_mhc.integrations.peft import get_peft_model
+from hf_mhc.integrations.peft.adapter_files import describe_base
+from hf_mhc.integrations.peft.merging import merged
+from hf_mhc.integrations.peft.wrapping import get_peft_model
+from hf_mhc.modeling import MHCConfig
 from hf_mhc.models.loading import resolve_config
 
 
@@ -73,7 +73,7 @@ def skeleton(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, changes: Mappin
     if section.config is not None:
         config, kind = _config(recipe, tokenizer), AutoModelForCausalLM
     elif section.mhc_enabled:
-        config = resolve_config(source, chosen, pretrained.mhc_class(source).family_classes)[0]
+        config = resolve_config(pretrained.mhc_class(source), source, chosen)[0]
         kind = pretrained.auto_class(source)
     else:
         config, kind = AutoConfig.from_pretrained(source, trust_remote_code=False), pretrained.auto_class(source)

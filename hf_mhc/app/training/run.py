@@ -23,7 +23,7 @@ from hf_mhc.app.training.defaults import with_defaults
 from hf_mhc.app.training.evaluation import mean_loss
 from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.connections import registry
-from hf_mhc.integrations.merging import merged
+from hf_mhc.integrations.peft.merging import merged
 from hf_mhc.integrations.trainer.callbacks import DiagnosticsCallback, TemperatureSchedule
 from hf_mhc.integrations.trainer.hooks import prepare_trainer
 from hf_mhc.integrations.trainer.muon import muon

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from transformers.utils import ADAPTER_CONFIG_NAME, CHAT_TEMPLATE_DIR, CONFIG_NAME
 
-from hf_mhc.integrations.adapter_files import CHANGED, SIDECAR
+from hf_mhc.integrations.patching import CHANGED, SIDECAR
 
 CODE_FILE = "modeling_mhc.py"
 # sentence-transformers lists here the modules around the model, each with its folder.

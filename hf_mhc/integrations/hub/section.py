@@ -11,15 +11,16 @@ from typing import Any
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
-from hf_mhc import standalone
-from hf_mhc.config import MHCConfig, has_mhc
+from hf_mhc.config import has_mhc
 from hf_mhc.connections import registry
-from hf_mhc.integrations.adapter_files import SIDECAR
+from hf_mhc.core.mhc_config import stored_base
 from hf_mhc.integrations.hub import model_files
 from hf_mhc.integrations.hub.cards import CARD_FILE, SECTION, SUMMARY, Card
 from hf_mhc.integrations.hub.local_paths import BASE_KEY, is_absolute
 from hf_mhc.integrations.hub.model_files import CODE_FILE
 from hf_mhc.integrations.hub.repository import Repository
+from hf_mhc.integrations.patching import SIDECAR
+from hf_mhc.options import defaults
 
 _MHC = "manifold-constrained hyper-connections ([mHC](https://arxiv.org/abs/2512.24880))"
 _INSTALL = "which is not on PyPI. Run `pip install .` in a clone of its repository."
@@ -38,10 +39,10 @@ def describe(card: Card, folder: Path, names: Collection[str], repository: Repos
         base, library = None, None
         text = f"A model in it has {_MHC}. {_NEEDS_PACKAGE} Run `import hf_mhc` before you load it."
     elif subfolder is None:
-        config = MHCConfig.from_pretrained(folder)
-        base, library = config.base_model_name, "transformers"
+        stored = json.loads((folder / CONFIG_NAME).read_bytes())
+        base, library = stored.get("base_model_name"), "transformers"
         base = None if base and is_absolute(base) else base
-        text = _for_model(folder, config, base, repository.name, model)
+        text = _for_model(folder, stored, base, repository.name, model)
     else:
         sidecar = json.loads((folder / subfolder / SIDECAR).read_bytes())
         base, library = sidecar[BASE_KEY], "peft"
@@ -87,18 +88,18 @@ def _put(card: Card, title: str, text: str) -> None:
     card.put(SECTION, f"## Hyper-connections\n\n{text}")
 
 
-def _for_model(folder: Path, config: MHCConfig, base: str | None, repo_id: str, model: Any) -> str:
-    stored = json.loads((folder / CONFIG_NAME).read_bytes())
-    family = (stored.get("base_config") or stored["text_config"])["model_type"]
+def _for_model(folder: Path, stored: dict[str, Any], base: str | None, repo_id: str, model: Any) -> str:
+    family = (stored_base(stored) or {})["model_type"]
+    options = {name: stored.get(name, usual) for name, usual in defaults(stored.get("connection")).items()}
     origin = f"retrofitted from {_as_code(base)}" if base else "built from a config"
-    opening = f"A {family} model with {_MHC}, {origin}.\n\n{_table(config.mhc_options)}\n\n"
+    opening = f"A {family} model with {_MHC}, {origin}.\n\n{_table(options)}\n\n"
     auto = auto_class(stored)
     if auto is None or (model is not None and _loader(model) is None):
         return opening + _NEEDS_OWN_CLASS
     call = f"from transformers import {auto}\n\nmodel = {auto}.from_pretrained({repo_id!r}"
     with_package = _code_block(f"import hf_mhc  # registers the model type\n{call})")
-    if not _has_built_in_parts(config):
-        own_parts = "Its author's own connection, manifold or layout must be registered first."
+    if not registry.is_built_in(options):
+        own_parts = "Its author's own connection or manifold must be registered first."
         return f"{opening}{own_parts} {_NEEDS_PACKAGE} Then:\n\n{with_package}"
     if not _has_own_code(folder):
         return f"{opening}{_NEEDS_PACKAGE} Then:\n\n{with_package}"
@@ -132,10 +133,6 @@ def _is_held(model: Any) -> bool:
     """Tell whether `model` only contains an mHC model. Loading that one alone would drop the rest."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     return model is not None and not (isinstance(inner, PreTrainedModel) and has_mhc(inner))
-
-
-def _has_built_in_parts(config: MHCConfig) -> bool:
-    return standalone.parts_of(config).is_complete
 
 
 def _has_own_code(folder: Path) -> bool:

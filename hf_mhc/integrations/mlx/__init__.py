@@ -12,9 +12,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
-from hf_mhc import standalone
-from hf_mhc.config import PLAIN_LOAD_GUARD, MHCConfig
+from hf_mhc.config import ValidatedConfig
 from hf_mhc.connections import is_connection_key
+from hf_mhc.core.mhc_config import PLAIN_LOAD_GUARD
 from hf_mhc.integrations.agreement import TOLERANCE, distance
 from hf_mhc.integrations.mlx.model import FAMILIES, MANIFOLDS, SLIDING
 
@@ -32,12 +32,12 @@ def refuse_family(model_type: str) -> None:
         raise ValueError(f"The MLX export takes {', '.join(FAMILIES)}, and not the type {model_type!r}. {_ELSEWHERE}")
 
 
-def _refuse_unsupported(config: MHCConfig) -> None:
-    base, parts = config.base_config, standalone.parts_of(config)
+def _refuse_unsupported(config: ValidatedConfig) -> None:
+    base = config.base_config
     refuse_family(base.model_type)
-    if parts.layout is None:
-        raise ValueError(f"The MLX export cannot follow a layout of your own for {base.model_type!r}. {_ELSEWHERE}")
-    if parts.connection not in _KINDS or parts.manifold not in MANIFOLDS:
+    if config.stacks is not None:
+        raise ValueError(f"The MLX export takes only the usual layers of a {base.model_type!r} model. {_ELSEWHERE}")
+    if config.connection not in _KINDS or config.manifold not in MANIFOLDS:
         raise ValueError(
             f"The MLX export takes the connections {' and '.join(_KINDS)} with a built-in manifold, and not "
             f"connection={config.connection!r} with manifold={config.manifold!r}. {_ELSEWHERE}"
@@ -85,7 +85,7 @@ def _join_connections(tensors: dict[str, torch.Tensor], layer: str, temperature:
         tensors |= {own + name: torch.cat(each) for name, each in parts.items() if each}
 
 
-def _settings(config: MHCConfig) -> dict[str, Any]:
+def _settings(config: ValidatedConfig) -> dict[str, Any]:
     base = config.base_config
     # Mistral's window is for every layer.
     usual = SLIDING if base.model_type == "mistral" and base.sliding_window else "full_attention"

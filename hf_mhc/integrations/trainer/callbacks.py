@@ -12,7 +12,7 @@ from hf_mhc.config import has_mhc
 from hf_mhc.connections import registry
 from hf_mhc.diagnostics import Recorder
 from hf_mhc.diagnostics.report import VERDICTS
-from hf_mhc.models.decoder import set_temperature
+from hf_mhc.models.stacks import set_temperature
 
 if TYPE_CHECKING:
     from transformers import Trainer

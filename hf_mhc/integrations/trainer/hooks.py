@@ -219,7 +219,7 @@ def _refuse_incomplete_optimizer(trainer: "Trainer") -> None:
 
 def _include_connections(model: nn.Module) -> None:
     if optim.has_adapter(model):
-        from hf_mhc.integrations import peft
+        from hf_mhc.integrations.peft import wrapping as peft
 
         for part in peft.adapted_parts(model):
             peft.include_connections(part)

@@ -12,8 +12,8 @@ from torch import nn
 from hf_mhc import options
 from hf_mhc.connections import Role, registry
 from hf_mhc.connections.base import roles_of
-from hf_mhc.connections.gains import ChannelGain
-from hf_mhc.connections.streams import LearnedEntry
+from hf_mhc.core.mhc_connection import ChannelGain
+from hf_mhc.core.mhc_kinds import LearnedEntry
 
 Rates = Mapping[str, float]
 Choice = Rates | Literal["pretraining"] | None

@@ -29,7 +29,7 @@ def load_checkpoint(model: nn.Module, checkpoint: str | Path) -> None:
 
 
 def _load_module(module: Any, folder: Path) -> None:
-    from hf_mhc.integrations import peft
+    from hf_mhc.integrations.peft import wrapping as peft
 
     # A router saves the modules of each route in folders of their own.
     if routes := getattr(module, "sub_modules", None):

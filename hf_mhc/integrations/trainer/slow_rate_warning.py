@@ -12,21 +12,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hf_mhc.config import MHCConfig
 from hf_mhc.connections.base import roles_of
 from hf_mhc.integrations.trainer.optim import peak_rate
-from hf_mhc.models.base import Retrofitted
 
 _SLOWEST_USEFUL_RATE = 3e-4
 
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-
-class Watched(Retrofitted):
-    def complete(self, config: MHCConfig) -> None:
-        super().complete(config)
-        watch_optimizers(self)
 
 
 def watch_optimizers(model: nn.Module) -> None:

@@ -29,7 +29,7 @@ def has_trainers_own_groups(checkpoint: Path, optimizer: Optimizer) -> bool:
 
 def freeze_as_stored(checkpoint: Path, model: nn.Module, optimizer: Optimizer | None) -> None:
     """Freeze an adapter's connections if the stored run did not train them, and take them out of `optimizer`."""
-    from hf_mhc.integrations.peft import follow_stored_run
+    from hf_mhc.integrations.peft.wrapping import follow_stored_run
 
     before = _trainable_connections(model)
     follow_stored_run(model, checkpoint)

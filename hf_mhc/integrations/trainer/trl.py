@@ -3,12 +3,13 @@
 Only a constructor's arguments tell that reference from one that the user has passed, so each constructor is patched.
 """
 
+import copy
 from typing import TYPE_CHECKING
 
 from hf_mhc._upstream.patches import Call
-from hf_mhc.config import MHCConfig, has_mhc
+from hf_mhc.config import has_mhc
 from hf_mhc.connections import is_connection_key
-from hf_mhc.connections.base import connection_modules
+from hf_mhc.core.mhc_connection import connection_modules
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -39,7 +40,8 @@ def match_reference(trainer: "Trainer") -> None:
             )
         return
     # TRL and accelerate have wrapped the old class's `forward`, which goes on running the same layers.
-    config = MHCConfig(reference.config, **policy.config.mhc_options | {"checkpoint": False})
+    config = copy.copy(policy.config)
+    config.checkpoint = False
     base = policy.get_base_model() if hasattr(policy, "get_base_model") else policy
-    base.public_class().retrofit(reference, config)
+    base.public_class().connect(reference, config)
     reference.load_state_dict({k: v for k, v in policy.state_dict().items() if is_connection_key(k)}, strict=False)

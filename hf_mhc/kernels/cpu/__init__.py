@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from hf_mhc.core.mhc_reference import Formula, Source, Weights
 from hf_mhc.kernels.cpu import backward, forward, gated, pages
 from hf_mhc.kernels.cpu.jobs import Kernel, count_parts, in_order, run
-from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
+from hf_mhc.kernels.types import Downstream, Operands, Reading
 
 DTYPES, DEVICES = (torch.float32, torch.bfloat16), ("cpu",)
 

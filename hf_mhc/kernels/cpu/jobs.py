@@ -19,10 +19,11 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from hf_mhc._upstream.torch import shared_library
+from hf_mhc.core.mhc_reference import Formula, Source, Weights
 from hf_mhc.kernels.cpu.compiler import compiled, helper
 from hf_mhc.kernels.cpu.records import Fixed
 from hf_mhc.kernels.cpu.vectors import TILE, Builder, Typed, Value, emitted
-from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
+from hf_mhc.kernels.types import Downstream, Operands, Reading
 
 
 class Sizes(NamedTuple):

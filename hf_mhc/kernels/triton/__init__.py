@@ -12,9 +12,10 @@ import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from hf_mhc.core.mhc_reference import Formula, Source, Weights
 from hf_mhc.kernels.triton import backward, forward, gated, launcher, phi
 from hf_mhc.kernels.triton.tiles import Constants, Shape
-from hf_mhc.kernels.types import Downstream, Formula, Operands, Reading, Source, Weights
+from hf_mhc.kernels.types import Downstream, Operands, Reading
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DEVICES = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from hf_mhc.core.mhc_reference import Source, Weights
 from hf_mhc.kernels.triton import sinkhorn
 from hf_mhc.kernels.triton.gates import MIX, POST, PRE, alpha_of, logits_of, sigmoid
 from hf_mhc.kernels.triton.tiles import (
@@ -29,7 +30,7 @@ from hf_mhc.kernels.triton.tiles import (
     token_block,
     zeros,
 )
-from hf_mhc.kernels.types import Downstream, Source, Weights
+from hf_mhc.kernels.types import Downstream
 
 
 class Work(NamedTuple):

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from hf_mhc.core.mhc_reference import Source, Weights
 from hf_mhc.kernels.triton.gates import Shares, find_pre, inverse_rms_of, store_gates
 from hf_mhc.kernels.triton.phi import load_phi
 from hf_mhc.kernels.triton.tiles import (
@@ -16,7 +17,7 @@ from hf_mhc.kernels.triton.tiles import (
     store_streams,
     token_block,
 )
-from hf_mhc.kernels.types import Reading, Source, Weights
+from hf_mhc.kernels.types import Reading
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from hf_mhc.core.mhc_reference import Weights
 from hf_mhc.kernels.triton import sinkhorn
 from hf_mhc.kernels.triton.tiles import Block, Constants, Place, load_tile, store_tile
-from hf_mhc.kernels.types import Reading, Weights
+from hf_mhc.kernels.types import Reading
 
 PRE, POST, MIX = (tl.constexpr(index) for index in range(3))
 

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hf_mhc.core.mhc_reference import Weights
 from hf_mhc.kernels.triton import launcher
 from hf_mhc.kernels.triton.tiles import Block, Place, Shape, load_tile, store_pieces, token_block
-from hf_mhc.kernels.types import Weights
 
 _COLUMNS = 1024
 

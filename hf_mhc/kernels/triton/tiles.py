@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import triton
 import triton.language as tl
 
-from hf_mhc.kernels.types import Source
+from hf_mhc.core.mhc_reference import Source
 
 Block: TypeAlias = tl.tensor
 Blocks: TypeAlias = tl.tuple

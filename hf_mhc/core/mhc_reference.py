@@ -1,0 +1,195 @@
+"""Read and write the residual streams in plain PyTorch. This is the definition that the fused kernels must match.
+
+There are n streams X of width C, and the manifold takes R logits. A token's gates are `pre`, `post` and, if the
+streams mix, the transpose of H_res: 2n or 2n + n * n values in fp32.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .mhc_manifolds import Manifold
+
+# Given a result, how to compute it, and from what, it returns a context in which autograd need not keep that result.
+Recompute = Callable[[Tensor, Callable[[Tensor], Tensor], Tensor], contextlib.AbstractContextManager[Any]]
+
+
+class Weights(NamedTuple):
+    """One connection's parameters, in fp32: those for `pre` and `post`, then those for the mixing matrix.
+
+    Without `phi` and `alpha`, the connection is the same for every token. Without `bias_res`, H_res is the identity.
+
+    In a grouped layer, the first read has a `phi_res` alone, whose rows are those of the later reads. Each of these
+    gets its part of the result as `projected`, in place of a `phi`.
+    """
+
+    phi: Tensor | None  # [2n, nC]
+    alpha: Tensor | None  # [2]
+    bias: Tensor  # [2n]
+    phi_res: Tensor | None  # [R, nC]
+    alpha_res: Tensor | None  # [1]
+    bias_res: Tensor | None  # [R]
+    projected: Tensor | None = None  # [..., 2n]
+
+    @property
+    def further_rows(self) -> int:
+        """Return R, whether those rows are for the mixing or for later reads."""
+        rows = self.phi_res if self.bias_res is None else self.bias_res
+        return 0 if rows is None else rows.shape[0]
+
+
+class Formula(NamedTuple):
+    """A connection's constants. The last four are for models that were trained with hyper-connections of their own."""
+
+    eps: float  # under the root of the RMS
+    iters: int  # Sinkhorn's rounds, or 0 if the mixing matrix comes from another manifold
+    unit_sums: bool  # whether the weights that make up each new stream sum to 1
+    reads_whole: bool = False  # whether `pre` is the constant 1
+    pre_eps: float = 0.0
+    post_scale: float = 2.0
+    post_eps: float = 0.0
+    sinkhorn_eps: float = 0.0
+
+
+class Source(NamedTuple):
+    """Streams, and up to two writes to them that fused kernels apply on the fly."""
+
+    streams: Tensor  # [..., n, C]
+    gates: Tensor | None = None
+    update: Tensor | None = None  # [..., C]
+    second_gates: Tensor | None = None
+    second_update: Tensor | None = None
+
+
+class Origin:
+    """What a read saw. It is no tuple, so that hooks which wrap a module's tensors, as FSDP's do, leave these alone."""
+
+    __slots__ = ("backend", "formula", "source")
+
+    def __init__(self, source: Source, formula: Formula, backend: str) -> None:
+        self.source, self.formula, self.backend = source, formula, backend
+
+
+class Route(NamedTuple):
+    """What a read leaves for the write that follows the sublayer."""
+
+    # The gradient of the written streams flows back through this tensor. Only the reference uses its values.
+    skip: Tensor
+    gates: Tensor  # In an exported graph, only `post`, as `[..., n, 1]`.
+    origin: Origin
+    later: Tensor | None = None  # What has been projected for the layer's later reads, 2n values for each.
+
+    @property
+    def mix(self) -> Tensor | None:
+        """Return the transpose of H_res, `[..., n, n]`, or None if the streams do not mix."""
+        n = self.skip.shape[-2]
+        return self.gates[..., 2 * n :].unflatten(-1, (n, n)) if self.gates.shape[-1] > 2 * n else None
+
+    def without_mixing(self, written: Tensor) -> "Route":
+        """Return the route by which to add a second update to the result of this one's write."""
+        origin = Origin(Source(written), self.origin.formula, self.origin.backend)
+        is_post = self.origin.backend == "exported"
+        gates = self.gates if is_post else self.gates[..., : 2 * written.shape[-2]].contiguous()
+        return Route(written, gates, origin, self.later)
+
+
+class Unwritten(NamedTuple):
+    """The streams after a sublayer, before any memory has been written for them."""
+
+    route: Route
+    update: Tensor
+
+
+def _keep(result: Tensor, compute: Callable[[Tensor], Tensor], source: Tensor) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+def read_state(
+    state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold: Manifold, recompute: Recompute = _keep
+) -> tuple[Tensor, Route]:
+    """Return the sublayer's input, and the route by which its output returns to the streams."""
+    streams = state if isinstance(state, Tensor) else write_state(state)
+    hidden, gates = read(streams, weights, formula, manifold, recompute)
+    later = project_for_later(streams, weights, formula, recompute)
+    return hidden, Route(streams, gates, Origin(Source(streams), formula, "reference"), later)
+
+
+def write_state(state: Unwritten) -> Tensor:
+    """Return the streams after the sublayer."""
+    return write(state.route.skip, state.route.gates, state.update, state.route.origin.formula)
+
+
+def read(
+    streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold, recompute: Recompute = _keep
+) -> tuple[Tensor, Tensor]:
+    """Return the sublayer's input `pre @ X`, and the gates."""
+    x, n = widen(streams), streams.shape[-2]
+    with without_autocast(streams), recompute(x, widen, streams):
+        flat = x.flatten(-2)
+        inverse_rms = _inverse_rms(flat, formula)
+
+        def logits(phi: Tensor | None, alpha: Tensor | None, bias: Tensor) -> Tensor:
+            if alpha is None:
+                return bias.to(x.dtype).expand(*flat.shape[:-1], -1)
+            alpha = alpha.repeat_interleave(len(bias) // len(alpha))
+            if phi is None:
+                assert weights.projected is not None
+                return alpha * weights.projected + bias
+            return alpha * (flat @ phi.to(x.dtype).T) * inverse_rms + bias
+
+        z = logits(weights.phi, weights.alpha, weights.bias)
+        pre = torch.ones_like(z[..., :n]) if formula.reads_whole else torch.sigmoid(z[..., :n]) + formula.pre_eps
+        gates = [pre, formula.post_scale * torch.sigmoid(z[..., n:]) + formula.post_eps]
+        if weights.bias_res is not None:
+            gates.append(manifold(logits(weights.phi_res, weights.alpha_res, weights.bias_res), n).flatten(-2))
+        return (pre.unsqueeze(-2) @ x).squeeze(-2).to(streams.dtype), torch.cat(gates, -1)
+
+
+def project_for_later(
+    streams: Tensor, weights: Weights, formula: Formula, recompute: Recompute = _keep
+) -> Tensor | None:
+    """Return `phi @ vec(X) / rms(X)` for the later reads of a grouped layer, if this is its first read."""
+    if weights.phi_res is None or weights.bias_res is not None:
+        return None
+    x = widen(streams)
+    with without_autocast(streams), recompute(x, widen, streams):
+        return x.flatten(-2) @ weights.phi_res.to(x.dtype).T * _inverse_rms(x.flatten(-2), formula)
+
+
+def mix(streams: Tensor, gates: Tensor, formula: Formula, recompute: Recompute = _keep) -> Tensor:
+    """Return `H_res @ X`, in fp32 or wider."""
+    x, n = widen(streams), streams.shape[-2]
+    if gates.shape[-1] == 2 * n:
+        return x
+
+    def offset(x: Tensor) -> Tensor | int:
+        # Where H_res has unit row sums, any offset cancels. Taking a stream keeps equal streams bit-identical.
+        return x[..., :1, :] if formula.unit_sums else 0
+
+    base = offset(x)
+    moved = x - base
+    with without_autocast(streams), recompute(moved, lambda kept: widen(kept) - offset(widen(kept)), streams):
+        return base + gates[..., 2 * n :].unflatten(-1, (n, n)).mT @ moved
+
+
+def write(streams: Tensor, gates: Tensor, update: Tensor, formula: Formula, recompute: Recompute = _keep) -> Tensor:
+    """Return the new streams, `H_res @ X + outer(post, update)`."""
+    n = streams.shape[-2]
+    mixed = mix(streams, gates, formula, recompute)
+    return (mixed + gates[..., n : 2 * n, None] * update.unsqueeze(-2)).to(streams.dtype)
+
+
+def without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Return `tensor` in fp32, unless it is in fp64."""
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def _inverse_rms(flat: Tensor, formula: Formula) -> Tensor:
+    return torch.rsqrt(flat.square().mean(-1, keepdim=True) + formula.eps)

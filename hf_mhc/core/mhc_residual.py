@@ -1,0 +1,253 @@
+"""Follow a layer's residual through its own `forward`, so that each addition to it can become a write to the streams.
+
+The layer gets a marked tensor. To a norm or a sublayer it is an ordinary input, and their results have no mark. Adding
+to it calls `Follower.add`, and gives a marked tensor again. Casts and reshapes keep the mark.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A clamp or a scaling of the residual, with its other arguments.
+Step = tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]
+# Computes the residual after some steps. Most layers never read their result, so it is computed on demand.
+Deferred = Callable[[tuple[Step, ...]], Tensor]
+
+_METADATA = {"__get__", "size", "dim", "numel", "is_floating_point", "is_contiguous"}
+_IN_PLACE_OPERATORS = {"__setitem__", "__imul__", "__isub__", "__itruediv__", "__iadd__"}
+
+
+class Follower:
+    """Follows the residual during one call of one layer. A subclass says what an addition does."""
+
+    additions = 0
+    # The number of additions after which the residual is the layer's result. None if that is not known.
+    expected_additions: int | None = None
+    # A trial pass lists here the operations that read the residual.
+    readers: list[str] | None = None
+
+    def add(self, residual: Tensor, update: Tensor) -> Tensor | Deferred:
+        """Add `update`, and return the new residual, which is to have the shape and dtype of `residual`."""
+        raise NotImplementedError
+
+    def refuse(self, what_it_did: str) -> None:
+        """Report that the layer cannot be followed."""
+        raise NotImplementedError
+
+    def run(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+        """Call `forward` with `hidden`, marked."""
+        # A fake or a distributed tensor cannot change its class, so a mode must watch every operation for it.
+        self.uses_mode = type(hidden) is not Tensor or torch.compiler._is_exporting_flag
+        self.is_running, self.had_grad = True, torch.is_grad_enabled()
+        residual = Mark(self, 0, hidden, hidden).on_new_tensor()
+        if self.uses_mode:
+            with _Intercepting():
+                output = forward(residual)
+        else:
+            output = forward(residual)
+        self.is_running = False
+        return output
+
+    def place_in(self, output: Any) -> int | None:
+        """Return the index of the latest residual among a layer's results, or None if it is not there."""
+        for index, each in enumerate(output if isinstance(output, (tuple, list)) else (output,)):
+            mark = getattr(each, "mhc_mark", None)
+            if mark is not None and mark.follower is self and mark.age == self.additions:
+                return index
+        return None
+
+
+class Mark:
+    """What is known of a marked tensor."""
+
+    was_added_to_in_place = False
+
+    def __init__(
+        self, follower: Follower, age: int, like: Tensor, value: Tensor | Deferred, steps: tuple[Step, ...] = ()
+    ) -> None:
+        self.follower = follower
+        self.age = age  # How many additions it contains, or -1 once it has been overwritten.
+        self.like = like  # An ordinary tensor of its shape and dtype.
+        self.value = value  # Its value before the steps.
+        self.steps = steps
+
+    def on_new_tensor(self) -> Tensor:
+        """Return a tensor with this mark."""
+        like = self.like
+        residual: Any = like.view_as(like) if self.follower.uses_mode else like.as_subclass(Residual)
+        residual.mhc_mark = self
+        return residual
+
+    def tensor(self) -> Tensor:
+        """Return the marked tensor's value, as an ordinary tensor."""
+        if not isinstance(self.value, Tensor):
+            return self.value(self.steps).reshape(self.like.shape).to(self.like.dtype)
+        return after_steps(self.value, self.steps) if self.steps else self.value
+
+
+class Residual(Tensor):
+    """A marked tensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _intercept(func, args, kwargs or {})
+
+
+class _Intercepting(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _intercept(func, args, kwargs or {})
+
+
+def after_steps(values: Tensor, steps: tuple[Step, ...]) -> Tensor:
+    """Apply each step in turn."""
+    for function, args, kwargs in steps:
+        values = function(values, *args, **kwargs)
+    return values
+
+
+def unmarked(value: Any, reader: str = "") -> Any:
+    """Return `value` with an ordinary tensor in place of each marked one."""
+    mark = getattr(value, "mhc_mark", None)
+    if mark is None:
+        return type(value)([unmarked(each, reader) for each in value]) if type(value) in (tuple, list) else value
+    follower = mark.follower
+    if follower.readers is not None and mark.age == follower.additions:
+        follower.readers.append(reader)
+    # Such a function is linked to the tensor as it was before the addition, and would get a wrong gradient.
+    if mark.was_added_to_in_place and follower.is_running and follower.had_grad and not torch.is_grad_enabled():
+        follower.refuse("gives the residual to a custom autograd function after add_. Write x = x + update")
+    return mark.tensor()
+
+
+def _live_mark(value: Any) -> Any:
+    mark = getattr(value, "mhc_mark", None)
+    return mark if mark is not None and mark.age >= 0 and mark.follower.is_running else None
+
+
+def _intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    mark = getattr(args[0], "mhc_mark", None) if args else None
+    if mark is not None and name in _METADATA:
+        result = func(mark.like, *args[1:], **kwargs)
+        if not isinstance(result, Tensor):
+            return result
+    elif name in _HANDLERS and "out" not in kwargs:
+        result = _HANDLERS[name](func, name, *args, **kwargs)
+        if result is not None:
+            return result
+    if kwargs:
+        kwargs = {key: unmarked(value, name) for key, value in kwargs.items()}
+    result = func(*[unmarked(each, name) for each in args], **kwargs)
+    if mark is not None and (_is_in_place(name) or (kwargs and kwargs.get("inplace"))):
+        # The streams have not seen this change, so the tensor is no longer the residual.
+        mark.age, mark.steps = -1, ()
+        mark.value = result if isinstance(result, Tensor) else mark.value
+    return result
+
+
+def _is_in_place(name: str) -> bool:
+    if name[-1:] != "_":
+        return False
+    return name in _IN_PLACE_OPERATORS or not (name[-2:] == "__" or name == "requires_grad_")
+
+
+def _add(func: Any, name: str, input: Any, other: Any, *, alpha: Any = 1) -> Tensor | None:
+    """Handle `input + alpha * other`, where either may be the residual."""
+    first, second = _live_mark(input), _live_mark(other)
+    if not isinstance(other, Tensor):
+        # Python's `sum` begins by adding to 0.
+        return input if first is not None and other == 0 else None
+    if first is not None and (second is None or first.age >= second.age):
+        update = unmarked(other, name)
+        mark = _after_addition(first, update if alpha == 1 else update * alpha)
+    elif second is not None and alpha == 1 and isinstance(input, Tensor):
+        # A tensor that is added to in place gets a mark below, which must not reach the streams.
+        mark = _after_addition(second, unmarked(input, name).view_as(input) if _is_in_place(name) else unmarked(input))
+    else:
+        return None
+    if mark is None:
+        return None
+    if _is_in_place(name):
+        _mark_in_place(input, Mark(mark.follower, mark.age, mark.like, mark.value))
+    return mark.on_new_tensor()
+
+
+def _addcmul(func: Any, name: str, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor | None:
+    if _live_mark(input) is None:
+        return None
+    return _add(func, name, input, unmarked(tensor1, name) * unmarked(tensor2, name), alpha=value)
+
+
+def _after_addition(mark: Mark, update: Tensor) -> Mark | None:
+    """Hand an update to the follower, and return the result's mark. None means that this is no residual addition."""
+    follower, like = mark.follower, mark.like
+    if update.shape != like.shape:
+        if torch.broadcast_shapes(update.shape, like.shape) != like.shape:
+            return None
+        update = update.expand_as(like)
+    if mark.steps:
+        if any(function is torch.mul for function, _, _ in mark.steps):
+            return None
+        # What a clamp has taken from the residual is taken from the streams with this update.
+        update = update + (mark.tensor() - Mark(follower, mark.age, like, mark.value).tensor())
+    if mark.age != follower.additions:
+        follower.refuse(f"adds to an older residual, from before its addition number {mark.age + 1}")
+        return None
+    if update.dtype is torch.float32 and like.dtype.itemsize < 4:
+        like = like.float()
+    value = follower.add(like, update)
+    follower.additions += 1
+    if isinstance(value, Tensor):
+        like = value = value if value.shape == like.shape else value.reshape(like.shape)
+    return Mark(follower, follower.additions, like, value)
+
+
+def _mark_in_place(target: Any, mark: Mark) -> None:
+    """Let the target of `add_` stand for the sum. Its memory stays as it was, since autograd may have saved it."""
+    mark.was_added_to_in_place = True
+    if not (mark.follower.uses_mode or hasattr(target, "mhc_mark")):
+        if torch.compiler.is_compiling():
+            return
+        target.__class__ = Residual
+    target.mhc_mark = mark
+
+
+def _keep_mark(func: Any, name: str, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Handle a cast, a copy or a reshape. The result is still the residual if it has the same channels."""
+    mark = _live_mark(residual)
+    if mark is None:
+        return None
+    result = func(mark.like, *[each.mhc_mark.like if hasattr(each, "mhc_mark") else each for each in args], **kwargs)
+    if result is mark.like:
+        return residual
+    if not isinstance(result, Tensor) or result.shape[-1:] != mark.like.shape[-1:] or not result.is_floating_point():
+        return None
+    value = result if isinstance(mark.value, Tensor) else mark.value
+    return Mark(mark.follower, mark.age, result, value, mark.steps).on_new_tensor()
+
+
+def _clamp_or_scale(func: Any, name: str, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Handle a clamp of the residual, or a scaling of the layer's result by one number. Each stream gets the same."""
+    if name == "mul" and args and not hasattr(residual, "mhc_mark"):
+        residual, args = args[0], (residual,)
+    mark, function = _live_mark(residual), torch.mul if "mul" in name else torch.clamp
+    if mark is None or (function is torch.mul and mark.follower.expected_additions not in (None, mark.age)):
+        return None
+    if any(isinstance(each, Tensor) and each.numel() > 1 for each in (*args, *kwargs.values())):
+        return None
+    steps = (*mark.steps, (function, args, kwargs))
+    if _is_in_place(name):
+        mark.steps = steps
+    return Mark(mark.follower, mark.age, mark.like, mark.value, steps).on_new_tensor()
+
+
+_HANDLERS: dict[str, Callable[..., Tensor | None]] = {
+    **dict.fromkeys(("add", "add_", "__add__", "__radd__", "__iadd__"), _add),
+    **dict.fromkeys(("addcmul", "addcmul_"), _addcmul),
+    **dict.fromkeys(("to", "type", "float", "half", "bfloat16", "type_as", "clone", "contiguous"), _keep_mark),
+    **dict.fromkeys(("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"), _keep_mark),
+    **dict.fromkeys(("squeeze", "unsqueeze"), _keep_mark),
+    **dict.fromkeys(("clamp", "clamp_", "mul", "mul_", "__mul__", "__rmul__", "__imul__"), _clamp_or_scale),
+}

@@ -1,0 +1,1 @@
+"""One model on several processes: FSDP, pipelines, and building a model that is sharded from its start."""
