@@ -110,7 +110,9 @@ def check(model: PreTrainedModel, folder: Path) -> float:
     ids = new = torch.randint(model.config.vocab_size, (2, _PROMPT_TOKENS), generator=generator)
     cache, scores = make_prompt_cache(exported), []
     for _ in range(_NEW_TOKENS):
-        logits = torch.tensor(exported(mx.array(new.tolist()), cache)[:, -1].tolist())
+        # On an M5 or with CUDA, MLX multiplies fp32 in TF32, which would fail a correct model.
+        with mx.stream(mx.cpu):
+            logits = torch.tensor(exported(mx.array(new.tolist()), cache)[:, -1].tolist())
         new = logits.argmax(-1, keepdim=True)
         ids = torch.cat([ids, new], 1)
         scores.append(logits.log_softmax(-1))

@@ -104,11 +104,61 @@ def read(
 
 @mx.compile
 def write(mixed: mx.array, post: mx.array, update: mx.array) -> mx.array:
-    return (mixed + post * update[..., None, :]).astype(update.dtype)
+    streams = mixed + post * update[..., None, :]
+    # Gemma 3's residual outgrows fp16, so mlx-lm clips it. The clip changes nothing that would have been finite.
+    if update.dtype == mx.float16:
+        streams = mx.clip(streams, mx.finfo(mx.float16).min, mx.finfo(mx.float16).max)
+    return streams.astype(update.dtype)
 
 
 def gained(values: mx.array, gain: Tensors | None) -> mx.array:
     return values if gain is None else (values * mx.exp(gain.log_gain)).astype(values.dtype)
+
+
+class Layer(nn.Module):
+    """Goes in front of mlx-lm's layer. The first one with connections takes `[B, S, C]`, and the last returns it.
+
+    mlx-lm's tools checkpoint a layer's `__call__`, and calibrate by calling the layers in turn.
+    """
+
+    def __call__(self, state: mx.array, mask: Any = None, cache: Any = None, ids: mx.array | None = None) -> mx.array:
+        if "attn_hc" not in self:
+            return super().__call__(state, mask, cache)
+        entered = streams = self.enter(state, ids) if state.ndim == 3 else state
+        for name in ("attn", "ffn"):
+            # In a grouped layer, all gates come from the streams as they enter it.
+            seen = entered if self.options.connection == "grouped" else streams
+            hidden, post, mixed = self.read(dict(self[f"{name}_hc"]), streams, seen)
+            update = self.sublayer(name, gained(hidden, self.get(f"{name}_read_hc")), mask, cache)
+            streams = write(mixed, post, gained(update, self.get(f"{name}_write_hc")))
+        return self.exit(streams) if self.is_last else streams
+
+    def enter(self, hidden: mx.array, ids: mx.array | None) -> mx.array:
+        streams = mx.repeat(hidden[..., None, :], self.options.expansion_rate, -2)
+        if "entry_hc" not in self:
+            return streams
+        if "table" not in self.entry_hc:
+            own = hidden @ self.entry_hc.weight.T
+        elif ids is not None and ids.shape == hidden.shape[:-1]:
+            own = self.entry_hc.table[mx.stop_gradient(ids)]
+        else:
+            raise ValueError("boundary='tables' needs each token's id. Call the whole model, with the prompt's tokens.")
+        return (streams + own.reshape(streams.shape)).astype(hidden.dtype)
+
+    def exit(self, streams: mx.array) -> mx.array:
+        hidden = streams.astype(mx.float32).mean(-2)
+        if "exit_hc" in self:
+            hidden = hidden + streams.flatten(-2) @ self.exit_hc.weight.T
+        return hidden.astype(streams.dtype)
+
+    def sublayer(self, name: str, hidden: mx.array, mask: Any, cache: Any) -> mx.array:
+        is_gemma = "pre_feedforward_layernorm" in self
+        if name == "attn":
+            update = self.self_attn(self.input_layernorm(hidden), mask, cache)
+            return self.post_attention_layernorm(update) if is_gemma else update
+        if is_gemma:
+            return self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(hidden)))
+        return self.mlp(self.post_attention_layernorm(hidden))
 
 
 class Model(nn.Module):
@@ -121,8 +171,11 @@ class Model(nn.Module):
         self.model, self.is_gemma = family.Model(sizes).model, args.model_type.startswith("gemma")
         if not args.tie_word_embeddings:
             self.lm_head = nn.Linear(width, args.vocab_size, bias=False)
+        layer_class = type(type(self.layers[0]).__name__, (Layer, type(self.layers[0])), {})
+        compiled_read = mx.compile(functools.partial(read, options, args.rms_norm_eps))
         for index, layer in enumerate(self.layers):
-            layer.self_attn.rope = self.rope(index)
+            layer.__class__, layer.self_attn.rope = layer_class, self.rope(index)
+            layer.options, layer.read, layer.is_last = options, compiled_read, index == len(self.layers) - 1
         for layer, name in itertools.product(self.layers[options.first_layer :], ("attn", "ffn")):
             layer[f"{name}_hc"] = connection(options, width)
             for side in ("read", "write") if options.channel_gains else ():
@@ -132,7 +185,6 @@ class Model(nn.Module):
             self.layers[-1].exit_hc = Tensors(weight=(width, options.expansion_rate * width))
         if options.boundary == "tables":
             self.layers[options.first_layer].entry_hc = Tensors(table=(args.vocab_size, options.expansion_rate * width))
-        self.read = mx.compile(functools.partial(read, options, args.rms_norm_eps))
 
     def rope(self, index: int) -> Callable[..., mx.array]:
         args = self.args
@@ -142,19 +194,13 @@ class Model(nn.Module):
         return initialize_rope(args.head_dim, settings["rope_theta"], False, settings, args.max_position_embeddings)
 
     def __call__(self, inputs: mx.array, cache: Any = None, input_embeddings: mx.array | None = None) -> mx.array:
-        args, options, cache = self.args, self.args.mhc, cache or [None] * len(self.layers)
+        args, cache = self.args, cache or [None] * len(self.layers)
         state = self.model.embed_tokens(inputs) if input_embeddings is None else input_embeddings
-        if options.boundary == "tables" and inputs.shape != state.shape[:-1]:
-            raise ValueError("boundary='tables' needs each token's id. Pass the prompt's tokens with the embeddings.")
         state = state * args.hidden_size**0.5 if self.is_gemma else state
         masks = {kind: self.mask(state, kind, cache[args.layer_types.index(kind)]) for kind in set(args.layer_types)}
-        for index, (layer, kind, own_cache) in enumerate(zip(self.layers, args.layer_types, cache, strict=True)):
-            if index < options.first_layer:
-                state = layer(state, masks[kind], own_cache)
-            else:
-                streams = self.enter(layer, state, inputs) if index == options.first_layer else state
-                state = self.through(layer, streams, masks[kind], own_cache)
-        hidden = self.model.norm(self.exit(self.layers[-1], state))
+        for layer, kind, own_cache in zip(self.layers, args.layer_types, cache, strict=True):
+            state = layer(state, masks[kind], own_cache, ids=inputs)
+        hidden = self.model.norm(state)
         logits = self.model.embed_tokens.as_linear(hidden) if args.tie_word_embeddings else self.lm_head(hidden)
         cap = getattr(args, "final_logit_softcapping", None)
         return cap * mx.tanh(logits / cap) if cap else logits
@@ -165,38 +211,6 @@ class Model(nn.Module):
         # Gemma 2's attention has a further axis for the heads that share their keys.
         has_groups = is_gemma2 and self.args.num_attention_heads > self.args.num_key_value_heads
         return mask[:, None] if has_groups and mask is not None and mask.ndim == 4 else mask
-
-    def enter(self, layer: nn.Module, hidden: mx.array, ids: mx.array) -> mx.array:
-        streams = mx.repeat(hidden[..., None, :], self.args.mhc.expansion_rate, -2)
-        if "entry_hc" in layer:
-            entry = layer.entry_hc
-            own = entry.table[ids] if "table" in entry else hidden @ entry.weight.T
-            streams = streams + own.reshape(streams.shape)
-        return streams.astype(hidden.dtype)
-
-    def exit(self, layer: nn.Module, streams: mx.array) -> mx.array:
-        hidden = streams.astype(mx.float32).mean(-2)
-        if "exit_hc" in layer:
-            hidden = hidden + streams.flatten(-2) @ layer.exit_hc.weight.T
-        return hidden.astype(streams.dtype)
-
-    def through(self, layer: nn.Module, streams: mx.array, mask: Any, cache: Any) -> mx.array:
-        entered = streams
-        for name in ("attn", "ffn"):
-            # In a grouped layer, all gates come from the streams as they enter it.
-            seen = entered if self.args.mhc.connection == "grouped" else streams
-            hidden, post, mixed = self.read(dict(layer[f"{name}_hc"]), streams, seen)
-            update = self.sublayer(layer, name, gained(hidden, layer.get(f"{name}_read_hc")), mask, cache)
-            streams = write(mixed, post, gained(update, layer.get(f"{name}_write_hc")))
-        return streams
-
-    def sublayer(self, layer: nn.Module, name: str, hidden: mx.array, mask: Any, cache: Any) -> mx.array:
-        if name == "attn":
-            update = layer.self_attn(layer.input_layernorm(hidden), mask, cache)
-            return layer.post_attention_layernorm(update) if self.is_gemma else update
-        if self.is_gemma:
-            return layer.post_feedforward_layernorm(layer.mlp(layer.pre_feedforward_layernorm(hidden)))
-        return layer.mlp(layer.post_attention_layernorm(hidden))
 
     @property
     def layers(self) -> list[nn.Module]:
