@@ -227,7 +227,8 @@ class _Walk(Follower):
                 f"made {self.additions} additions to its residual, and has connections for {self.expected_additions}"
             )
         assert place is not None
-        mark = (output if isinstance(output, Tensor) else output[place]).mhc_mark  # type: ignore[attr-defined]
+        result: Any = output if isinstance(output, Tensor) else output[place]
+        mark = result.mhc_mark
         state = self.kind.settle(_written(self.kind, self.pending, self.updates[-self.waiting :]))
         state = after_steps(state, mark.steps)
         if mark.like.shape != self.hidden.shape:

@@ -36,6 +36,7 @@ class BaseModel(PreTrainedModel):
     config_class: ClassVar[Any]
     auto_class: ClassVar[Any]
     layer_mixin: ClassVar[type[MHCLayer]] = MHCLayer
+    _keys_to_ignore_on_load_missing: Any
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(config, BaseConfig):
@@ -74,13 +75,13 @@ class BaseModel(PreTrainedModel):
                 module.config = config
         for owner in owners:
             owner.mhc_config, owner.mhc_followed = config, config.option_values
-        for part in {model, backbone, *owners}:
+        parts: set[Any] = {model, backbone, *owners}
+        for part in parts:
             part._keep_in_fp32_modules_strict = {*(part._keep_in_fp32_modules_strict or ()), *connection_names(part)}
             if part not in owners and text is not plain and owners[0].mhc_stacks[0].needs_token_ids:
                 part.register_forward_pre_hook(_pass_on_token_ids, with_kwargs=True)
         if options.checkpoint and model.supports_gradient_checkpointing:
-            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
+            enable_checkpointing(model)
             # Only reentrant checkpointing needs this hook, which cannot be pickled.
             model.disable_input_require_grads()
 
@@ -106,7 +107,7 @@ class BaseModel(PreTrainedModel):
         kwargs.setdefault("save_original_format", getattr(self, "is_quantized", False))
         return super().save_pretrained(save_directory, *args, **kwargs)
 
-    def set_input_embeddings(self, value: nn.Module) -> None:
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
         """Replace the embeddings. Tables follow a longer or a shorter vocabulary, and refuse another one."""
         tables = _token_entries(self)
         if any(parameter.is_meta or parameter.any() for table in tables for parameter in table.parameters()):
@@ -260,6 +261,12 @@ def make_storable(model: Any, with_layers: bool) -> None:
                 f"The tables have {table.site.vocab_size} rows, and the config now says vocab_size={size}. "
                 "Change the vocabulary with resize_token_embeddings, which the tables follow."
             )
+
+
+def enable_checkpointing(model: Any) -> None:
+    """Turn on activation checkpointing, under either of the names that Transformers has had for it."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
 
 
 def take_settings(config: Any, kwargs: dict[str, Any]) -> None:

@@ -57,6 +57,7 @@ class StackOwner(nn.Module):
     mhc_stacks: Sequence[Stack] = ()
     # Of a Transformers model, whose connections follow its config.
     mhc_config: Any = None
+    config: Any
     mhc_followed: dict[str, Any] | None = None
 
     def around_forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hf_mhc._upstream import torch as upstream
+from hf_mhc.core.mhc_manifolds import is_transformed
 from hf_mhc.core.mhc_reference import Formula, Origin, Source
 from hf_mhc.kernels import library
 
@@ -61,7 +62,7 @@ class _Recipe:
 @contextlib.contextmanager
 def around_layer(is_checkpointed: bool) -> Iterator[None]:
     """Where others decide how tensors are kept, as offloading does, they get the streams themselves."""
-    is_on = not (upstream.has_saved_tensor_hooks() or upstream.is_watched() or upstream.is_transformed())
+    is_on = not (upstream.has_saved_tensor_hooks() or upstream.is_watched() or is_transformed())
     token = _is_on.set(is_on)
     try:
         # A checkpointed layer keeps its input alone, and that through these hooks.

@@ -43,7 +43,7 @@ def example_inputs_for(model: PreTrainedModel, is_text_alone: bool) -> dict[str,
 
 def _usual_shapes(config: PreTrainedConfig, takes: set[str], is_text_alone: bool) -> Iterator[dict[str, Any]]:
     """Yield shapes by the name of their argument: first for all that the model takes, and then for text alone."""
-    text = {name: (1, _TOKENS) for name in ("input_ids", "decoder_input_ids") if name in takes}
+    text: dict[str, Any] = {name: (1, _TOKENS) for name in ("input_ids", "decoder_input_ids") if name in takes}
     others = {name: shapes for name, shapes in _other_shapes(config).items() if name in takes}
     if others and not is_text_alone:
         for combination in itertools.product(*others.values()):

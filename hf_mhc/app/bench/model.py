@@ -15,6 +15,7 @@ from hf_mhc.app import pretrained
 from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
 from hf_mhc.app.bench.settings import Settings, move, on_reference
 from hf_mhc.connections import ConnectionModule
+from hf_mhc.core.mhc_model import enable_checkpointing
 from hf_mhc.integrations.peft.wrapping import get_peft_model
 from hf_mhc.native import fuse
 from hf_mhc.retrofitting import retrofit
@@ -81,7 +82,7 @@ def memory(settings: Settings) -> list[Figure]:
     models = build_models(settings)
     figures = memory_figures("training memory", {name: peak(model) for name, model in models.items()})
     for model in models.values():
-        upstream.enable_checkpointing(model)
+        enable_checkpointing(model)
     return figures + memory_figures("checkpointed memory", {name: peak(model) for name, model in models.items()})
 
 

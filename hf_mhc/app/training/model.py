@@ -7,11 +7,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_mhc import options
-from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app import pretrained
 from hf_mhc.app.cluster import experts, layout, shards
 from hf_mhc.app.recipe import ModelSection, Recipe
 from hf_mhc.connections.base import roles_of
+from hf_mhc.core.mhc_model import enable_checkpointing
 from hf_mhc.integrations.peft.adapter_files import describe_base
 from hf_mhc.integrations.peft.merging import merged
 from hf_mhc.integrations.peft.wrapping import get_peft_model
@@ -55,7 +55,7 @@ def set_to_train(model: PreTrainedModel, recipe: Recipe, lora: peft.LoraConfig |
     section = recipe.model
     # A baseline is checkpointed if its mHC counterpart would be.
     if not section.mhc_enabled and section.mhc_options.get("checkpoint"):
-        upstream.enable_checkpointing(model)
+        enable_checkpointing(model)
     if recipe.tune == "connections":
         model.requires_grad_(False)
         for parameter in roles_of(model):

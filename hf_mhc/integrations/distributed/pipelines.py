@@ -44,7 +44,7 @@ def pipeline_stage(model: PreTrainedModel, index: int, count: int) -> nn.Module:
     require_mhc(model)
     decoder = decoder_of(model)
     _refuse_unsplittable(model)
-    layers = decoder.get_submodule(decoder.mhc_stacks[0].path)
+    layers: Any = decoder.get_submodule(decoder.mhc_stacks[0].path)
     if not 0 <= index < count <= len(layers):
         raise ValueError(
             f"{len(layers)} layers have no stage {index} of {count}. Give 0 <= index < count <= {len(layers)}."
