@@ -21,7 +21,6 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 # Several Auto classes may give the same class. These are the ones that users know it by.
 _PREFERRED = ("MHCForImageTextToText", "MHCForCausalLM", "MHCForSeq2SeqLM", "MHCForSpeechSeq2Seq", "MHCModel")
-_EPSILON = 1e-6
 
 
 def retrofit(
@@ -64,9 +63,10 @@ def retrofit(
             f"A {type(model).__name__} is no Transformers model, so retrofit needs one input to find its residual "
             "blocks. Pass example_inputs=(x,), or a dictionary of keywords."
         )
-    typed = registry.typed(registry.resolve(mhc_options.defaults(chosen.get("connection")) | chosen))
+    typed = registry.chosen(chosen)
     specs = discovery.module_stacks(model, typed, layers, example_inputs)
-    add_connections(model, specs, registry.CONNECTIONS[typed.connection], Site(typed, 0, 0, _EPSILON), RecomputingLayer)
+    site = Site(typed, 0, 0, registry.EPSILON)
+    add_connections(model, specs, registry.CONNECTIONS[typed.connection], site, RecomputingLayer)
     fsdp.shard_like_base(model)
     watch_optimizers(model)
     return model

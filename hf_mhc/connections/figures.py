@@ -7,18 +7,27 @@ from hf_mhc import kernels
 from hf_mhc.connections.base import Figures, Select
 
 
+def mappings(gates: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Split the gates of n streams into each token's `pre`, `post` and H_res."""
+    if gates.shape[-1] > 2 * n:
+        h_res = gates[..., 2 * n :].unflatten(-1, (n, n)).mT
+    else:
+        h_res = torch.eye(n, dtype=gates.dtype, device=gates.device).expand(*gates.shape[:-1], n, n)
+    return gates[..., :n], gates[..., n : 2 * n], h_res
+
+
 def of_streams(route: kernels.Route, select: Select, carried: Tensor | None) -> tuple[Figures, Tensor]:
-    """Carries the product of H_res over the sublayers so far."""
+    """Return the figures of one read, and the product of H_res over the sublayers so far."""
     streams, gates = select(kernels.streams_of(route)).float(), select(route.gates).float()
     tokens, n, _ = streams.shape
     identity = torch.eye(n, device=gates.device).expand(tokens, n, n)
-    h_res = gates[:, 2 * n :].unflatten(1, (n, n)).mT if gates.shape[1] > 2 * n else identity
-    product = h_res if carried is None else h_res @ carried.to(h_res.device)
+    pre, post, h_res = mappings(gates, n)
+    product = h_res if carried is None or carried.shape != h_res.shape else h_res @ carried.to(h_res.device)
     inner = streams @ streams.mT
     norms = inner.diagonal(dim1=1, dim2=2).sqrt()
     found = of_mixing(h_res, identity, product) | {
-        "pre": gates[:, :n].mean(0),
-        "post": gates[:, n : 2 * n].mean(0),
+        "pre": pre.mean(0),
+        "post": post.mean(0),
         "column_error": (h_res.sum(1) - 1).abs().amax(),
         "stream_norms": norms.mean(0),
     }

@@ -7,10 +7,12 @@ from typing import Any
 
 from hf_mhc import manifolds, options
 from hf_mhc.connections.base import Connection
-from hf_mhc.core.mhc_config import RUN_TIME
 from hf_mhc.core.mhc_kinds import KINDS as BUILT_IN_KINDS
+from hf_mhc.core.mhc_kinds import RUN_TIME
 
 CONNECTIONS: dict[str, type[Connection]] = {}
+# Under the root of a connection's RMS, in a model that has no config to give one.
+EPSILON = 1e-6
 
 
 def register_connection(name: str, kind: type[Connection]) -> None:
@@ -62,6 +64,12 @@ def resolve(chosen: Mapping[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"boundary={value!r} is for several streams, and {kind} has one. Remove it.")
             warnings.warn(f"{name}={value!r} has no effect with {kind}. Leave it out.", stacklevel=1)
     return defaults | used
+
+
+def chosen(values: Mapping[str, Any]) -> Any:
+    """Return the `Options` for a user's keywords, checked one by one and as a whole."""
+    valid = options.validate(values)
+    return typed(resolve(options.defaults(valid.get("connection")) | valid))
 
 
 def refuse_contradiction(

@@ -13,7 +13,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from .mhc_connection import BaseConnection, connection_modules
-from .mhc_kinds import KINDS, changed_options
+from .mhc_kinds import KINDS, RUN_TIME, changed_options
 from .mhc_manifolds import MANIFOLDS
 from .mhc_mixins import with_mixin
 
@@ -27,8 +27,6 @@ HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "
 
 # No stored tensor depends on these options, so a live model follows a change.
 ADJUSTABLE = ("gating_init", "sinkhorn_iters", "mixing_temperature", "identity_floor")
-# These change how a model runs or began, not what it computes, so they may differ from a checkpoint's.
-RUN_TIME = ("checkpoint", "mixing_init", "stream_start")
 # These decide which tensors exist, or what they mean.
 STRUCTURAL = (
     *("connection", "channel_gains", "first_layer", "expansion_rate", "manifold", "boundary", "dynamic"),

@@ -16,6 +16,9 @@ PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True, in_pretraining=0.5)
 BIAS = Role("bias", 3e-3, rate_alone=3e-2, in_pretraining=3.75)
 ALPHA = Role("alpha", 1e-3, rate_alone=1e-2, in_pretraining=1.25)
 
+# These options change how a model runs or began, not what it computes, so they may differ from a checkpoint's.
+RUN_TIME = ("checkpoint", "mixing_init", "stream_start")
+
 _FAVOURED_SHARE = 0.7
 _OWN_WRITE, _OTHER_WRITE = 0.5, 0.1
 _LONE_WRITE = 0.2  # A single stream gets what the mean of four does.

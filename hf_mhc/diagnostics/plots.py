@@ -18,7 +18,8 @@ _CURVES = {
 
 
 def draw(sublayers: list[dict[str, Any]]) -> dict[str, Figure]:
-    names = [name for name in sublayers[0] if name != "name" and len({np.shape(each[name]) for each in sublayers}) == 1]
+    shared = [name for name in sublayers[0] if name != "name" and all(name in each for each in sublayers)]
+    names = [name for name in shared if len({np.shape(each[name]) for each in sublayers}) == 1]
     series = {name: np.array([each[name] for each in sublayers]) for name in names}
     series = {name: np.where(np.isfinite(values), values, np.nan) for name, values in series.items()}
     maps = {"Coefficients": _heat_maps(series)} if {"h_res", "pre", "post"} <= series.keys() else {}

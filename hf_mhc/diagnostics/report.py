@@ -64,7 +64,10 @@ class Report:
     @property
     def summary(self) -> dict[str, float]:
         """Take each figure over all sublayers."""
-        return {name: float(reduce([each[name] for each in self.sublayers])) for name, reduce in self._shown().items()}
+        return {
+            name: float(reduce(np.hstack([each[name] for each in self.sublayers])))
+            for name, reduce in self._shown().items()
+        }
 
     @property
     def verdict(self) -> str:
@@ -121,7 +124,7 @@ class Report:
 
     def _shown(self) -> dict[str, Any]:
         """Return the figures that fit a table, and how each is taken over depth. A kind's own are averaged."""
-        first = self.sublayers[0]
+        first = {name: value for name, value in self.sublayers[0].items() if all(name in s for s in self.sublayers)}
         own = {name: np.mean for name, value in first.items() if isinstance(value, float) and name not in _OVER_DEPTH}
         return {name: reduce for name, reduce in _OVER_DEPTH.items() if name in first} | own
 

@@ -9,7 +9,9 @@ from transformers import TrainerCallback, TrainerState
 
 from hf_mhc import options
 from hf_mhc.config import has_mhc
-from hf_mhc.connections import registry
+from hf_mhc.connections import ConnectionModule, registry
+from hf_mhc.core.mhc_connection import connection_modules
+from hf_mhc.core.mhc_kinds import changed_options
 from hf_mhc.diagnostics import Recorder
 from hf_mhc.diagnostics.report import VERDICTS
 from hf_mhc.models.stacks import set_temperature
@@ -23,7 +25,8 @@ _STEPS_TO_MOVE = 20  # after the warm-up
 class TemperatureSchedule(TrainerCallback):
     """Takes `mixing_temperature` in a straight line from `start` to `end`, over `steps` or else the whole run.
 
-    It depends only on the step, so a resumed run continues it. The temperature reached is saved with the model.
+    It depends only on the step, so a resumed run continues it. A Transformers model saves the temperature reached
+    in its config. For any other module, pass it as `mixing_temperature` when you build the module again.
     """
 
     def __init__(self, start: float = 2.0, end: float = 1.0, steps: int | None = None) -> None:
@@ -34,13 +37,13 @@ class TemperatureSchedule(TrainerCallback):
         self.start, self.end, self.steps = start, end, steps
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
-        model = _mhc_part(model)
-        if not has_mhc(model):
+        kinds = [vars(each.site.options) for _, each in connection_modules(model)]
+        if not kinds:
             raise ValueError("TemperatureSchedule needs an mHC model. Retrofit this one, or remove the callback.")
-        if "mixing_temperature" not in registry.in_effect(model.config.mhc_options):
-            name = "manifold" if model.config.connection == "streams" else "connection"
-            raise ValueError(f"{name}={getattr(model.config, name)!r} has no temperature. Remove the schedule.")
-        if len(getattr(model, "peft_config", ())) > 1:
+        if not any("mixing_temperature" in registry.in_effect(each) for each in kinds):
+            name = "manifold" if kinds[0]["connection"] == "streams" else "connection"
+            raise ValueError(f"{name}={kinds[0][name]!r} has no temperature. Remove the schedule.")
+        if any(len(getattr(module, "peft_config", ())) > 1 for module in model.modules()):
             raise ValueError("A model's adapters share one temperature. Train this adapter on a model of its own.")
         self._set(model, state, state.global_step)
 
@@ -53,7 +56,7 @@ class TemperatureSchedule(TrainerCallback):
 
     def _set(self, model: Any, state: TrainerState, step: int) -> None:
         progress = min(1.0, step / (self.steps or state.max_steps))
-        set_temperature(_mhc_part(model), (1 - progress) * self.start + progress * self.end)
+        _set_temperature(model, (1 - progress) * self.start + progress * self.end)
 
 
 class DiagnosticsCallback(TrainerCallback):
@@ -63,7 +66,7 @@ class DiagnosticsCallback(TrainerCallback):
     """
 
     def __init__(self, trainer: "Trainer") -> None:
-        self._recorder = Recorder(_mhc_part(trainer.model), once=True)
+        self._recorder = Recorder(trainer.model, once=True)
         self._figures: dict[str, float] = {}
         self._has_warned = False
         log = trainer.log
@@ -83,13 +86,13 @@ class DiagnosticsCallback(TrainerCallback):
             interval = math.ceil(state.max_steps / state.num_train_epochs)
         self._recorder.__exit__()
         if step == state.max_steps or (args.logging_strategy != "no" and step % interval == 0):
-            self._recorder = Recorder(_mhc_part(model), once=True).__enter__()
+            self._recorder = Recorder(model, once=True).__enter__()
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
         self._recorder.__exit__()
         if not self._recorder.tokens:
             return
-        report, self._recorder = self._recorder.report(), Recorder(_mhc_part(model))
+        report, self._recorder = self._recorder.report(), Recorder(model)
         self._figures = {f"mhc/{name}": value for name, value in report.summary.items()}
         if "mixing_temperature" in report.options:
             self._figures["mhc/temperature"] = report.options["mixing_temperature"]
@@ -102,6 +105,13 @@ class DiagnosticsCallback(TrainerCallback):
             warnings.warn(f"At step {state.global_step}: {' '.join(VERDICTS['not_moved'])}", stacklevel=1)
 
 
-def _mhc_part(model: Any) -> Any:
-    """Return the mHC model inside a user's own module, or else `model` itself."""
-    return next(filter(has_mhc, model.modules()), model)
+def _set_temperature(module: Any, temperature: float) -> None:
+    """Change the temperature of every connection in `module`, through the config where there is one."""
+    if has_mhc(module):
+        set_temperature(module, temperature)
+    elif not isinstance(module, ConnectionModule):
+        for child in module.children():
+            _set_temperature(child, temperature)
+    elif module.follows_config:
+        changed = changed_options(module.site.options, {"mixing_temperature": temperature})
+        module.move_to(module.site._replace(options=changed))

@@ -5,15 +5,16 @@ PyTorch's Muon takes one matrix at a time, always in bf16, and no stack of exper
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from hf_mhc.connections.base import roles_of
+from hf_mhc.core.mhc_connection import SUFFIX
+from hf_mhc.core.mhc_stack import CONTAINERS
 from hf_mhc.integrations.trainer import optim, stored_runs
 
 _MUON = {"momentum": 0.95, "ns_steps": 5, "ns_coefficients": (3.4445, -4.775, 2.0315), "eps": 1e-7}
@@ -97,10 +98,13 @@ class Muon(torch.optim.Optimizer):
 
 def layer_matrices(model: nn.Module) -> set[nn.Parameter]:
     """Return the weights that multiply a vector inside the backbone's layers. Tables and heads lie outside those."""
-    outermost = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    outermost: Any = next((module for module in model.modules() if hasattr(type(module), "base_model_prefix")), None)
     backbone = model if outermost is None else outermost.base_model
-    stacks = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
-    parts = {part for stack in stacks for part in stack.modules() if not isinstance(part, _NO_MATRICES)}
+    layers = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
+    layers += [each for each in model.modules() if any(name.endswith(SUFFIX) for name, _ in each.named_children())]
+    if outermost is None:
+        layers += [block for module in model.modules() for block in _repeated_blocks(module)]
+    parts = {part for layer in layers for part in layer.modules() if not isinstance(part, _NO_MATRICES)}
     return {
         parameter
         for part in parts
@@ -109,9 +113,19 @@ def layer_matrices(model: nn.Module) -> set[nn.Parameter]:
     }
 
 
+def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
+    """Return the blocks of a container. An `nn.Sequential` may hold a stem and a head too, but only one of each."""
+    if not isinstance(module, CONTAINERS):
+        return []
+    blocks = [each for each in module.children() if not isinstance(each, CONTAINERS) and list(each.children())]
+    # A block's class keeps its name when it gets connections.
+    counts = Counter(type(block).__name__ for block in blocks)
+    return [block for block in blocks if counts[type(block).__name__] > 1]
+
+
 def _is_matrix(parameter: Tensor, name: str, owner: str) -> bool:
     # A bias may have a row for each expert, a norm one for each head, and Mamba's A_log has one for each channel.
-    is_elementwise = "bias" in name or "Norm" in owner or name == "A_log"
+    is_elementwise = "bias" in name or "Norm" in owner or name in ("A_log", "scale_shift_table")
     return parameter.ndim in (2, 3) and min(parameter.shape[-2:]) > 1 and not is_elementwise
 
 
