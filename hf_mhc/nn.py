@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hf_mhc import options as mhc_options
 from hf_mhc.connections import Site, StreamConnection, figures, registry
 from hf_mhc.core.mhc_connection import ChannelGain
 from hf_mhc.integrations.trainer.slow_rate_warning import watch_optimizers
@@ -85,7 +84,9 @@ class HyperConnection(nn.Module):
         return (streams, *others) if isinstance(output, tuple) else streams
 
     def _check(self, streams: Tensor) -> None:
-        if not (isinstance(streams, Tensor) and streams.shape[-2:] == self.stream_shape and streams.is_floating_point()):
+        if not (
+            isinstance(streams, Tensor) and streams.shape[-2:] == self.stream_shape and streams.is_floating_point()
+        ):
             n, width = self.stream_shape
             raise ValueError(
                 f"This HyperConnection takes floating-point streams of shape [..., {n}, {width}], and got "

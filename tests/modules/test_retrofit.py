@@ -43,7 +43,12 @@ def test_every_kind_computes_what_it_does_in_a_llama(variant):
     class Own(nn.Module):
         def __init__(self, llama):
             super().__init__()
-            self.embed, self.layers, self.rotary, self.norm = llama.embed_tokens, llama.layers, llama.rotary_emb, llama.norm
+            self.embed, self.layers, self.rotary, self.norm = (
+                llama.embed_tokens,
+                llama.layers,
+                llama.rotary_emb,
+                llama.norm,
+            )
 
         def forward(self, ids):
             x = self.embed(ids)

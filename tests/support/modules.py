@@ -35,7 +35,12 @@ def mlp(width):
 class Block(nn.Module):
     def __init__(self, width=WIDTH):
         super().__init__()
-        self.ln_1, self.attn, self.ln_2, self.mlp = nn.LayerNorm(width), Attention(width), nn.LayerNorm(width), mlp(width)
+        self.ln_1, self.attn, self.ln_2, self.mlp = (
+            nn.LayerNorm(width),
+            Attention(width),
+            nn.LayerNorm(width),
+            mlp(width),
+        )
 
     def forward(self, x):
         x = x + self.attn(self.ln_1(x))
@@ -177,5 +182,8 @@ def assert_same_function(model, actual, expected):
     found = [torch.autograd.grad(each, list(parameters.values()), direction) for each in (actual, expected)]
     # Some gradients are zero but for rounding, such as that of the first mixing of equal streams.
     for is_connection in (True, False):
-        kept = [[g.flatten() for name, g in zip(parameters, each, strict=True) if ("_hc." in name) == is_connection] for each in found]
+        kept = [
+            [g.flatten() for name, g in zip(parameters, each, strict=True) if ("_hc." in name) == is_connection]
+            for each in found
+        ]
         models.assert_near(*map(torch.cat, kept))

@@ -21,7 +21,6 @@ from hf_mhc.connections import ConnectionModule, is_connection_key, registry
 from hf_mhc.connections.base import roles_of
 from hf_mhc.core.mhc_config import HUB_ARGUMENTS
 from hf_mhc.core.mhc_connection import SUFFIX, connection_modules
-from hf_mhc.core.mhc_layer import MHCLayer
 from hf_mhc.core.mhc_mixins import add_mixin
 from hf_mhc.core.mhc_model import make_storable
 from hf_mhc.core.mhc_stack import connection_names, stack_owners
@@ -43,21 +42,22 @@ _TASK_TYPES = {
 
 
 def get_peft_model(
-    model: PreTrainedModel, peft_config: peft.PeftConfig | None = None, adapter_name: str = "default", **kwargs: Any
+    model: nn.Module, peft_config: peft.PeftConfig | None = None, adapter_name: str = "default", **kwargs: Any
 ) -> peft.PeftModel:
     """`peft.get_peft_model`, with the connections in the adapter even if they have been trained before.
 
     Args:
-        model: An mHC model.
+        model: An mHC model, or any module with connections.
         peft_config: Such as a `LoraConfig`. Without one, the connections alone train.
         adapter_name: As in PEFT.
         **kwargs: As in PEFT.
     """
     if isinstance(model, peft.PeftModel):
         raise ValueError("This model already has an adapter. Give it another with model.add_adapter(name, config).")
-    require_mhc(model)
+    if not (isinstance(model, nn.Module) and roles_of(model)):
+        require_mhc(model)
     config = with_connections(peft_config or upstream.empty_lora(), model)
-    config.task_type = config.task_type or _task_type(model)
+    config.task_type = config.task_type or (_task_type(model) if has_mhc(model) else None)
     config.base_model_name_or_path = None
     return peft.get_peft_model(model, config, adapter_name, **kwargs)
 
@@ -97,7 +97,7 @@ def _exclude_connections(model: Any, adapter: str) -> None:
     config = model.peft_config[adapter]
     held = [name for name in config.modules_to_save if name.endswith(SUFFIX)]
     config.modules_to_save = [name for name in config.modules_to_save if name not in held] or None
-    for layer in [module for module in model.modules() if isinstance(module, MHCLayer)]:
+    for layer in list(model.modules()):
         for name in held & dict(layer.named_children()).keys():
             upstream.remove_module_to_save(layer, name, adapter)
     refresh(_base_of(model))
