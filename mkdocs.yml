@@ -14,6 +14,7 @@ nav:
   - results.md
   - How to:
       - models.md
+      - other-models.md
       - training.md
       - own-code.md
       - cluster.md

@@ -71,7 +71,7 @@ class GPT(nn.Module):
 
 
 def gpt(is_tiny: bool) -> Case:
-    width, depth, rows, length = (64, 2, 2, 8) if is_tiny else (384, 6, 4, 256)
+    width, depth, rows, length = (64, 4, 2, 8) if is_tiny else (384, 6, 4, 256)
     inputs = {"ids": torch.randint(256, (rows, length))}
     return Case(GPT(width, depth, length), inputs, f"{rows} x {length} tokens", width, ("blocks",), 9)
 
@@ -164,7 +164,7 @@ def training_step(model: nn.Module, case: Case) -> Work:
 def compile_blocks(model: nn.Module, case: Case) -> None:
     for blocks in map(model.get_submodule, case.stacks):
         for block in blocks:
-            block.forward = torch.compile(block.forward, dynamic=False)
+            block.compile(dynamic=False)
 
 
 def main() -> None:

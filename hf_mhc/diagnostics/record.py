@@ -1,7 +1,6 @@
 """Collect figures from a model's forward passes, in memory that does not grow with their number."""
 
 import functools
-import os
 import re
 import threading
 from collections import Counter
@@ -61,11 +60,7 @@ class Recorder:
             begin, end = functools.partial(self._begin, id(module)), functools.partial(self._end, id(module))
             self._hooks.append(module.register_forward_pre_hook(begin, with_kwargs=True))
             self._hooks.append(module.register_forward_hook(end, always_call=True))
-        # Names begin at the innermost module that contains every connection and runs layers, or else at the model.
-        paths = [name.split(".") for name, module in self.model.named_modules() if module in self._owners]
-        if any(stack is None and isinstance(each, Connection) for each, stack in self._connections.values()):
-            paths = []
-        prefix = "".join(f"{part}." for part in os.path.commonprefix(paths) if part)
+        prefix = self._shared_prefix()
         for name, (connection, stack) in self._connections.items():
             # PEFT's copies of a connection go by one name, and one of them runs.
             record = functools.partial(self._record, _ATTRIBUTE.split(name.removeprefix(prefix))[0], stack)
@@ -96,6 +91,13 @@ class Recorder:
         else:
             name, options = config.name_or_path, config.mhc_options
         return Report(name, registry.in_effect(options), self.tokens, sublayers)
+
+    def _shared_prefix(self) -> str:
+        """Return the start of the connections' names that tells none apart, such as "model." before a decoder's."""
+        path = next((name for name, module in self.model.named_modules() if module in self._owners), "")
+        while path and not all(name.startswith(f"{path}.") for name in self._connections):
+            path = path.rpartition(".")[0]
+        return f"{path}." if path else ""
 
     @torch.compiler.disable
     def _begin(self, key: int, module: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -172,4 +172,4 @@ def test_an_adapter_holds_the_connections(wrap, is_built, tmp_path):
 
 @pytest.mark.slow
 def test_ddp_and_fsdp2_in_two_processes():
-    processes.torchrun(2, processes.ROOT / "tests/support/modules_in_parallel.py")
+    processes.torchrun(2, "-m", "tests.support.modules_in_parallel")
