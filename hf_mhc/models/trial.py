@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import inspect
+import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,6 +24,8 @@ Run = Callable[[], Any]
 
 # These take channels first, and connections take them last.
 _CHANNELS_FIRST = ("conv", "batch_norm", "group_norm", "instance_norm")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CHANNEL_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm, nn.PReLU)
 # Running statistics are smaller than this. A larger buffer is a weight, and is not copied.
 _LARGEST_STATISTIC = 1 << 20
 _BUILDING_BLOCK = "Blocks that cannot be followed can be built from hf_mhc.nn.HyperConnection."
@@ -57,20 +61,24 @@ def find_stacks(model: nn.Module, run: Run, scopes: list[str]) -> list[StackSpec
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run the model in evaluation mode, with a fixed seed and with copies of its running statistics."""
+    """Run the model eagerly and in evaluation mode, with fixed seeds and with copies of its running statistics."""
     modes = {module: module.training for module in model.modules()}
     statistics = [(module, *each) for module in modes for each in module.named_buffers(recurse=False)]
     statistics = [each for each in statistics if each[2].numel() < _LARGEST_STATISTIC]
     devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         for module, name, buffer in statistics:
             setattr(module, name, buffer.clone())
         for module in modes:
             module.training = False
-        with torch.no_grad(), torch.random.fork_rng(list(devices)):
-            torch.default_generator.manual_seed(0)
+        with torch.no_grad(), torch.random.fork_rng(list(devices)), torch.compiler.set_stance("force_eager"):
+            for seed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+                seed(0)
             yield
     finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
         for module, name, buffer in statistics:
             setattr(module, name, buffer)
         for module, mode in modes.items():
@@ -98,7 +106,8 @@ class _Observer(Follower):
 
     readers: list[str]
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
         self.readers, self.readers_by_addition = [], list[list[str]]()
         self.problem: str | None = None
         self.input: Tensor | None = None
@@ -140,7 +149,21 @@ class _Observer(Follower):
 
     @property
     def has_channels_first(self) -> bool:
-        return any(reader.startswith(_CHANNELS_FIRST) for each in self.readers_by_addition for reader in each)
+        """Tell whether the residual's channels are not its last axis, by what reads it or by the module's weights."""
+        if self.input is None or not self.additions:
+            return False
+        # In a batch of vectors, the axis that a batch norm takes is also the last.
+        signs = _CHANNELS_FIRST if self.input.ndim > 2 else ("conv",)
+        if any(reader.startswith(signs) for each in self.readers_by_addition for reader in each):
+            return True
+        # An activation or a padding may come first. The last axis is then a length, which no weight fits.
+        parts, shape = list(self.module.modules()), self.input.shape
+        others = (part for part in parts if not isinstance(part, _CONVOLUTIONS + _CHANNEL_NORMS))
+        fits_last_axis = any(
+            each.shape[-1:] == shape[-1:] for part in others for each in part.parameters(recurse=False)
+        )
+        channels = {part.out_channels for part in parts if isinstance(part, _CONVOLUTIONS)}
+        return len(shape) > 2 and shape[1] in channels and not fits_last_axis
 
     @property
     def sublayers(self) -> Sublayers:
@@ -186,7 +209,9 @@ def _observe(model: nn.Module, run: Run, lists: dict[str, nn.Module]) -> dict[nn
     while lists:
         members = [member for name, container in lists.items() for member in _members(name, container)]
         # A container would call the connections that it got, so it cannot be a block.
-        watched = {each: _Observer() for _, each in members if not isinstance(each, CONTAINERS) and each not in seen}
+        watched = {
+            each: _Observer(each) for _, each in members if not isinstance(each, CONTAINERS) and each not in seen
+        }
         with _changing(model):
             for module, observer in watched.items():
                 input_name = next(iter(inspect.signature(module.forward).parameters), "")
@@ -261,7 +286,7 @@ def _refusal(model: nn.Module, scope: str, found: _Findings) -> ValueError:
     subject = f"This {model_type!r} model" if model_type else f"This {type(model).__name__}"
     subject = f"{scope!r} in {subject[0].lower()}{subject[1:]}" if scope else subject
     reason = (found.problems or found.remarks or ["it runs no list of residual blocks, such as an nn.ModuleList"])[0]
-    remedy = "Connections need pre-norm blocks, which compute x + f(x)."
+    remedy = "Connections need pre-norm blocks, which compute x + f(x) in their own forward."
     if found.specs:
         remedy = f"To leave that list plain, name the others, as in layers={found.specs[0].layers!r}."
     return ValueError(f"{subject} cannot have connections: {reason}. {remedy} {_BUILDING_BLOCK}")

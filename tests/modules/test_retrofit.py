@@ -1,7 +1,9 @@
 """`retrofit` on modules that are no Transformers models, against the same blocks wired by hand."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -169,6 +171,11 @@ class Convolutional(nn.Module):
         return x + self.conv(self.norm(x))
 
 
+class ActivatedFirst(Convolutional):
+    def forward(self, x):
+        return x + self.conv(self.norm(x.relu()))
+
+
 class Host(nn.Module):
     """Has running statistics and random numbers in front of its blocks, and does `between` after each."""
 
@@ -178,7 +185,7 @@ class Host(nn.Module):
         self.blocks, self.between = nn.ModuleList([block(), block(), block()]), between
 
     def forward(self, x):
-        x, features = self.stem(x) + torch.randn_like(x), []
+        x, features = self.stem(x) + torch.randn_like(x) + random.random() + np.random.rand(), []
         for block in self.blocks:
             x = block(x)
             x = x if self.between is None else self.between(x, features)
@@ -197,7 +204,8 @@ def keep_first_token(x, features):
 
 def state_of(model):
     parts = [(name, type(each), each.training, sorted(vars(each))) for name, each in model.named_modules()]
-    return parts, copy.deepcopy(model.state_dict()) | {"random state": torch.get_rng_state()}
+    generators = {"torch": torch.get_rng_state(), "python": random.getstate()[1], "numpy": np.random.get_state()[2]}
+    return parts, copy.deepcopy(model.state_dict()) | generators
 
 
 @pytest.mark.parametrize(
@@ -205,6 +213,7 @@ def state_of(model):
     [
         (PostNorm, None, r"blocks\.0 \(PostNorm\) loses its residual.*post-norm"),
         (Convolutional, None, r"blocks\.0 \(Convolutional\) has its channels first"),
+        (ActivatedFirst, None, r"blocks\.0 \(ActivatedFirst\) has its channels first"),
         (MLPBlock, keep, "'blocks'.*other shapes.*nothing with a block's output"),
         (MLPBlock, keep_first_token, "'blocks'.*other shapes"),
         (lambda: nn.Linear(WIDTH, WIDTH), None, "no list of residual blocks"),
@@ -217,6 +226,19 @@ def test_a_refusal_names_its_reason_and_changes_nothing(block, between, reason):
         hf_mhc.retrofit(model, (x,))
     assert state_of(model)[0] == parts
     assert_same(state_of(model)[1], tensors)
+
+
+def test_a_batch_norm_of_vectors_and_a_convolution_over_tokens_have_their_channels_last():
+    class OverTokens(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x.mT).mT
+
+    vectors, tokens = nn.Sequential(MLPBlock(), MLPBlock()), nn.Sequential(MLPBlock(), MLPBlock())
+    for of_vectors, of_tokens in zip(vectors, tokens, strict=True):
+        of_vectors.norm, of_tokens.mlp = nn.BatchNorm1d(WIDTH), OverTokens(WIDTH, WIDTH, 3, padding=1)
+    for base, x in ((vectors, noise(5, WIDTH)), (tokens, noise(2, WIDTH, WIDTH))):
+        model = exact_then_moved(base, (x,))
+        assert_same_function(model, model(x), by_hand(x, sublayers_of(model)))
 
 
 def test_pytorchs_default_layer_is_refused():

@@ -116,6 +116,15 @@ def test_it_compiles_as_one_graph(build, backend):
     assert_same_function(model, torch.compile(model, fullgraph=True, backend=backend)(IDS), model(IDS))
 
 
+def test_a_compiled_model_is_retrofitted_and_inspected_without_compiling():
+    def no_backend(*_):
+        raise AssertionError("The model was compiled.")
+
+    model = hf_mhc.retrofit(torch.compile(modules.plain(), backend=no_backend), (IDS,))
+    report = hf_mhc.inspect(models.move_connections(model), IDS)
+    assert report.summary == hf_mhc.inspect(model._orig_mod, IDS).summary and report.tokens == IDS.numel()
+
+
 @pytest.mark.slow
 def test_it_compiles_with_checkpointing(build):
     torch.compiler.reset()
