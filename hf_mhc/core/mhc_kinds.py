@@ -19,6 +19,9 @@ ALPHA = Role("alpha", 1e-3, rate_alone=1e-2, in_pretraining=1.25)
 # These options change how a model runs or began, not what it computes, so they may differ from a checkpoint's.
 RUN_TIME = ("checkpoint", "mixing_init", "stream_start")
 
+# The parameter for each field of `Weights`.
+_STORED_AS = ("phi", "rmsnorm_alpha", "bias", "phi_res", "rmsnorm_alpha_res", "bias_res", "phi_later")
+
 _FAVOURED_SHARE = 0.7
 _OWN_WRITE, _OTHER_WRITE = 0.5, 0.1
 _LONE_WRITE = 0.2  # A single stream gets what the mean of four does.
@@ -39,14 +42,13 @@ class Streams(BaseConnection):
         "rmsnorm_alpha_res": ALPHA,
         "bias_res": BIAS,
     }
-    stored_as: ClassVar[tuple[str, ...]] = tuple(roles)  # The parameter for each field of `Weights`.
     # The package puts its fused kernels here.
     read_state: ClassVar[Any] = staticmethod(read_state)
     write_state: ClassVar[Any] = staticmethod(write_state)
 
     def __init__(self, site: Site, device: torch.device | None = None) -> None:
         super().__init__(site, device)
-        self.weight_names = [(index, name) for index, name in enumerate(self.stored_as) if name in self._parameters]
+        self.weight_names = [(index, name) for index, name in enumerate(_STORED_AS) if name in self._parameters]
 
     def move_to(self, site: Site) -> None:
         self.site, self.manifold = site, create_manifold(site.options)
@@ -103,7 +105,9 @@ class Streams(BaseConnection):
     def read(self, state: Tensor | Unwritten) -> tuple[Tensor, Route]:
         weights = self.weights()
         if self.is_ternary:
-            weights = weights._replace(phi=_ternary(weights.phi), phi_res=_ternary(weights.phi_res))
+            weights = weights._replace(
+                phi=_ternary(weights.phi), phi_res=_ternary(weights.phi_res), phi_later=_ternary(weights.phi_later)
+            )
         if self.temperature != 1:
             weights = tempered(weights, self.temperature)
         return self.read_state(state, weights, self.formula, self.manifold)
@@ -140,14 +144,13 @@ class Streams(BaseConnection):
                 raise ValueError(f"A connection's {name} is None. Restore it, or set the option that goes without it.")
             # DeepSpeed may have cast it.
             found[index] = weight if weight.dtype is torch.float32 else widen(weight)
-        return Weights._make(found)
+        return Weights(*found)  # type: ignore[arg-type]
 
 
 class GroupedStreams(Streams):
     """Unmixed streams, which a layer's first connection projects: by `phi` for itself, and by `phi_later`."""
 
     roles: ClassVar = {**Streams.roles, "phi_later": PHI}
-    stored_as = ("phi", "rmsnorm_alpha", "bias", "phi_later")
 
     def start(self) -> dict[str, Tensor]:
         values, later = super().start(), self.site.total_in_layer - 1
@@ -161,12 +164,11 @@ class GroupedStreams(Streams):
         later = None if isinstance(state, Tensor) else state.route.later
         if later is None:
             return super().read(state)
-        rows, weights = 2 * self.site.options.expansion_rate, self.weights()
-        if later.shape[-1] == rows:
-            return self.read_state(state, weights._replace(projected=later), self.formula, self.manifold)
-        weights = weights._replace(projected=later[..., :rows])
+        rows = 2 * self.site.options.expansion_rate
+        is_last = later.shape[-1] == rows
+        weights = self.weights()._replace(projected=later if is_last else later[..., :rows])
         hidden, route = self.read_state(state, weights, self.formula, self.manifold)
-        return hidden, route._replace(later=later[..., rows:])
+        return hidden, route if is_last else route._replace(later=later[..., rows:])
 
 
 class _Projection(ConnectionModule):

@@ -22,8 +22,8 @@ class Weights(NamedTuple):
 
     Without `phi` and `alpha`, the connection is the same for every token. Without `bias_res`, H_res is the identity.
 
-    In a grouped layer, the first read has a `phi_res` alone, whose rows are those of the later reads. Each of these
-    gets its part of the result as `projected`, in place of a `phi`.
+    In a grouped layer, the first read also projects the streams by `phi_later`. Each later read gets its part of the
+    result as `projected`, in place of a `phi`.
     """
 
     phi: Tensor | None  # [2n, nC]
@@ -32,12 +32,13 @@ class Weights(NamedTuple):
     phi_res: Tensor | None  # [R, nC]
     alpha_res: Tensor | None  # [1]
     bias_res: Tensor | None  # [R]
+    phi_later: Tensor | None = None  # [2n for each later read, nC]
     projected: Tensor | None = None  # [..., 2n]
 
     @property
     def further_rows(self) -> int:
-        """Return R, whether those rows are for the mixing or for later reads."""
-        rows = self.phi_res if self.bias_res is None else self.bias_res
+        """Return the number of logits beyond the first 2n, which are for the mixing or for later reads."""
+        rows = self.phi_later if self.bias_res is None else self.bias_res
         return 0 if rows is None else rows.shape[0]
 
 
@@ -76,9 +77,8 @@ class Origin:
 class Route(NamedTuple):
     """What a read leaves for the write that follows the sublayer."""
 
-    # The gradient of the written streams flows back through this tensor. Only the reference uses its values.
-    skip: Tensor
-    gates: Tensor  # In an exported graph, only `post`, as `[..., n, 1]`.
+    skip: Tensor  # The origin's streams, as the tensor through which the gradient of the written streams flows back.
+    gates: Tensor
     origin: Origin
     later: Tensor | None = None  # What has been projected for the layer's later reads, 2n values for each.
 
@@ -91,9 +91,7 @@ class Route(NamedTuple):
     def without_mixing(self, written: Tensor) -> "Route":
         """Return the route by which to add a second update to the result of this one's write."""
         origin = Origin(Source(written), self.origin.formula, self.origin.backend)
-        is_post = self.origin.backend == "exported"
-        gates = self.gates if is_post else self.gates[..., : 2 * written.shape[-2]].contiguous()
-        return Route(written, gates, origin, self.later)
+        return Route(written, self.gates[..., : 2 * written.shape[-2]].contiguous(), origin, self.later)
 
 
 class Unwritten(NamedTuple):
@@ -152,11 +150,11 @@ def project_for_later(
     streams: Tensor, weights: Weights, formula: Formula, recompute: Recompute = _keep
 ) -> Tensor | None:
     """Return `phi @ vec(X) / rms(X)` for the later reads of a grouped layer, if this is its first read."""
-    if weights.phi_res is None or weights.bias_res is not None:
+    if weights.phi_later is None:
         return None
     x = widen(streams)
     with without_autocast(streams), recompute(x, widen, streams):
-        return x.flatten(-2) @ weights.phi_res.to(x.dtype).T * _inverse_rms(x.flatten(-2), formula)
+        return x.flatten(-2) @ weights.phi_later.to(x.dtype).T * _inverse_rms(x.flatten(-2), formula)
 
 
 def mix(streams: Tensor, gates: Tensor, formula: Formula, recompute: Recompute = _keep) -> Tensor:

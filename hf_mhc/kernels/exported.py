@@ -1,20 +1,38 @@
 """A read in few standard operations, for a graph that will run without this package."""
 
 import contextlib
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hf_mhc._upstream.torch import while_loop
 from hf_mhc.core.mhc_manifolds import Manifold
-from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source, Weights, without_autocast
+from hf_mhc.core.mhc_reference import Formula, Weights, without_autocast
 
 # An engine pays for each turn of a loop, and a graph for each round that is written out.
 _ROUNDS_A_TURN = 2
 
 
-def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, Route]:
-    """The route carries the streams already mixed, so its write is one product and one sum."""
+class MixedRoute(NamedTuple):
+    """Takes the place of a `Route`. Its streams are already mixed, so its write is one product and one sum."""
+
+    mixed: Tensor  # [..., n, C], in fp32 or wider
+    post: Tensor  # [..., n, 1]
+    dtype: torch.dtype  # of the streams
+    later: Tensor | None
+
+    def write(self, update: Tensor) -> Tensor:
+        """Return the streams after the sublayer."""
+        return _as(self.mixed + self.post * update.unsqueeze(-2), self.dtype)
+
+    def without_mixing(self, written: Tensor) -> "MixedRoute":
+        """Return the route by which to add a second update to the result of this one's write."""
+        return MixedRoute(written, self.post, self.dtype, self.later)
+
+
+def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold) -> tuple[Tensor, MixedRoute]:
+    """Return the sublayer's input, and the route by which its output returns to the streams."""
     is_cast = torch.is_autocast_enabled(streams.device.type)
     with without_autocast(streams) if is_cast else contextlib.nullcontext():
         n, x = streams.shape[-2], _as(streams, torch.promote_types(streams.dtype, torch.float32))
@@ -24,17 +42,17 @@ def read(streams: Tensor, weights: Weights, formula: Formula, manifold: Manifold
         pre, post = _plus(pre, formula.pre_eps), _plus(formula.post_scale * post, formula.post_eps)
         hidden = x.squeeze(-2) if formula.reads_whole else (pre.unsqueeze(-2) @ x).squeeze(-2)
         mixed = x if others is None else _h_res(others, n, formula, manifold) @ x
-    origin = Origin(Source(streams), formula, "exported")
-    return _as(hidden, streams.dtype), Route(mixed, post.unsqueeze(-1), origin, later)
-
-
-def write(route: Route, update: Tensor) -> Tensor:
-    return _as(route.skip + route.gates * update.unsqueeze(-2), route.origin.source.streams.dtype)
+    return _as(hidden, streams.dtype), MixedRoute(mixed, post.unsqueeze(-1), streams.dtype, later)
 
 
 def _logits(x: Tensor, weights: Weights, formula: Formula) -> tuple[Tensor, Tensor | None]:
-    """Also the projection for later reads. What depends on the weights alone is kept apart, so an engine folds it."""
-    phi, alpha, bias, phi_res, alpha_res, bias_res, projection = (w if w is None else _as(w, x.dtype) for w in weights)
+    """Return the logits, and the projection for later reads.
+
+    What depends on the weights alone is kept apart, so that an engine folds it.
+    """
+    phi, alpha, bias, phi_res, alpha_res, bias_res, phi_later, projection = (
+        each if each is None else _as(each, x.dtype) for each in weights
+    )
     assert bias is not None
     bias = bias if bias_res is None else torch.cat([bias, bias_res])
     if alpha is None:
@@ -42,13 +60,14 @@ def _logits(x: Tensor, weights: Weights, formula: Formula) -> tuple[Tensor, Tens
     n, flat, later = x.shape[-2], x.flatten(-2), None
     if phi is not None:
         norm = torch.linalg.vector_norm(flat, dim=-1, keepdim=True)
-        projection = torch.nn.functional.linear(flat, phi if phi_res is None else torch.cat([phi, phi_res]))
+        further = phi_later if phi_res is None else phi_res
+        projection = torch.nn.functional.linear(flat, phi if further is None else torch.cat([phi, further]))
         projection = projection / (norm * norm + flat.shape[-1] * formula.eps).sqrt()
     assert projection is not None
     if alpha_res is not None:
         alpha = torch.cat([alpha, alpha_res])
-    elif phi_res is not None:
-        projection, later = projection.split((2 * n, len(phi_res)), -1)
+    elif phi_later is not None:
+        projection, later = projection.split((2 * n, len(phi_later)), -1)
     spread = [[flat.shape[-1] ** 0.5 * (min(k // n, 2) == row) for k in range(len(bias))] for row in range(len(alpha))]
     return projection * (alpha @ torch.tensor(spread, dtype=x.dtype, device=x.device)) + bias, later
 

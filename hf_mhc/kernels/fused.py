@@ -9,13 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from hf_mhc._upstream.torch import has_saved_tensor_hooks, is_watched
 from hf_mhc.core.mhc_manifolds import Manifold
 from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source, Unwritten, Weights, without_autocast
 from hf_mhc.kernels import library, recompute, reference
 from hf_mhc.kernels.types import Downstream, Needs
 
 _Gradients = tuple[Tensor | None, ...]
+
+
+# Where each input of `_Read` is among its arguments.
+_PLACE = {name: index for index, name in enumerate(("settings", "skip", *Source._fields[:3], *Weights._fields))}
+_SOURCE_PLACES = slice(_PLACE["skip"], _PLACE["update"] + 1)
 
 
 class _Settings(NamedTuple):
@@ -27,11 +34,18 @@ class _Settings(NamedTuple):
 def read(
     state: Tensor | Unwritten, weights: Weights, formula: Formula, manifold: Manifold, backend: str
 ) -> tuple[Tensor, Route]:
+    """Return the sublayer's input, and the route by which its output returns to the streams."""
     if isinstance(state, Tensor):
         source, skip = Source(state), None
     else:
-        source, skip = _extended(state), state.route.skip
+        source, skip = _with_write(state), state.route.skip
+        # The kernels apply two writes at most, and the one after this read is the second.
+        if source.second_update is not None:
+            source, skip = Source(write(state)), None
     if torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
+            # With `dynamic=True` the constants are symbols, on which the compiler fails inside an autograd function.
+            formula = Formula._make([guard_scalar(each) for each in formula])
         settings = _Settings(backend, formula, manifold)
         skip, hidden, gates, *later = _Read.apply(settings, skip, *source[:3], *weights)
         recompute.keep_as_recipe(hidden, source.streams)
@@ -41,22 +55,39 @@ def read(
 
 
 def write(state: Unwritten) -> Tensor:
-    source, origin = _extended(state), state.route.origin
+    """Return the streams after the sublayer."""
+    source, (skip, _, origin, _) = _with_write(state), state.route
+    backend, formula = origin.backend, origin.formula
     if not torch.is_grad_enabled():
-        return library.write(origin.backend, source, origin.formula)
-    skip = state.route.skip
+        return library.write(backend, source, formula)
     # The compiler takes no tensor twice.
     skip = skip.view_as(skip) if skip is source.streams else skip
-    written = _Write.apply(origin.backend, origin.formula, skip, *source)
-    recompute.note_recipe(written, Origin(source, origin.formula, origin.backend))
+    # Checkpointing stops its second pass at the last tensor that is saved, which a function does only after its
+    # `forward`. So the launch comes after the function there, and a layer's last write is not repeated.
+    saves_first = not is_watched() and has_saved_tensor_hooks() and type(skip) is Tensor
+    written = _Write.apply(backend, None if saves_first else formula, skip, *source)
+    if saves_first:
+        with torch.no_grad():
+            written.data = library.write(backend, source, formula)
+    recompute.note_recipe(written, Origin(source, formula, backend))
     return written
 
 
-def _extended(state: Unwritten) -> Source:
-    """What the read saw, and the write after it."""
+def update_dtype(streams: Tensor) -> torch.dtype:
+    """Return the dtype that sublayers give under the present autocast, if the kernels take it, or else the streams'."""
+    device = "cuda" if streams.is_cuda else "cpu"
+    if streams.dtype is not torch.float32 or not torch.is_autocast_enabled(device):
+        return streams.dtype
+    dtype = torch.get_autocast_dtype(device)
+    return dtype if dtype is torch.bfloat16 or (dtype is torch.float16 and device == "cuda") else streams.dtype
+
+
+def _with_write(state: Unwritten) -> Source:
+    """Return what the read saw, with the write that follows it."""
     route, update = state
     streams, gates, earlier_update, _, _ = route.origin.source
-    update = update if update.dtype is streams.dtype else update.to(streams.dtype)
+    if update.dtype is not streams.dtype and update.dtype is not update_dtype(streams):
+        update = update.to(streams.dtype)
     if earlier_update is None:
         return Source(streams, route.gates, update)
     return Source(streams, gates, earlier_update, route.gates, update)
@@ -83,10 +114,13 @@ def _mixing_logits(gates: Tensor, projection: Tensor | None, alpha: Tensor | Non
 
 class _Write(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: str, formula: Formula, skip: Tensor, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, backend: str, formula: Formula | None, skip: Tensor, *tensors: Any) -> Tensor:
+        """Without a formula, return a stand-in of the right shape, to which the caller gives its data."""
         source = Source(*tensors)
         ctx.backend, ctx.is_second = backend, source.second_update is not None
         ctx.save_for_backward(*(source[3:] if ctx.is_second else source[1:3]))
+        if formula is None:
+            return skip.new_empty_strided(skip.shape, (0,) * skip.ndim)
         return library.write(backend, source, formula)
 
     @staticmethod
@@ -119,10 +153,11 @@ class _Read(torch.autograd.Function):
         if torch.is_grad_enabled():
             grad_streams, *rest = _differentiable_read_gradients(ctx.settings, source, weights, downstream)
         else:
-            needs = Needs(any(wanted[1:5]), bool(wanted[5] or wanted[8]))
+            wants_phi = wanted[_PLACE["phi"]] or wanted[_PLACE["phi_res"]] or wanted[_PLACE["phi_later"]]
+            needs = Needs(any(wanted[_SOURCE_PLACES]), bool(wants_phi))
             grad_streams, *rest = _read_gradients(ctx.settings, source, weights, downstream, needs)
-        found = (None, None, grad_streams, *rest) if source.update is None else (None, grad_streams, None, *rest)
-        return tuple(each if is_wanted else None for each, is_wanted in zip(found, wanted, strict=True))
+        # After a write, the streams' gradient goes back through the skip, to the read that differentiates the mixing.
+        return (None, None, grad_streams, *rest) if source.update is None else (None, grad_streams, None, *rest)
 
 
 def _read_gradients(

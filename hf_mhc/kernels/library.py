@@ -1,45 +1,59 @@
-"""The kernels as `torch.ops.hf_mhc.*`. Each function here checks its inputs, allocates the outputs, and names a kernel.
+"""The kernels as `torch.ops.hf_mhc.*`. Each op is planned once for each kind of input, and then only launched.
 
-A backend is a module, imported at first use, with a function of the same name for each. Kernels work on raw memory,
-so they get only contiguous tensors whose shape, dtype and device have been checked. Those are read at each call, and
-judged once for each combination.
+Kernels work on raw memory, so they get only contiguous tensors whose class, shape, dtype and device have been checked.
+Those are read at each call, and are the key to the plan: the check's verdict, the results to allocate, and the launch.
+
+A backend is a module, imported at first use, with a function of the same name for each op. That function gets meta
+tensors in place of the op's inputs and results, then the op's constants, and returns a `Launch`.
 """
 
 import functools
 import importlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator
-from types import ModuleType, NoneType
-from typing import Any, NamedTuple, ParamSpec, TypeVar, TypeVarTuple, get_type_hints
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple, ParamSpec, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
 
 from hf_mhc._upstream.torch import is_watched
 from hf_mhc.core.mhc_reference import Formula, Source, Weights
-from hf_mhc.kernels.types import Downstream, Needs, Operands, Reading
+from hf_mhc.kernels.types import Downstream, Gradients, Launch, Needs, OperandGradients, Operands, Reading
 
 _LIBRARY = torch.library.Library("hf_mhc", "DEF")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float", str: "str"}
 _NO_BACKEND = ""  # For fake tensors, whose results get their shapes and no values.
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_Records = TypeVarTuple("_Records")
 
-# The role of each of an op's tensors, in their order. `_implied` says what a role looks like.
-_SOURCE = "streams first_gates first_update second_gates second_update"
-_READ = f"{_SOURCE} phi alpha bias phi_res alpha_res bias_res projected"
-_READ_BACKWARD = f"{_READ} gates projection streams hidden gates logits"
+# The role of each field of a record. `_implied_shapes` says what a role looks like.
+_SOURCE = (Source, ("streams", "first_gates", "first_update", "second_gates", "second_update"))
+_WEIGHTS = (Weights, Weights._fields)
+_DOWNSTREAM = (Downstream, ("gates", "projection", "streams", "hidden", "gates", "logits"))
+_UPDATES = ("first_update", "second_update")
 
 _Shape = tuple[int, ...]
 _Form = tuple[_Shape, torch.dtype, torch.device]
-_form_of = operator.attrgetter("shape", "dtype", "device")
+_class_and_form = operator.attrgetter("__class__", "shape", "dtype", "device")
 
 
-class _Checked(NamedTuple):
-    shapes: dict[str, _Shape]  # by role
-    kernels: ModuleType | None  # None where there is nothing to compute
+class _Signature(NamedTuple):
+    """The tensors that an op takes and returns."""
+
+    inputs: tuple[tuple[Any, tuple[str | None, ...]], ...]  # Each record's class, and its roles.
+    result: Callable[[Sequence[Any]], Any]  # Makes the result from its tensors.
+    # Gives their roles from the op's constants. A result is None if its role is, or if the inputs do not imply it.
+    result_roles: Callable[..., Sequence[str | None]]
+
+
+class _Plan(NamedTuple):
+    """What is decided once for one kind of input."""
+
+    allocators: tuple[Callable[[], Tensor] | None, ...]
+    result: Callable[[Sequence[Any]], Any]
+    launch: Launch | None  # None where there is nothing to compute.
 
 
 class _TensorSubclass(Exception):
@@ -93,61 +107,91 @@ def backend_module(name: str) -> ModuleType:
     return importlib.import_module(f"hf_mhc.kernels.{name}")
 
 
-def _checked(backend: str, roles: str, iters: int, *records: *_Records) -> tuple[_Checked, tuple[*_Records]]:
-    """Also returns the records, with contiguous tensors."""
-    tensors: tuple[Tensor | None, ...] = sum(records, ())  # type: ignore[arg-type]
-    present = [tensor for tensor in tensors if tensor is not None]
+def _run(name: str, backend: str, constants: tuple[Any, ...], *records: Any) -> Any:
+    """Find the op's plan for these records, allocate the result, and launch."""
+    tensors: tuple[Tensor | None, ...] = sum(records, ())
+    forms = [None if tensor is None else _class_and_form(tensor) for tensor in tensors]
     # The sizes of fake tensors may be symbols, which have no hash.
-    check = _check_once if backend else _check
-    found = check(backend, roles, iters, tuple(map(type, tensors)), tuple(map(_form_of, present)))
-    if found.kernels:
-        if not all(map(Tensor.data_ptr, present)):
+    allocators, make_result, launch = (_plan_once if backend else _plan)(name, backend, constants, *forms)
+    outputs = [allocate and allocate() for allocate in allocators]
+    result = make_result(outputs)
+    if launch:
+        present = [tensor for tensor in (*tensors, *outputs) if tensor is not None]
+        addresses = [*map(Tensor.data_ptr, present)]
+        if not all(addresses):
             raise ValueError("A connection's tensor has no memory. Call the model as a whole, so that it is gathered.")
         if not all(map(Tensor.is_contiguous, present)):
             records = tuple(map(_contiguous, records))
-    return found, records
+            addresses = [tensor.data_ptr() for tensor in (*sum(records, ()), *outputs) if tensor is not None]
+        launch(addresses, *records, result)
+    return result
 
 
 def _contiguous(record: Any) -> Any:
     return record._make([tensor if tensor is None else tensor.contiguous() for tensor in record])
 
 
-def _check(backend: str, roles: str, iters: int, types: tuple[type, ...], forms: tuple[_Form, ...]) -> _Checked:
-    """`types` has an entry for each tensor, and `forms` one for each that is present. The first is the streams'."""
-    (shape, dtype, device), remaining = forms[0], iter(forms)
-    kernels = backend_module(backend) if backend else None
-    if kernels and (dtype not in kernels.DTYPES or device.type not in kernels.DEVICES):
-        raise ValueError(f"The {backend} kernels cannot take streams in {dtype} on {device}.")
-    given = [
-        (role, None if kind is NoneType else next(remaining))
-        for role, kind in itertools.zip_longest(roles.split(), types)
-    ]
-    shapes = _implied(shape, iters, {role: form[0] for role, form in given if form})
-    for role, form in given:
-        role_dtype = dtype if role in ("streams", "hidden", "first_update", "second_update") else torch.float32
-        wanted = (shapes[role], role_dtype, device) if role in shapes else None
-        if form != wanted:
-            raise ValueError(
-                f"Streams of shape {list(shape)} need {_described(wanted)} as {role}, not {_described(form)}. Keep "
-                "each layer whole and on one device, and let nothing cast what passes between its connections."
-            )
-    tensor_types = (kind for kind in types if issubclass(kind, Tensor))
-    if kernels and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in tensor_types):
+def _plan(name: str, backend: str, constants: tuple[Any, ...], *given: Any) -> _Plan:
+    """Check an op's inputs, given as each one's class and form, and prepare its launch. The streams come first."""
+    signature, kernels = _SIGNATURES[name], backend_module(backend) if backend else None
+    roles = [role for _, of_record in signature.inputs for role in of_record]
+    forms = [each and each[1:] for each in given]
+    iters = constants[0].iters if constants and isinstance(constants[0], Formula) else 0
+    implied = _checked_forms(list(zip(roles, forms, strict=True)), iters, backend)
+    if kernels and any(each[0].__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in given if each):
         raise _TensorSubclass
-    return _Checked(shapes, kernels if kernels and all(shape) else None)
+
+    results = [implied.get(role) for role in signature.result_roles(*constants)]
+    has_values = all(implied["streams"][0])
+    new = torch.empty if not kernels or has_values else torch.zeros  # A sum over no tokens is zero.
+    allocators = tuple(form and functools.partial(new, *form[0], dtype=form[1], device=form[2]) for form in results)
+    if not (kernels and has_values):
+        return _Plan(allocators, signature.result, None)
+    examples = (form and torch.empty(form[0], dtype=form[1], device="meta") for form in (*forms, *results))
+    records = [_take(kind, examples) for kind, _ in signature.inputs]
+    launch = getattr(kernels, name)(*records, signature.result([*examples]), *constants)
+    return _Plan(allocators, signature.result, launch)
 
 
-_check_once = functools.lru_cache(maxsize=256)(_check)
+_plan_once = functools.lru_cache(maxsize=1024)(_plan)
 
 
-def _implied(streams: _Shape, iters: int, given: dict[str, _Shape]) -> dict[str, _Shape]:
-    """The shape of each role that must be present beside these streams, and beside the optional ones in `given`."""
+def _checked_forms(given: list[tuple[str | None, _Form | None]], iters: int, backend: str) -> dict[str | None, _Form]:
+    """Return the form of each role that the inputs imply, or raise an error if an input does not have its role's."""
+    assert given[0][1] is not None
+    (shape, dtype, device), present = given[0][1], {role: form for role, form in given if role and form}
+    dtypes = (torch.float32, torch.bfloat16, torch.float16)
+    if backend:
+        dtypes, devices = backend_module(backend).DTYPES, backend_module(backend).DEVICES
+        if dtype not in dtypes or device.type not in devices:
+            raise ValueError(f"The {backend} kernels cannot take streams in {dtype} on {device}.")
+    dtype_of = dict.fromkeys(("streams", "hidden", *_UPDATES), dtype)
+    if dtype is torch.float32:
+        # Under autocast, a sublayer's output is narrower than the streams.
+        dtype_of |= {role: present[role][1] for role in _UPDATES if role in present and present[role][1] in dtypes}
+    shapes = _implied_shapes(shape, iters, {role: form[0] for role, form in present.items()})
+    implied: dict[str | None, _Form] = {
+        role: (size, dtype_of.get(role, torch.float32), device) for role, size in shapes.items()
+    }
+    for role, form in given:
+        if form != implied.get(role):
+            raise ValueError(
+                f"Streams of shape {list(shape)} need {_described(implied.get(role))} as {role}, not "
+                f"{_described(form)}. Keep each layer whole and on one device, and let nothing cast what passes "
+                "between its connections."
+            )
+    return implied
+
+
+def _implied_shapes(streams: _Shape, iters: int, given: dict[str, _Shape]) -> dict[str, _Shape]:
+    """Return the shape of each role that must be present beside these streams and the optional roles in `given`."""
     *tokens, n, width = streams
     logits = 0 if "bias_res" not in given else n * n if iters else given["bias_res"][0]
     shapes = {
         "streams": (*tokens, n, width),
         "hidden": (*tokens, width),
         "gates": (*tokens, n * (n + 2) if logits else 2 * n),
+        "mix": (*tokens, n, n),
         "bias": (2 * n,),
         "norm_weight": (n, width),
     }
@@ -155,13 +199,13 @@ def _implied(streams: _Shape, iters: int, given: dict[str, _Shape]) -> dict[str,
         shapes["bias_res"] = (logits,)
     if logits and not iters:
         shapes["logits"] = (*tokens, logits)
-    later = given["phi_res"][0] if {"phi", "phi_res"} <= given.keys() and not (logits or iters) else 0
+    later = given["phi_later"][0] if {"phi", "phi_later"} <= given.keys() and not (logits or iters) else 0
     if "phi" in given:
         shapes |= {"phi": (2 * n, n * width), "alpha": (2,), "projection": (*tokens, 2 * n + logits + later + 1)}
     if "phi" in given and logits:
         shapes |= {"phi_res": (logits, n * width), "alpha_res": (1,)}
     if later:
-        shapes |= {"phi_res": (later, n * width), "later": (*tokens, later), "logits": (*tokens, later)}
+        shapes |= {"phi_later": (later, n * width), "later": (*tokens, later), "logits": (*tokens, later)}
     if "projected" in given and "phi" not in given and not logits:
         shapes |= {"projected": (*tokens, 2 * n), "alpha": (2,)}
     for write in itertools.takewhile(lambda write: f"{write}_update" in given, ("first", "second")):
@@ -175,104 +219,94 @@ def _described(form: _Form | None) -> str:
     return "None" if form is None else f"a tensor of shape {list(form[0])} in {form[1]} on {form[2]}"
 
 
-@op(4)
+def _reading_roles(formula: Formula, keeps: bool) -> tuple[str | None, ...]:
+    return "hidden", "gates", "projection" if keeps else None, "later"
+
+
+def _gradient_roles(formula: Formula, needs: Needs) -> list[str | None]:
+    of_source = [role if needs.source else None for role in ("streams", "first_gates", "first_update")]
+    return [*of_source, *(None if role.startswith("phi") and not needs.phi else role for role in Weights._fields)]
+
+
+_ALONE = operator.itemgetter(0)
+_SIGNATURES = {
+    "read": _Signature((_SOURCE, _WEIGHTS), Reading._make, _reading_roles),
+    "write": _Signature((_SOURCE,), _ALONE, lambda _: ["streams"]),
+    "write_backward": _Signature(
+        (_SOURCE,), lambda found: Gradients(None, *found), lambda: ["first_gates", "first_update"]
+    ),
+    "mixing_gradient": _Signature(
+        (_SOURCE, (Downstream, (None, None, "streams", None, None, None))), _ALONE, lambda _: ["mix"]
+    ),
+    "read_backward": _Signature((_SOURCE, _WEIGHTS, _DOWNSTREAM), Gradients._make, _gradient_roles),
+    "norm_streams": _Signature(((Operands, ("streams", "norm_weight", None)),), _ALONE, lambda _: ["streams"]),
+    "norm_streams_backward": _Signature(
+        ((Operands, ("streams", "norm_weight", "streams")),),
+        OperandGradients._make,
+        lambda _: ["streams", "norm_weight"],
+    ),
+    "gated_mean": _Signature(((Operands, ("streams", "streams", None)),), _ALONE, lambda: ["hidden"]),
+    "gated_mean_backward": _Signature(
+        ((Operands, ("streams", "streams", "hidden")),), OperandGradients._make, lambda: ["streams", "streams"]
+    ),
+}
+
+
+@op(len(Reading._fields))
 def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps: bool) -> Reading:
-    """Without Sinkhorn's rounds, the mixing matrix is left for the caller to fill."""
-    (shapes, kernels), (source, weights) = _checked(backend, _READ, formula.iters, source, weights)
-    out = Reading(
-        source.streams.new_empty(*shapes["hidden"]),
-        weights.bias.new_empty(*shapes["gates"]),
-        weights.bias.new_empty(*shapes["projection"]) if keeps and "projection" in shapes else None,
-        weights.bias.new_empty(*shapes["later"]) if "later" in shapes else None,
-    )
-    if kernels:
-        kernels.read(source, weights, formula, out)
-    return out
+    """Read the streams after the source's write. Without Sinkhorn's rounds, the caller fills in the mixing matrix."""
+    return _run("read", backend, (formula, keeps), source, weights)
 
 
 @op(1)
 def write(backend: str, source: Source, formula: Formula) -> Tensor:
-    """The streams after the source's writes."""
-    (shapes, kernels), (source,) = _checked(backend, _SOURCE, 0, source)
-    out = source.streams.new_empty(*shapes["streams"])
-    if kernels:
-        kernels.write(source, formula, out)
-    return out
+    """Return the streams after the source's writes."""
+    return _run("write", backend, (formula,), source)
 
 
 @op(2)
 def write_backward(backend: str, grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-    """From the gradient of the written streams, that of the gates, in which only `post` has one, and the update's."""
-    (shapes, kernels), (given,) = _checked(backend, _SOURCE, 0, Source(grad, gates, update))
-    out = gates.new_empty(*shapes["first_gates"]), update.new_empty(*shapes["hidden"])
-    if kernels:
-        kernels.write_backward(given, *out)
-    return out
+    """Take the gradient of the written streams on to the gates, of which only `post` has one, and to the update."""
+    found = _run("write_backward", backend, (), Source(grad, gates, update))
+    return found.gates, found.update
 
 
 @op(1)
 def mixing_gradient(backend: str, source: Source, formula: Formula, grad_mixed: Tensor) -> Tensor:
-    """That of the mixing matrix, `[..., n, n]`. With unit sums, each column is off by a constant."""
-    (_, kernels), (source, grad) = _checked(backend, f"{_SOURCE} streams", 0, source, Source(grad_mixed))
-    out = grad_mixed.new_empty((*grad_mixed.shape[:-1], grad_mixed.shape[-2]), dtype=torch.float32)
-    if kernels:
-        kernels.mixing_gradient(source, formula, grad.streams, out)
-    return out
+    """Return the gradient of the mixing matrix, `[..., n, n]`. With unit sums, each column is off by a constant."""
+    downstream = Downstream._make((None, None, grad_mixed, None, None, None))
+    return _run("mixing_gradient", backend, (formula,), source, downstream)
 
 
-@op(10)
+@op(len(Gradients._fields))
 def read_backward(
     backend: str, source: Source, weights: Weights, formula: Formula, downstream: Downstream, needs: Needs
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of the source as written, of its write's gates and update, and of the weights."""
-    (_, kernels), (source, weights, downstream) = _checked(
-        backend, _READ_BACKWARD, formula.iters, source, weights, downstream
-    )
-    # A sum over no tokens is zero.
-    new = Tensor.new_empty if kernels else Tensor.new_zeros
-    is_wanted = (needs.source,) * 3 + (needs.phi, True, True) * 2 + (True,)
-    out: list[Any] = [
-        new(tensor, tensor.shape) if wanted and tensor is not None else None
-        for tensor, wanted in zip((*source[:3], *weights), is_wanted, strict=True)
-    ]
-    if kernels:
-        kernels.read_backward(source, weights, formula, downstream, Source(*out[:3]), Weights(*out[3:]))
-    return tuple(out)
+    """Return a read's gradients, in the order of `Gradients`."""
+    return _run("read_backward", backend, (formula, needs), source, weights, downstream)
 
 
 @op(1)
 def norm_streams(backend: str, streams: Tensor, weight: Tensor, eps: float) -> Tensor:
-    (_, kernels), (given,) = _checked(backend, "streams norm_weight", 0, Operands(streams, weight))
-    out = streams.new_empty(streams.shape)
-    if kernels:
-        kernels.norm_streams(given, eps, out)
-    return out
+    """Normalise each stream by its own RMS."""
+    return _run("norm_streams", backend, (eps,), Operands(streams, weight))
 
 
 @op(2)
 def norm_streams_backward(
     backend: str, grad: Tensor, streams: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    (_, kernels), (given,) = _checked(backend, "streams norm_weight streams", 0, Operands(streams, weight, grad))
-    out = streams.new_empty(streams.shape), weight.new_zeros(weight.shape)
-    if kernels:
-        kernels.norm_streams_backward(Operands(*given[:3], *out), eps)
-    return out
+    """Return the gradients of the streams and of the norm's weight."""
+    return _run("norm_streams_backward", backend, (eps,), Operands(streams, weight, grad))
 
 
 @op(1)
 def gated_mean(backend: str, streams: Tensor, logits: Tensor) -> Tensor:
-    (shapes, kernels), (given,) = _checked(backend, "streams streams", 0, Operands(streams, logits))
-    out = streams.new_empty(*shapes["hidden"])
-    if kernels:
-        kernels.gated_mean(given, out)
-    return out
+    """Return the mean of the streams, with a gate on each channel of each."""
+    return _run("gated_mean", backend, (), Operands(streams, logits))
 
 
 @op(2)
 def gated_mean_backward(backend: str, grad: Tensor, streams: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    (_, kernels), (given,) = _checked(backend, "streams streams hidden", 0, Operands(streams, logits, grad))
-    out = streams.new_empty(streams.shape), streams.new_empty(streams.shape)
-    if kernels:
-        kernels.gated_mean_backward(Operands(*given[:3], *out))
-    return out
+    """Return the gradients of the streams and of the gates' logits."""
+    return _run("gated_mean_backward", backend, (), Operands(streams, logits, grad))

@@ -18,6 +18,7 @@ _TOKENS, _VALUES_ON_A_GPU = 9, 1 << 22
 _DECODED = 3
 _ROUNDS = 3  # More would converge, and hide a wrong one.
 _EPS = 0.01
+_SIGNS_OF_SHORTAGE = ("out of memory", "ALLOC_FAILED")  # As the driver and cuBLAS word it.
 
 Tensors = dict[str, Tensor]
 
@@ -37,10 +38,12 @@ class Case(NamedTuple):
     unit_sums: bool = True
     reads_whole: bool = False
     is_grouped: bool = False  # If so, `mixing_logits` counts the logits of the layer's later reads.
+    update_dtype: torch.dtype | None = None  # Of the sublayers' outputs, where autocast makes them narrower.
 
     def __str__(self) -> str:
         read = "a gated read of " if self.is_gated else "a grouped layer of " if self.is_grouped else ""
-        return f"{read}{self.n} streams of width {self.width} in {str(self.dtype).removeprefix('torch.')}"
+        dtypes = str(self.dtype) + (f" with updates in {self.update_dtype}" if self.update_dtype else "")
+        return f"{read}{self.n} streams of width {self.width} in {dtypes.replace('torch.', '')}"
 
 
 class Finding(NamedTuple):
@@ -68,10 +71,14 @@ def compare(backend: str, case: Case) -> list[Finding]:
 
 
 def fault(backend: str, case: Case) -> str | None:
-    """Why the backend must not run this case, if there is a reason."""
+    """Return why the backend must not run this case, if there is a reason. A shortage of memory is none."""
     try:
         return next((str(each) for each in compare(backend, case) if not each.is_good), None)
     except Exception as error:
+        # The reference needs more memory still, and a caller may well try again with a smaller batch.
+        if isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS_OF_SHORTAGE):
+            error.add_note("The mHC kernels were being checked. Free some memory, or set HF_MHC_BACKEND=triton.")
+            raise
         return f"{type(error).__name__}: {error}"
 
 
@@ -85,6 +92,7 @@ def _compare(backend: str, case: Case) -> list[Finding]:
     with (
         torch.autograd.set_multithreading_enabled(False),
         torch.cuda.device(case.device if case.device.type == "cuda" else -1),
+        torch.autocast(case.device.type, case.update_dtype, enabled=case.update_dtype is not None),
     ):
         streams = {name: torch.cat([value.to(case.device)] * copies) for name, value in streams.items()}
         weights = {name: value.to(case.device) for name, value in weights.items()}
@@ -107,7 +115,7 @@ def _inputs(case: Case) -> tuple[Tensors, Tensors]:
         streams |= {"logits": random(_TOKENS, n, width).to(case.dtype), "gates": random(_TOKENS, 2 * n)}
         return streams, {"norm": random(n, width)}
     if case.is_grouped:
-        for name, rows in (("phi 0", 2 * n), ("phi_res 0", case.mixing_logits)):
+        for name, rows in (("phi 0", 2 * n), ("phi_later 0", case.mixing_logits)):
             weights[name] = random(rows, n * width) * (n * width) ** -0.5
         for index in range(1 + case.mixing_logits // (2 * n)):
             weights |= {f"bias {index}": 0.5 * random(2 * n), f"alpha {index}": 0.5 + 0.5 * random(2).sigmoid()}
@@ -154,10 +162,8 @@ def _connections(backend: str, case: Case, streams: Tensor, leaves: Tensors) -> 
             later = reference.project_for_later(streams, weights, formula)
             state = streams = reference.write(streams, gates, hidden.flip(-1), formula)
         else:
-            if isinstance(state, Unwritten) and state.route.origin.source.update is not None:
-                state = fused.write(state)
             hidden, route = fused.read(state, weights, formula, manifold, backend)
-            state, later = Unwritten(route, hidden.flip(-1)), route.later
+            state, later = Unwritten(route, hidden.flip(-1).to(case.update_dtype or case.dtype)), route.later
         if later is not None:
             projected = list(later.split(2 * case.n, -1))
     return state if isinstance(state, Tensor) else fused.write(state)
@@ -172,14 +178,14 @@ def _gated_read(backend: str, case: Case, tokens: Tensors, weights: Tensors) -> 
         mean = _with_gradients(reference.gated_mean, hidden, streams, logits)
         write = _with_gradients(lambda g, u: reference.write(streams, g, u, formula), grad, gates, hidden)
     else:
-        given = (streams, weight, _EPS)
+        given, update = (streams, weight, _EPS), hidden.to(case.update_dtype or case.dtype)
         norm = library.norm_streams(backend, *given), *library.norm_streams_backward(backend, grad, *given)
         mean = (
             library.gated_mean(backend, streams, logits),
             *library.gated_mean_backward(backend, hidden, streams, logits),
         )
-        written = library.write(backend, Source(streams, gates, hidden), formula)
-        write = written, *library.write_backward(backend, grad, gates, hidden)
+        written = library.write(backend, Source(streams, gates, update), formula)
+        write = written, *library.write_backward(backend, grad, gates, update)
     found = dict(zip(("norm", "gradient of the norm's input"), norm[:2], strict=True))
     found.update(zip(("mean", "gradient of the mean's input", "gradient of the logits"), mean, strict=True))
     found.update(zip(("write", "gradient of the gates", "gradient of the update"), write, strict=True))
@@ -204,8 +210,8 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 def _limit(case: Case) -> float:
     """A 16-bit result passes through several roundings, each of half its epsilon. TF32 has the digits of fp16."""
-    if case.dtype is not torch.float32:
-        return 4 * torch.finfo(case.dtype).eps
+    if (narrowest := case.update_dtype or case.dtype) is not torch.float32:
+        return 4 * torch.finfo(narrowest).eps
     is_tf32 = case.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return 4 * torch.finfo(torch.float16).eps if is_tf32 else 1e-4
 

@@ -34,6 +34,7 @@ def test_every_kind_trains_and_generates_as_on_the_cpu(variant):
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_auto_proves_the_kernels_and_takes_them(is_compiled, monkeypatch):
     monkeypatch.setattr(dispatch, "_is_proven", {})
+    monkeypatch.setattr(dispatch, "_chosen", {})
     model = models.moved(sinkhorn_iters=2).cuda()
     with kernels.backend("reference"):
         expected = models.gradients(model, PROMPT.cuda())

@@ -17,9 +17,10 @@ from tests.support.models import assert_near, assert_same
 
 WRITE = """
     import torch
-    from hf_mhc.kernels import library, types
-    source = types.Source(torch.ones(1, 2, 3), torch.ones(1, 4), torch.ones(1, 3))
-    assert library.write("cpu", source, types.Formula(0.0, 0, True)).unique().tolist() == [2]
+    from hf_mhc.kernels import library
+    from hf_mhc.core.mhc_reference import Formula, Source
+    source = Source(torch.ones(1, 2, 3), torch.ones(1, 4), torch.ones(1, 3))
+    assert library.write("cpu", source, Formula(0.0, 0, True)).unique().tolist() == [2]
 """
 
 

@@ -1,5 +1,7 @@
 """Kernels work on raw memory, so no tensor that differs from what they expect may reach one."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -54,6 +56,30 @@ def test_a_strided_tensor_gives_the_same_bits(tensors):
     for index, tensor in enumerate(tensors):
         strided = torch.stack([tensor, tensor + 1], -1)[..., 0]
         assert_same(backward([*tensors[:index], strided, *tensors[index + 1 :]]), expected)
+
+
+def test_an_update_is_narrower_only_beside_streams_in_fp32(tensors):
+    streams, gates, update = tensors[:3]
+    for unfit in (Source(streams.bfloat16(), gates, update), Source(streams, gates, update.half())):
+        with pytest.raises(ValueError, match="as first_update"):
+            library.write("cpu", unfit, FORMULA)
+
+
+def test_rows_for_later_reads_are_not_taken_for_those_of_the_mixing(tensors):
+    weights = Weights(*tensors[3:9])
+    for unfit in (weights._replace(phi_later=weights.phi_res), weights._replace(alpha_res=None, bias_res=None)):
+        with pytest.raises(ValueError, match="need None as phi_"):
+            library.read("cpu", Source(tensors[0]), unfit, FORMULA, True)
+
+
+def test_a_plan_is_made_once_and_keeps_no_tensor(tensors):
+    library._plan_once.cache_clear()
+    clones = [tensor.clone() for tensor in tensors]
+    alive = [weakref.ref(tensor) for tensor in (*clones, *backward(clones)) if tensor is not None]
+    del clones
+    assert [each() for each in alive] == [None] * len(alive)
+    backward(tensors)
+    assert library._plan_once.cache_info()[:2] == (1, 1)
 
 
 def test_a_second_write_needs_a_first(tensors):

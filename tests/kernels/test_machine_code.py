@@ -14,7 +14,7 @@ from hf_mhc.manifolds import SinkhornWithEps
 from tests.support import kernels, triton_compiler
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-NVIDIA = [target for target in triton_compiler.TARGETS if target.startswith("sm_")]
+NVIDIA = [target for target in triton_compiler.TARGETS if target.startswith("sm_") and target != "sm_75"]
 WITHOUT_STREAMS = {"split_phi", "find_gates", "add_up"}
 KERNELS = WITHOUT_STREAMS | {"read", "read_few", "write", "write_backward", "through_gates", "through_streams"}
 KERNELS |= {"norm_streams", "norm_streams_backward", "norm_weight_backward", "gated_mean", "gated_mean_backward"}

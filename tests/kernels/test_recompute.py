@@ -2,12 +2,13 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 
 from hf_mhc import retrofit
-from hf_mhc.kernels import recompute
+from hf_mhc.kernels import library, recompute
 from tests.support import kernels, models
 from tests.support.models import IDS, assert_same
 
@@ -27,6 +28,20 @@ def test_only_a_blocks_entry_is_kept_and_the_gradients_are_the_same(is_checkpoin
     first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
     monkeypatch.setattr(recompute, "_BLOCK", 1)
     assert_same([first, second], [tuple(models.gradients(model).values())] * 2)
+
+
+def test_a_checkpointed_layer_does_not_write_its_result_a_second_time():
+    def gradients_and_later_writes(is_checkpointed):
+        torch.manual_seed(0)
+        plain = models.plain(num_hidden_layers=1)
+        model = models.move_connections(retrofit(plain, checkpoint=is_checkpointed)).train()
+        loss = model(IDS, labels=IDS).loss
+        with mock.patch.object(library, "write", wraps=library.write) as write:
+            return torch.autograd.grad(loss, list(model.parameters())), write.call_count
+
+    (actual, writes), (expected, _) = map(gradients_and_later_writes, (True, False))
+    assert writes == 0
+    assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -15,6 +15,15 @@ from tests.support.models import assert_same
 
 CASE = selfcheck.Case(torch.device("cpu"), torch.float32, 4, 24, 16)
 GPU = torch.device("cuda", 0)
+LOOK_FOR_BUILD_TOOLS = dispatch._has_build_tools.__wrapped__
+
+
+@pytest.fixture(autouse=True)
+def nothing_decided(monkeypatch):
+    monkeypatch.setattr(dispatch, "_is_proven", {})
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(library, "_plan_once", functools.cache(library._plan))
 
 
 @pytest.fixture
@@ -26,18 +35,21 @@ def as_triton(monkeypatch):
         return "triton"
 
     monkeypatch.setattr(dispatch, "candidate", candidate)
-    monkeypatch.setattr(dispatch, "_is_proven", {})
     monkeypatch.setattr(dispatch, "_has_build_tools", lambda: True)
     monkeypatch.setattr(library, "backend_module", lambda _: cpu)
     monkeypatch.setattr(selfcheck, "compare", lambda backend, case: cases.append(case) or compare(backend, case))
-    library._check_once.cache_clear()
-    yield cases
-    library._check_once.cache_clear()
+    return cases
 
 
 def spoil(monkeypatch, kernel, change):
+    """Call `change` with an op's records after each of its launches."""
     right = getattr(cpu, kernel)
-    monkeypatch.setattr(cpu, kernel, lambda *arguments: right(*arguments) or change(*arguments))
+
+    def prepare(*examples):
+        launch = right(*examples)
+        return lambda addresses, *records: (launch(addresses, *records), change(*records))
+
+    monkeypatch.setattr(cpu, kernel, prepare)
 
 
 def backend_of_a_read(leaves):
@@ -54,6 +66,8 @@ def backend_of_a_read(leaves):
         {"has_sinkhorn": False, "mixing_logits": 24},
         {"has_sinkhorn": False, "mixing_logits": 0, "is_dynamic": False},
         {"is_gated": True},
+        {"update_dtype": torch.bfloat16},
+        {"update_dtype": torch.bfloat16, "is_gated": True},
         {"is_grouped": True, "has_sinkhorn": False, "mixing_logits": 16},
     ],
     ids=str,
@@ -71,7 +85,7 @@ FAULTS = {
     "forward": ("write", lambda *given: given[-1][-1, -1, -1].mul_(1.1)),
     "prefill": ("read", lambda *given: given[-1].projection is None and given[-1].hidden[-1].mul_(1.01)),
     "decoding": ("read", lambda *given: len(given[-1].hidden) < 16 and given[-1].gates.mul_(1.01)),
-    "gradient of the streams": ("write_backward", lambda *given: given[-1][0, 0].fill_(torch.nan)),
+    "gradient of the streams": ("write_backward", lambda *given: given[-1].update[0, 0].fill_(torch.nan)),
     "gradient of phi_res": ("read_backward", lambda *given: given[-1].phi_res[-1].neg_()),
     "gradient of the biases and gains": ("read_backward", lambda *given: given[-1].alpha_res.zero_()),
     "gradient of phi: .* other bits": (
@@ -95,7 +109,7 @@ def test_a_wrong_kernel_gives_one_warning_with_the_cause_and_the_reference_runs(
 
 
 def test_the_gated_read_has_a_check_of_its_own(as_triton, monkeypatch):
-    spoil(monkeypatch, "norm_streams_backward", lambda given, _: given.grad_second.mul_(1.01))
+    spoil(monkeypatch, "norm_streams_backward", lambda _, out: out.second.mul_(1.01))
     with pytest.warns(UserWarning, match="a gated read of 4 streams.*gradient of the norm's weight"):
         assert gated.route(torch.ones(1, 4, 24), torch.ones(1, 4)).origin.backend == "reference"
     assert backend_of_a_read(kernels.inputs(width=24)) == "triton"
@@ -123,6 +137,30 @@ def test_each_dtype_and_shape_is_checked_once_and_no_random_number_is_drawn(as_t
     assert [backend_of_a_read(leaves) for leaves in every] == ["triton"] * 5
     assert_same(torch.get_rng_state(), before)
     assert as_triton == [CASE._replace(width=80), CASE, CASE._replace(width=80, dtype=torch.bfloat16)]
+
+
+def test_narrower_updates_have_a_check_of_their_own(as_triton, monkeypatch):
+    spoil(monkeypatch, "write", lambda source, out: source.update.dtype is torch.bfloat16 and out.mul_(1.1))
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="in float32 with updates in bfloat16: forward"):
+        assert backend_of_a_read(kernels.inputs(width=24)) == "reference"
+    assert backend_of_a_read(kernels.inputs(width=24)) == "triton"
+    assert as_triton == [CASE, CASE._replace(update_dtype=torch.bfloat16)]
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("Tried to allocate"), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")]
+)
+def test_a_passing_shortage_of_memory_reaches_the_caller_and_costs_no_kernel(error, as_triton, monkeypatch):
+    errors = [error]
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    spoil(monkeypatch, "write", fail_once)
+    with pytest.raises(type(error), match="kernels were being checked"):
+        backend_of_a_read(kernels.inputs(width=24))
+    assert backend_of_a_read(kernels.inputs(width=24)) == "triton"
 
 
 def test_a_forced_backend_is_not_checked(as_triton):
@@ -154,35 +192,47 @@ def test_the_first_read_may_be_checkpointed_or_compiled(wrap, as_triton):
 
 @pytest.fixture
 def on_a_gpu(monkeypatch):
-    """Returns the backend for streams on a GPU of some capability, and the cases that have been checked."""
-    cases, streams = [], types.SimpleNamespace(is_cpu=False, is_cuda=True, device=GPU, dtype=torch.half, shape=(4, 8))
-    monkeypatch.setattr(dispatch, "_is_proven", {})
+    """Returns the backend for streams on a GPU of some capability, and how many cases have been checked."""
+    cases = []
     monkeypatch.setattr(selfcheck, "fault", lambda _, case: cases.append(case))
+    monkeypatch.setattr(dispatch, "_has_build_tools", lambda: True)
 
-    def choose(capability=(9, 0), is_capturing=False):
-        dispatch._generation.cache_clear()
+    def choose(capability=(9, 0), is_capturing=False, dtype=torch.half, n=4):
+        streams = types.SimpleNamespace(is_cpu=False, is_cuda=True, device=GPU, dtype=dtype, shape=(n, 8))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: is_capturing)
         return dispatch.choose(streams, 16, kernels.formula(), True), len(cases)
 
-    dispatch._has_build_tools.cache_clear()
-    yield choose
-    dispatch._has_build_tools.cache_clear()
-    dispatch._generation.cache_clear()
+    return choose
 
 
-def test_below_sm_80_the_reference_runs(on_a_gpu, monkeypatch):
-    monkeypatch.setattr(dispatch, "_has_build_tools", functools.cache(lambda: True))
-    assert [on_a_gpu((7, 5)), on_a_gpu((8, 0))] == [("reference", 0), ("triton", 1)]
+def test_on_a_t4_the_check_decides(on_a_gpu):
+    assert on_a_gpu((7, 5)) == ("triton", 1)
 
 
-def test_the_check_never_runs_in_a_capture(on_a_gpu, monkeypatch):
-    monkeypatch.setattr(dispatch, "_has_build_tools", functools.cache(lambda: True))
-    found = [on_a_gpu(is_capturing=each) for each in (True, False, True)]
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"capability": (6, 0)}, "capability 7.5 or later, and this one has 6.0"),
+        ({"dtype": torch.float64}, "the model is in torch.float64"),
+        ({"n": 9}, "up to 8 streams"),
+        ({"is_capturing": True}, "while a CUDA graph is captured"),
+    ],
+)
+def test_a_gpu_that_gets_the_reference_is_told_why_once(settings, cause, on_a_gpu):
+    with pytest.warns(UserWarning, match=f"{cause}.* run in plain PyTorch") as warned:
+        assert [on_a_gpu(**settings) for _ in range(3)] == [("reference", 0)] * 3
+    assert len(warned) == 1
+
+
+def test_the_check_waits_until_a_capture_has_ended(on_a_gpu):
+    with pytest.warns(UserWarning, match="Run a step before"):
+        found = [on_a_gpu(is_capturing=each) for each in (True, False, True)]
     assert found == [("reference", 0), ("triton", 1), ("triton", 1)]
 
 
 def test_without_a_c_compiler_a_gpu_gets_one_warning_and_the_reference(on_a_gpu, monkeypatch):
+    monkeypatch.setattr(dispatch, "_has_build_tools", LOOK_FOR_BUILD_TOOLS)
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", "")
     with pytest.warns(UserWarning, match="needs a C compiler") as warned:
@@ -195,7 +245,7 @@ def test_the_command_prints_the_device_the_versions_and_each_error(cli):
     assert "device: cpu" in output and f"torch {torch.__version__}" in output and "with the backend cpu" in output
     assert output.count("ok     gradient of phi: off by") == 2 and "FAILED" not in output
     output = cli("check-kernels", "--width", 24, "--connection", "grouped")
-    assert "a grouped layer of 2 streams" in output and output.count("ok     gradient of phi_res") == 2
+    assert "a grouped layer of 2 streams" in output and output.count("ok     gradient of phi_later") == 2
     assert "nothing to check" in cli("check-kernels", "--dtype", "float16")
     assert "cannot use the device 'gpu'" in cli("check-kernels", "--device", "gpu", status=1)
 

@@ -1,6 +1,7 @@
 """The Triton kernels without a GPU: in the interpreter, and by what they launch."""
 
 import contextlib
+import shutil
 import sys
 from collections import Counter
 from unittest import mock
@@ -16,7 +17,8 @@ from tests.support import kernels, models, processes, triton_compiler
 
 # Together these take every path of every kernel. The interpreter needs minutes for the rest.
 CHIEF_CHECKS = (
-    "3-131 or every_manifold and (Simplex or Identity) or native or one_token or wrong_kernel and True or 3-3-3-20"
+    "3-131 or every_manifold and (Simplex or Identity) or native or one_token or autocast and 17"
+    " or wrong_kernel and True or 3-3-3-20"
 )
 
 
@@ -36,6 +38,11 @@ def test_the_other_kernel_checks_pass_in_the_interpreter(part):
     interpret("-k", f"{part} and not ({CHIEF_CHECKS})")
 
 
+@pytest.mark.skipif(torch.cuda.is_available() or not shutil.which("gcc"), reason="needs gcc, and no real driver")
+def test_the_real_launcher_hands_every_argument_to_the_driver():
+    processes.run(sys.executable, "-m", "pytest", "-q", "tests/kernels/stubbed_triton.py", cwd=processes.ROOT)
+
+
 def test_a_decoding_step_is_three_launches_a_layer():
     launches = []
     counting = triton_compiler.instead_of_launching(lambda kernel, *_, **__: launches.append(kernel.__name__))
@@ -51,6 +58,16 @@ def test_so_is_that_of_a_grouped_layer_whose_later_read_goes_back_in_one_pass():
         kernels.grouped_layer(leaves).sum().backward()
     assert launches[:3] == ["read_few", "read", "write"]
     assert launches.count("through_streams") == launches.count("split_phi") == 1
+
+
+def test_only_sinkhorns_rounds_get_a_launch_of_their_own():
+    launches = []
+    counting = triton_compiler.instead_of_launching(lambda kernel, *_: launches.append(kernel.__name__))
+    with counting, kernels.backend("triton"), torch.no_grad():
+        kernels.grouped_layer(kernels.grouped_inputs(n=2))
+        assert launches == ["split_phi", "read", "read", "write"]
+        kernels.layer(kernels.inputs())
+        assert launches.count("find_gates") == 2
 
 
 @contextlib.contextmanager
@@ -73,7 +90,7 @@ def test_a_decoding_step_reads_no_value_back():
     cache = StaticCache(config=model.config, max_cache_len=4)
     with torch.no_grad(), operations_outside_the_kernels() as seen:
         model(input_ids=models.IDS[:, :1], attention_mask=torch.zeros(2, 1, 1, 4), past_key_values=cache)
-    assert torch.ops.aten.new_empty.default in seen
+    assert torch.ops.aten.empty.memory_format in seen
     assert [op for op in seen if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}] == []
 
 
@@ -89,6 +106,17 @@ def test_outside_the_kernels_a_connections_backward_pass_is_two_products():
     ours, plain = (backward_pass(3, convert) - backward_pass(2, convert) for convert in (retrofit, lambda model: model))
     work = {op: count for op, count in (ours - plain).items() if not op.is_view and "empty" not in op.__name__}
     assert work == {torch.ops.aten.mm.out: 4}
+
+
+def test_a_product_in_fp16_avoids_what_cublas_refuses(request):
+    """It gives no result in fp32 from fp16 inputs while it may sum those in fp16."""
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    factor = torch.ones(8, 8, dtype=torch.float16, device="meta")
+    for allowed, operands in ((False, torch.float16), (True, torch.float32)):
+        torch.backends.cuda.matmul.allow_fp16_accumulation = allowed
+        with mock.patch.object(torch, "mm", wraps=torch.mm) as product:
+            assert phi.product_in_fp32(factor, factor).dtype is torch.float32
+        assert [each.dtype for each in product.call_args.args] == [operands] * 2
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

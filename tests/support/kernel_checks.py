@@ -96,11 +96,33 @@ class KernelChecks:
             )
             kernels.assert_matches_reference(self.backend, leaves, kernels.IDENTITY, True, kernels.grouped_layer)
 
-    @pytest.mark.parametrize("wanted", ["streams", "phi_res0", "alpha1", "gain0"])
+    @pytest.mark.parametrize("wanted", ["streams", "phi_later0", "alpha1", "gain0"])
     def test_one_gradient_of_a_grouped_layer_alone(self, wanted):
         leaves = kernels.grouped_inputs(tokens=(1, 5), n=2, width=20, device=self.device)
         leaves = {name: leaf.requires_grad_(name == wanted) for name, leaf in leaves.items()}
         kernels.assert_matches_reference(self.backend, leaves, kernels.IDENTITY, function=kernels.grouped_layer)
+
+    @pytest.mark.parametrize(("tokens", "narrow"), [(3, (0, 1)), (17, (0,)), (3, (1,))])
+    def test_updates_under_autocast_are_taken_as_they_are(self, tokens, narrow):
+        def layer(leaves, manifold, widen=False):
+            state = leaves["streams"]
+            for index in range(2):
+                hidden, route = kernels.read(state, kernels.weights(leaves, index), kernels.formula(manifold), manifold)
+                update = hidden.bfloat16() if index in narrow else hidden
+                state = kernels.Unwritten(route, update.float() if widen else update)
+            return kernels.write(state)
+
+        leaves, under_autocast = (
+            self.inputs(tokens=(1, tokens), n=2, width=40),
+            torch.autocast(self.device, torch.bfloat16),
+        )
+        with Calls() as calls:
+            found = self.results(leaves, function=under_autocast(layer))
+        assert_same(found, self.results(leaves, function=functools.partial(layer, widen=True)))
+        taken = {
+            each.dtype for op, args, _ in calls.seen if "write" in str(op) for each in args if torch.is_tensor(each)
+        }
+        assert torch.bfloat16 in taken
 
     def test_a_native_formula(self):
         manifold = SinkhornWithEps(3, 0.02)

@@ -61,7 +61,7 @@ def grouped_inputs(sublayers=2, **settings):
             f"{name}{index}": _leaf(name, found[f"{name}1"].data.roll(index)) for name in ("gain", "alpha", "bias")
         }
     phi = found.pop("phi1").data
-    return found | {"phi_res0": _leaf("phi", torch.cat([phi.roll(index, 1) for index in range(sublayers - 1)]))}
+    return found | {"phi_later0": _leaf("phi", torch.cat([phi.roll(index, 1) for index in range(sublayers - 1)]))}
 
 
 def grouped_layer(leaves, manifold=IDENTITY):

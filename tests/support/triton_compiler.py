@@ -1,6 +1,7 @@
 """Compile the Triton kernels for a GPU that is not there, with the arguments and options of real launches."""
 
 import contextlib
+import functools
 import inspect
 import re
 import subprocess
@@ -15,10 +16,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import hf_mhc.kernels.triton
-from hf_mhc.kernels import dispatch
+from hf_mhc.kernels import dispatch, library
 from hf_mhc.kernels.triton import launcher, tiles
 
-TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (80, 89, 90, 100)}
+TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (75, 80, 89, 90, 100)}
 TARGETS |= {"gfx942": GPUTarget("hip", "gfx942", 64), "gfx1100": GPUTarget("hip", "gfx1100", 32)}
 
 
@@ -33,6 +34,9 @@ class MachineCode(NamedTuple):
 def instead_of_launching(act):
     with (
         mock.patch.object(launcher, "launch", act),
+        # A kernel that has run on a GPU would not come here again.
+        mock.patch.object(library, "_plan_once", functools.cache(library._plan)),
+        mock.patch.object(dispatch, "_chosen", {}),
         mock.patch.object(dispatch, "_triton_objection", lambda *_: None),
         mock.patch.object(hf_mhc.kernels.triton, "DEVICES", ("cpu",)),
     ):
@@ -54,8 +58,8 @@ def compiling(target):
     """Yields the compiled kernels, by their hash."""
     found = {}
 
-    def note(kernel, grid, threads, on, *arguments, **options):
-        built = build(target, kernel, threads, *arguments, **options)
+    def note(kernel, grid, threads, registers, *arguments):
+        built = build(target, kernel, threads, *arguments, registers=registers)
         found[built.hash] = built
 
     with instead_of_launching(note):

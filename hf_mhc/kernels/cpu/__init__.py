@@ -1,70 +1,79 @@
 """The CPU backend: kernels that Numba compiles at first use. `hf_mhc.kernels.library` describes each function."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from hf_mhc.core.mhc_reference import Formula, Source, Weights
 from hf_mhc.kernels.cpu import backward, forward, gated, pages
-from hf_mhc.kernels.cpu.jobs import Kernel, count_parts, in_order, run
-from hf_mhc.kernels.types import Downstream, Operands, Reading
+from hf_mhc.kernels.cpu.jobs import Kernel, most_parts, prepare
+from hf_mhc.kernels.types import Downstream, Gradients, Launch, Needs, OperandGradients, Operands, Reading
 
 DTYPES, DEVICES = (torch.float32, torch.bfloat16), ("cpu",)
 
 _NO_FORMULA = Formula(0.0, 0, False)
-_NO_READING = (None,) * len(Reading._fields)
-# The fields of a job up to the gradients of the source's write.
-_NOTHING_BEFORE = (None,) * (len(Weights._fields + Reading._fields + Downstream._fields) + 1)
 
 
-def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> None:
-    run(forward.read, formula, None, source, weights + out, weights.further_rows)
+def read(source: Source, weights: Weights, out: Reading, formula: Formula, keeps: bool) -> Launch:
+    return prepare(forward.read, formula, source, weights, out)
 
 
-def write(source: Source, formula: Formula, out: Tensor) -> None:
-    pages.prefer_huge(out)
-    run(forward.write, formula, out, source)
+def write(source: Source, out: Tensor, formula: Formula) -> Launch:
+    return pages.preferring_huge(prepare(forward.write, formula, source, has_out=True), out, -1)
 
 
-def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> None:
-    run(backward.write_backward, _NO_FORMULA, None, given, (*_NOTHING_BEFORE, grad_gates, grad_update))
+def write_backward(given: Source, out: Gradients) -> Launch:
+    return prepare(backward.write_backward, _NO_FORMULA, given, out)
 
 
-def mixing_gradient(source: Source, formula: Formula, grad_mixed: Tensor, out: Tensor) -> None:
-    run(backward.mixing_gradient, formula, out, source, in_order(downstream=(None, None, grad_mixed, None, None, None)))
+def mixing_gradient(source: Source, downstream: Downstream, out: Tensor, formula: Formula) -> Launch:
+    return prepare(backward.mixing_gradient, formula, source, downstream, has_out=True)
 
 
 def read_backward(
-    source: Source,
-    weights: Weights,
-    formula: Formula,
-    downstream: Downstream,
-    grad_source: Source,
-    grad_weights: Weights,
-) -> None:
-    shape, logits = source.streams.shape, weights.further_rows
-    room = backward.room_for_parts(count_parts(shape, torch.get_num_threads()), shape[-2], shape[-1], logits)
-    pages.prefer_huge(grad_source.streams)
-    others = (*weights, *_NO_READING, *downstream, *grad_source, *grad_weights)
-    run(backward.read_backward, formula, weights.bias.new_empty(room), source, others, logits)
+    source: Source, weights: Weights, downstream: Downstream, out: Gradients, formula: Formula, needs: Needs
+) -> Launch:
+    room = backward.room_for_a_part(source.streams.shape[-2], source.streams.shape[-1], weights.further_rows)
+    run = _with_room(backward.read_backward, formula, torch.empty, room, source, weights, downstream, out)
+    # The gradient of the streams is the first of the results.
+    return pages.preferring_huge(run, out.streams, -sum(each is not None for each in out))
 
 
-def norm_streams(given: Operands, eps: float, out: Tensor) -> None:
-    _run_gated(gated.norm_streams, given, out, eps)
+def norm_streams(given: Operands, out: Tensor, eps: float) -> Launch:
+    return prepare(gated.norm_streams, Formula(eps, 0, False), given, has_out=True)
 
 
-def norm_streams_backward(given: Operands, eps: float) -> None:
-    shares = given.second.new_zeros((count_parts(given.streams.shape, torch.get_num_threads()), *given.second.shape))
-    _run_gated(gated.norm_streams_backward, given, shares, eps)
-    torch.sum(shares, 0, out=given.grad_second)
+def norm_streams_backward(given: Operands, out: OperandGradients, eps: float) -> Launch:
+    run = _with_room(gated.norm_streams_backward, Formula(eps, 0, False), torch.zeros, given.second.shape, given, out)
+
+    def launch(addresses: list[int], given: Operands, out: OperandGradients) -> None:
+        torch.sum(run(addresses), 0, out=out.second)
+
+    return launch
 
 
-def gated_mean(given: Operands, out: Tensor) -> None:
-    _run_gated(gated.gated_mean, given, out)
+def gated_mean(given: Operands, out: Tensor) -> Launch:
+    return prepare(gated.gated_mean, _NO_FORMULA, given, has_out=True)
 
 
-def gated_mean_backward(given: Operands) -> None:
-    _run_gated(gated.gated_mean_backward, given, None)
+def gated_mean_backward(given: Operands, out: OperandGradients) -> Launch:
+    return prepare(gated.gated_mean_backward, _NO_FORMULA, given, out)
 
 
-def _run_gated(kernel: Kernel, given: Operands, out: Tensor | None, eps: float = 0.0) -> None:
-    run(kernel, Formula(eps, 0, False), out, Source(given.streams), in_order(operands=given))
+def _with_room(
+    kernel: Kernel, formula: Formula, new: Callable[..., Tensor], shape: tuple[int, ...], *records: Any
+) -> Callable[..., Any]:
+    """Prepare a kernel whose `job.out` has room of this shape for the sums of each part. The launch returns it."""
+    limit, device = most_parts(records[0].streams), torch.device("cpu")
+    in_parts = functools.cache(lambda parts: prepare(kernel, formula, *records, has_out=True, parts=parts))
+
+    def launch(addresses: list[int], *_: object) -> Tensor:
+        parts = min(limit, torch.get_num_threads())
+        room = new(parts, *shape, dtype=torch.float32, device=device)
+        in_parts(parts)([*addresses, room.data_ptr()])
+        return room
+
+    return launch

@@ -22,6 +22,7 @@ from hf_mhc.kernels.cpu.phi import complete_gradient, logit_of, pack_logits, pac
 from hf_mhc.kernels.cpu.tiles import (
     as_hidden,
     as_streams,
+    as_update,
     fetch_streams,
     flat_rows,
     gates_of,
@@ -58,17 +59,17 @@ def mixing_gradient(job: Job) -> None:
                     out[token * n + j, i] = total(load(sums, j, 0))
 
 
-def room_for_parts(parts: int, n: int, width: int, logits: int) -> tuple[int, int, int]:
-    """For each part's sums over its tokens: for each logit, a row of `phi` and two numbers."""
-    return parts, -(-(2 * n + logits) // 4) * 4, n * -(-width // SPAN) * SPAN + LANES
+def room_for_a_part(n: int, width: int, logits: int) -> tuple[int, int]:
+    """Return the shape of a part's sums over its tokens: for each logit, a row of `phi` and two numbers."""
+    return -(-(2 * n + logits) // 4) * 4, n * -(-width // SPAN) * SPAN + LANES
 
 
 def read_backward(job: Job) -> None:
-    """`job.out` is the `room_for_parts`."""
+    """Find a read's gradients. `job.out` has a `room_for_a_part` for each part."""
     n, given, is_dynamic = job.size.n, job.downstream, job.weights.phi != 0
     rows, gate_count = 2 * n + job.size.logits, own_gates(job)
     length, runs_sinkhorn = n * pitch(job), job.formula.iters > 0 and job.size.logits > 0
-    needs_phi, packed = is_dynamic and job.grad_source.streams != 0, packed_rows(job)
+    needs_phi, packed = is_dynamic and job.gradients.streams != 0, packed_rows(job)
     x, phi = flat_rows(job, np.intp(TILE)), flat_rows(job, packed * needs_phi)
     through_phi = flat_rows(job, TILE * needs_phi)
     projection, logits, grad = scratch(rows + 1, TILE), scratch(rows, TILE), scratch(max(rows + 1, gate_count), TILE)
@@ -84,7 +85,7 @@ def read_backward(job: Job) -> None:
         if part == job.size.parts:
             break
         grad_weights = matrix(job.out + 4 * part * padded(rows, 4) * (length + LANES), padded(rows, 4), length + LANES)
-        _clear(grad_weights, length * (job.grad_weights.phi == 0))
+        _clear(grad_weights, length * (job.gradients.phi == 0))
         for first in range(start, stop, TILE):
             count = min(TILE, stop - first)
             gather(grad, np.intp(0), given.grad_gates, gate_count, first, count)
@@ -104,10 +105,10 @@ def read_backward(job: Job) -> None:
                 gather(grad, 2 * n, given.grad_logits, job.size.logits, first, count)
             _through_logits(job, projection, logits, grad, grad_weights)
             if job.weights.projected:  # The layer's first read takes it on, through the RMS too.
-                scatter(job.grad_weights.projected, rows, first, count, grad, np.intp(0))
+                scatter(job.gradients.projected, rows, first, count, grad, np.intp(0))
                 store(grad, rows, 0, splat_tokens(0))
             pack_logits(job, grad)
-            if job.grad_weights.phi:
+            if job.gradients.phi:
                 for k in range(packed):
                     for t in range(count):
                         factors[t, k] = grad[k, t]
@@ -115,7 +116,7 @@ def read_backward(job: Job) -> None:
                 product(grad_weights, True, packed, factors, x, count, length, upcoming)
             if needs_phi:
                 product(through_phi, False, count, grad, phi, packed, length, next_tile(job, given.grad_mixed, first))
-            for t in range(count if job.grad_source.streams else 0):
+            for t in range(count if job.gradients.streams else 0):
                 _to_source(job, first + t, x, through_phi, t, grad[rows, t])
         if finishes_last(job):
             _sum_parts(job, rows, length)
@@ -181,7 +182,7 @@ def _through_logits(job: Job, projection: Matrix, logits: Matrix, grad: Matrix, 
 @helper
 def _to_source(job: Job, token: int, x: Matrix, through_phi: Matrix, t: int, through_rms: np.float32) -> None:
     """The gradients of the streams, and of the write that made them, in one sweep."""
-    n, step, given, out = job.size.n, pitch(job), job.downstream, as_streams(job, job.grad_source.streams)
+    n, step, given, out = job.size.n, pitch(job), job.downstream, as_streams(job, job.gradients.streams)
     grad_mixed, grad_hidden = as_streams(job, given.grad_mixed), as_hidden(job, given.grad_hidden)
     gates = gates_of(job, given.gates, own_gates(job), token)
     grad, grad_x, grad_post = registers(), registers(), registers()
@@ -209,16 +210,16 @@ def _to_source(job: Job, token: int, x: Matrix, through_phi: Matrix, t: int, thr
 def _through_write(job: Job, token: int, c: int, grad: Matrix, grad_post: Matrix) -> None:
     """From the gradient of a write's result, a vector of each stream: put the update's, and add to that of `post`."""
     gates = gates_of(job, job.source.gates, job.size.gate_count, token)
-    update, grad_update = fetch(as_hidden(job, job.source.update), token, c), splat(0)
+    update, grad_update = fetch(as_update(job, job.source.update), token, c), splat(0)
     for i in range(job.size.n):
         grad_update = fma(element(gates, 1, i), load(grad, i, 0), grad_update)
         store(grad_post, i, 0, fma(load(grad, i, 0), update, load(grad_post, i, 0)))
-    put(as_hidden(job, job.grad_source.update), token, c, grad_update)
+    put(as_update(job, job.gradients.update), token, c, grad_update)
 
 
 @inlined
 def _put_grad_post(job: Job, token: int, grad_post: Matrix) -> None:
-    grad_gates = matrix(job.grad_source.gates, job.size.tokens, job.size.gate_count)
+    grad_gates = matrix(job.gradients.gates, job.size.tokens, job.size.gate_count)
     for k in range(job.size.gate_count):
         grad_gates[token, k] = 0
     for i in range(job.size.n):
@@ -228,7 +229,7 @@ def _put_grad_post(job: Job, token: int, grad_post: Matrix) -> None:
 @helper
 def _sum_parts(job: Job, rows: int, length: int) -> None:
     """In their order, so that a run repeats to the bit."""
-    n, out, height = job.size.n, job.grad_weights, padded(rows, 4)
+    n, out, height = job.size.n, job.gradients, padded(rows, 4)
     parts = matrix(job.out, job.size.parts * height, length + LANES)
     for packed in range(packed_rows(job) if out.phi else 0):
         for j in range(n):

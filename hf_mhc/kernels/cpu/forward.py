@@ -11,7 +11,9 @@ from hf_mhc.kernels.cpu.phi import pack_phi, packed_rows, phi_row, unpack_logits
 from hf_mhc.kernels.cpu.tiles import (
     apply_write,
     as_hidden,
+    as_second_update,
     as_streams,
+    as_update,
     fetch_streams,
     flat_rows,
     gates_of,
@@ -28,7 +30,7 @@ _FEW = 4  # For fewer tokens, `phi` is used where it lies.
 def write(job: Job) -> None:
     size, source, unit_sums, x, spare = job.size, job.source, job.formula.unit_sums, registers(), registers()
     streams, out = as_streams(job, source.streams), as_streams(job, job.out)
-    update, second_update = as_hidden(job, source.update), as_hidden(job, source.second_update)
+    update, second_update = as_update(job, source.update), as_second_update(job, source.second_update)
     for _ in range(size.parts):
         _, start, stop = claim(job)
         for token in range(start, stop):

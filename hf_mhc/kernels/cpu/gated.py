@@ -24,7 +24,8 @@ def norm_streams(job: Job) -> None:
 def norm_streams_backward(job: Job) -> None:
     """`job.out` has zeros for each part's share of the weight's gradient."""
     n, width, given = job.size.n, job.size.width, job.operands
-    x, grad, grad_x = as_hidden(job, given.streams), as_hidden(job, given.grad), as_hidden(job, given.grad_streams)
+    x, grad = as_hidden(job, given.streams), as_hidden(job, given.grad)
+    grad_x = as_hidden(job, job.operand_gradients.streams)
     weight, grad_weight = Rows(given.second, width, 0, 1), Rows(job.out, width, 0, 1)
     for _ in range(job.size.parts):
         part, start, stop = claim(job)
@@ -56,7 +57,7 @@ def gated_mean(job: Job) -> None:
 def gated_mean_backward(job: Job) -> None:
     n, given = job.size.n, job.operands
     x, logits, grad = as_hidden(job, given.streams), as_hidden(job, given.second), as_hidden(job, given.grad)
-    grad_x, grad_logits = as_hidden(job, given.grad_streams), as_hidden(job, given.grad_second)
+    grad_x, grad_logits = as_hidden(job, job.operand_gradients.streams), as_hidden(job, job.operand_gradients.second)
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for row in range(start * n, stop * n):

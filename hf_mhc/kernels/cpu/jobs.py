@@ -23,11 +23,11 @@ from hf_mhc.core.mhc_reference import Formula, Source, Weights
 from hf_mhc.kernels.cpu.compiler import compiled, helper
 from hf_mhc.kernels.cpu.records import Fixed
 from hf_mhc.kernels.cpu.vectors import TILE, Builder, Typed, Value, emitted
-from hf_mhc.kernels.types import Downstream, Operands, Reading
+from hf_mhc.kernels.types import Downstream, Gradients, Launch, OperandGradients, Operands, Reading
 
 
 class Sizes(NamedTuple):
-    parts: int  # The tokens are split into this many, one for each thread.
+    parts: int  # The tokens are split into this many, one for each thread. It comes first, and each launch sets it.
     tokens: int
     n: int
     width: int
@@ -35,6 +35,8 @@ class Sizes(NamedTuple):
     logits: int  # beyond the first 2n: of the mixing matrix, or for later reads
     gate_count: int  # of the source's first write
     second_gate_count: int
+    has_bf16_update: bool
+    has_bf16_second_update: bool
 
 
 def _record(kind: type) -> np.dtype:
@@ -42,33 +44,30 @@ def _record(kind: type) -> np.dtype:
 
 
 _CONSTANTS = {"size": Sizes, "formula": Formula}
-# A tensor is its address, or 0 if it is absent. A kernel gets as many of these sections as it uses.
+# A tensor is its address, or 0 if it is absent. An op's records come in the order of these sections.
 _SECTIONS: dict[str, Any] = {
     "source": Source,
     "weights": Weights,
-    "reading": Reading,
     "downstream": Downstream,
-    "grad_source": Source,
-    "grad_weights": Weights,
     "operands": Operands,
+    "reading": Reading,
+    "gradients": Gradients,
+    "operand_gradients": OperandGradients,
 }
 _COUNTERS = ("claimed", "finished")
 _JOB = np.dtype(
     [
         *((name, "i8") for name in _COUNTERS),
         *((name, _record(kind)) for name, kind in _CONSTANTS.items()),
-        ("out", "i8"),
         *((name, _record(kind)) for name, kind in _SECTIONS.items()),
+        ("out", "i8"),
     ]
 )
-# The counters, which start at 0, and the constants.
-_HEAD = struct.Struct(
-    f"{8 * len(_COUNTERS)}x"
-    + "".join("d" if hint is float else "q" for kind in _CONSTANTS.values() for hint in kind.__annotations__.values())
+_PACKED_CONSTANTS = struct.Struct(
+    "".join("d" if hint is float else "q" for kind in _CONSTANTS.values() for hint in kind.__annotations__.values())
 )
 Job = Any  # A record of that dtype, as compiled code sees it.
 Kernel = Callable[[Job], None]
-Tensors = tuple[Tensor | None, ...]
 
 _LEAST_VALUES_A_THREAD = 1 << 15
 _USUAL_STREAMS = (1, 2, 4)  # Kernels are compiled for each of these by itself, and once for all others.
@@ -79,61 +78,57 @@ if _in_parallel is not None:
     _in_parallel.restype = None
 
 
-def run(
-    kernel: Kernel, formula: Formula, out: Tensor | None, source: Source, others: Tensors = (), logits: int = 0
-) -> None:
-    """The other tensors are the fields of the sections from `weights` on."""
-    streams, gates, _, second_gates, _ = source
-    function, pack, parts = _prepared(
-        kernel,
-        formula,
-        streams.shape,
-        streams.dtype,
-        logits,
-        0 if gates is None else gates.shape[-1],
-        0 if second_gates is None else second_gates.shape[-1],
-        len(others),
-        torch.get_num_threads(),
+def prepare(kernel: Kernel, formula: Formula, *records: Any, has_out: bool = False, parts: int = 0) -> Launch:
+    """Return the launch of a kernel for records like these. With `has_out`, one more address follows theirs.
+
+    The number of parts follows PyTorch's threads at each launch, unless it is given.
+    """
+    sections = {type(record): record for record in records}
+    assert [*sections] == [kind for kind in _SECTIONS.values() if kind in sections]
+    sizes = _sizes(sections.get(Source) or Source(records[0].streams), sections.get(Weights))
+    constants = _PACKED_CONSTANTS.pack(*sizes, *formula)[8:]
+    # The counters start at 0, and so does the address of each tensor that is absent.
+    fields = [each for kind in _SECTIONS.values() for each in sections.get(kind, [None] * len(kind._fields))]
+    layout = "".join("8x" if each is None else "q" for each in fields) + ("q" if has_out else "8x")
+    pack = struct.Struct(f"{8 * len(_COUNTERS)}xq{len(constants)}s{layout}").pack
+    function, limit = _compiled(kernel, sizes.n, sizes.is_bf16), most_parts(records[0].streams)
+
+    def launch(addresses: list[int], *_: object) -> None:
+        # The threads count in the job, so each launch packs its own.
+        count = parts or (limit if limit == 1 else min(limit, torch.get_num_threads()))
+        if count == 1:
+            function(pack(1, constants, *addresses))
+        else:
+            _in_parallel(function, pack(count, constants, *addresses), count, 0)  # type: ignore[misc]
+
+    return launch
+
+
+def most_parts(streams: Tensor) -> int:
+    """Return how many threads these streams are worth. It is 1 where PyTorch has no OpenMP runtime to share."""
+    worthwhile = min(streams.shape[:-2].numel() // TILE, streams.numel() // _LEAST_VALUES_A_THREAD)
+    return max(1, worthwhile) if _in_parallel else 1
+
+
+def _sizes(source: Source, weights: Weights | None) -> Sizes:
+    def count(gates: Tensor | None) -> int:
+        return 0 if gates is None else gates.shape[-1]
+
+    def is_bf16(tensor: Tensor | None) -> bool:
+        return tensor is not None and tensor.dtype is torch.bfloat16
+
+    return Sizes(
+        parts=0,
+        tokens=source.streams.shape[:-2].numel(),
+        n=source.streams.shape[-2],
+        width=source.streams.shape[-1],
+        is_bf16=is_bf16(source.streams),
+        logits=0 if weights is None else weights.further_rows,
+        gate_count=count(source.gates),
+        second_gate_count=count(source.second_gates),
+        has_bf16_update=is_bf16(source.update),
+        has_bf16_second_update=is_bf16(source.second_update),
     )
-    job = pack(*[0 if tensor is None else tensor.data_ptr() for tensor in (out, *source, *others)])
-    if parts == 1:
-        function(job)
-    else:
-        _in_parallel(function, job, parts, 0)  # type: ignore[misc]
-
-
-def in_order(**sections: Tensors) -> Tensors:
-    """The fields of the sections from `weights` on, with None for those that are left out."""
-    _, *later = _SECTIONS.items()
-    return tuple(each for name, kind in later for each in sections.get(name) or (None,) * len(kind._fields))
-
-
-def count_parts(shape: torch.Size, threads: int) -> int:
-    """How many threads to use for streams of this shape. It is 1 where PyTorch has no OpenMP runtime to share."""
-    worthwhile = min(shape[:-2].numel() // TILE, shape.numel() // _LEAST_VALUES_A_THREAD)
-    return min(threads, worthwhile) if worthwhile > 1 and _in_parallel else 1
-
-
-@functools.lru_cache(maxsize=256)
-def _prepared(
-    kernel: Kernel,
-    formula: Formula,
-    shape: torch.Size,
-    dtype: torch.dtype,
-    logits: int,
-    gate_count: int,
-    second_gate_count: int,
-    other_count: int,
-    threads: int,
-) -> tuple[Callable[[bytes], None], Callable[..., bytes], int]:
-    """The compiled kernel, what packs a job from addresses, and the parts. Threads count in a job: run it once."""
-    (n, width), parts, is_bf16 = shape[-2:], count_parts(shape, threads), dtype is torch.bfloat16
-    head = _HEAD.pack(
-        *Sizes(parts, shape[:-2].numel(), n, width, is_bf16, logits, gate_count, second_gate_count), *formula
-    )
-    addresses = 1 + len(Source._fields) + other_count
-    job = struct.Struct(f"{len(head)}s{addresses}q{_JOB.itemsize - len(head) - 8 * addresses}x")
-    return _compiled(kernel, n, is_bf16), functools.partial(job.pack, head), parts
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""`phi` stacked on `phi_res`, as the products take it.
+"""`phi` stacked on `phi_res` or `phi_later`, as the products take it.
 
 Sinkhorn's rounds begin with a softmax of each row of logits, which a shift of the row leaves as it is. So each logit is
 taken less its row's diagonal one, and the products leave the diagonal out: with four streams, 20 rows for 24.
@@ -16,7 +16,8 @@ from hf_mhc.kernels.cpu.vectors import SPAN, splat, splat_tokens, store
 def phi_row(job: Job, weights: Job, k: int, ahead: int) -> Rows:
     """That of logit k, or its gradient, as n rows."""
     n, width = job.size.n, job.size.width
-    address = weights.phi + 4 * k * n * width if k < 2 * n else weights.phi_res + 4 * (k - 2 * n) * n * width
+    further = weights.phi_res if weights.phi_res else weights.phi_later
+    address = weights.phi + 4 * k * n * width if k < 2 * n else further + 4 * (k - 2 * n) * n * width
     return Rows(address, width, 0, ahead)
 
 
@@ -67,8 +68,8 @@ def complete_gradient(job: Job) -> None:
                 values = splat(0)
                 for column in range(n):
                     if column != row:
-                        values = values - fetch(phi_row(job, job.grad_weights, (2 + row) * n + column, 0), j, c)
-                put(phi_row(job, job.grad_weights, _diagonal(job, row), 1), j, c, values)
+                        values = values - fetch(phi_row(job, job.gradients, (2 + row) * n + column, 0), j, c)
+                put(phi_row(job, job.gradients, _diagonal(job, row), 1), j, c, values)
 
 
 @inlined

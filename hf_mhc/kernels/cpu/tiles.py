@@ -27,6 +27,17 @@ def as_hidden(job: Job, address: int) -> Rows:
 
 
 @inlined
+def as_update(job: Job, address: int) -> Rows:
+    """Describe the first update or its gradient, which may be in bf16 beside streams in fp32."""
+    return Rows(address, job.size.width, job.size.is_bf16 | job.size.has_bf16_update, 1)
+
+
+@inlined
+def as_second_update(job: Job, address: int) -> Rows:
+    return Rows(address, job.size.width, job.size.is_bf16 | job.size.has_bf16_second_update, 1)
+
+
+@inlined
 def next_tile(job: Job, address: int, first: int) -> Upcoming:
     row = job.size.n * job.size.width * (2 if job.size.is_bf16 else 4)
     return Upcoming(address + (first + TILE) * row, address + min(first + 2 * TILE, job.size.tokens) * row)
@@ -43,7 +54,7 @@ def flat_rows(job: Job, count: int, block: int = 4) -> Matrix:
 def load_source(job: Job, token: int, x: Matrix, row: int) -> None:
     """One token's streams after the source's write, into a row of `x`."""
     own, spare, step = registers(), registers(), pitch(job)
-    streams, update = as_streams(job, job.source.streams), as_hidden(job, job.source.update)
+    streams, update = as_streams(job, job.source.streams), as_update(job, job.source.update)
     gates, unit_sums = gates_of(job, job.source.gates, job.size.gate_count, token), job.formula.unit_sums
     for c in range(0, job.size.width, SPAN):
         fetch_streams(job, streams, token, c, own)

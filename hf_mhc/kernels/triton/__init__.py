@@ -5,6 +5,7 @@ compiled does not depend on the number of tokens, so a check with few of them ru
 """
 
 import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -13,9 +14,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from hf_mhc.core.mhc_reference import Formula, Source, Weights
-from hf_mhc.kernels.triton import backward, forward, gated, launcher, phi
+from hf_mhc.kernels.triton import backward, forward, gated, phi
+from hf_mhc.kernels.triton.launcher import Kernel, planned
 from hf_mhc.kernels.triton.tiles import Constants, Shape
-from hf_mhc.kernels.types import Downstream, Operands, Reading
+from hf_mhc.kernels.types import Downstream, Gradients, Needs, OperandGradients, Operands, Reading
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DEVICES = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)
@@ -27,120 +29,149 @@ _FEW_THREADS, _FEW_SHARES = 256, 64
 _COUNTERS = 1 << 16
 _WEIGHT_SHARES = 128
 
+_Run = Callable[..., None]  # Takes an op's records, and launches its kernels.
+
 _counters: dict[torch.device, Tensor] = {}
 _counters_taken = itertools.count(0, _FEW)
 
 
-def read(source: Source, weights: Weights, formula: Formula, out: Reading) -> None:
+@planned
+def read(source: Source, weights: Weights, out: Reading, formula: Formula, keeps: bool) -> _Run:
     tokens, width, shape = _sizes(source, formula, weights)
-    streams, constants, sums = source.streams, _constants(formula), None
-    if weights.phi is not None and tokens <= _FEW:
-        columns = max(1, _FEW_THREADS // shape.ROWS) * shape.VECTOR
-        sums = out.gates.new_empty((tokens, min(_FEW_SHARES, cdiv(width, columns)), shape.PADDED))
-        given = (source, weights, constants, formula.iters, sums, *_take_counters(streams.device), out, tokens, width)
-        blocks = (columns, _FEW_SHARES, _FEW_THREADS * shape.VECTOR)
-        # Left to itself, the assembler spills for a higher occupancy, or takes all the registers there are.
-        # A width that is no multiple of 16 gets narrow loads, which need more of them.
-        registers = 128 if shape.N <= 4 and width % 16 == 0 else 255
-        launcher.launch(
-            forward.read_few, sums.shape[:2], _FEW_THREADS, streams, *given, shape, *blocks, registers=registers
-        )
-        return
-    if weights.phi is not None:
-        if source.update is not None:
-            write(source, formula, streams := torch.empty_like(streams))
-            source, shape = Source(streams), shape._replace(FIRST_GATES=0)
-        sums = phi.product_in_fp32(streams.view(tokens, -1), phi.in_pieces(weights, streams, shape).T)
-    threads, columns = _row_tile(streams, _ROW_THREADS)
-    given = (source, weights, constants, sums, out, tokens, width)
-    launcher.launch(forward.read, (tokens,), threads, streams, *given, shape, columns)
-    if shape.ONE_PASS:
-        return
+    constants, is_dynamic = _constants(formula), weights.phi is not None
+    if is_dynamic and tokens <= _FEW:
+        return _read_few(tokens, width, shape, formula)
+    # The product with `phi` needs the written streams in memory.
+    write_first = _write_kernel(source, formula) if is_dynamic and source.update is not None else None
+    shape = shape._replace(FIRST_GATES=0) if write_first else shape
+    in_pieces, (threads, columns) = phi.splitter(shape, width), _row_tile(source.streams, _ROW_THREADS)
+    read_rows = Kernel(forward.read, (tokens,), threads, tokens, width, shape, columns)
     block = max(1, _THREADS // shape.SLOTS**2)
-    given = (weights, constants, formula.iters, sums, out, tokens, width)
-    launcher.launch(forward.find_gates, (cdiv(tokens, block),), _THREADS, streams, *given, shape, block)
+    find_gates = Kernel(forward.find_gates, (cdiv(tokens, block),), _THREADS, tokens, width, shape, block)
+
+    def run(source: Source, weights: Weights, out: Reading) -> None:
+        streams, sums = source.streams, None
+        if write_first:
+            write_first(source, streams := torch.empty_like(streams))
+            source = Source(streams)
+        if is_dynamic:
+            sums = phi.product_in_fp32(streams.view(tokens, -1), in_pieces(weights, streams).T)
+        read_rows(source, weights, constants, sums, out)
+        if shape.SINKHORN:
+            find_gates(weights, constants, formula.iters, sums, out)
+
+    return run
 
 
-def write(source: Source, formula: Formula, out: Tensor) -> None:
-    (tokens, width, shape), (threads, columns) = _sizes(source, formula), _row_tile(out)
-    grid = (tokens * cdiv(width, columns),)
-    launcher.launch(forward.write, grid, threads, out, source, out, tokens, width, shape, columns)
+@planned
+def write(source: Source, out: Tensor, formula: Formula) -> _Run:
+    return _write_kernel(source, formula)
 
 
-def write_backward(given: Source, grad_gates: Tensor, grad_update: Tensor) -> None:
-    sizes = _sizes(given, Formula(0.0, 0, False))
-    _along_rows(backward.write_backward, given.streams, sizes, given, grad_gates, grad_update)
+@planned
+def write_backward(given: Source, out: Gradients) -> _Run:
+    kernel = _along_rows(backward.write_backward, *_sizes(given, Formula(0.0, 0, False)))
+    return lambda given, out: kernel(given, out.gates, out.update)
 
 
-def mixing_gradient(source: Source, formula: Formula, grad_mixed: Tensor, out: Tensor) -> None:
-    _along_rows(backward.mixing_gradient, source.streams, _sizes(source, formula), source, grad_mixed, out)
+@planned
+def mixing_gradient(source: Source, downstream: Downstream, out: Tensor, formula: Formula) -> _Run:
+    kernel = _along_rows(backward.mixing_gradient, *_sizes(source, formula))
+    return lambda source, downstream, out: kernel(source, downstream.grad_mixed, out)
 
 
+@planned
 def read_backward(
-    source: Source,
-    weights: Weights,
-    formula: Formula,
-    downstream: Downstream,
-    grad_source: Source,
-    grad_weights: Weights,
-) -> None:
+    source: Source, weights: Weights, downstream: Downstream, out: Gradients, formula: Formula, needs: Needs
+) -> _Run:
     tokens, width, shape = sizes = _sizes(source, formula, weights)
-    streams, new = source.streams, weights.bias.new_empty
-    threads, columns = _row_tile(streams)
-    tiles, written, phi_shares = 1 if shape.ONE_PASS else cdiv(width, columns), None, None
-    if grad_weights.phi is not None and source.update is not None:
-        # The product needs the written streams in memory, and that of their gradient is still free.
-        written = torch.empty_like(streams) if grad_source.streams is None else grad_source.streams
-    factors = None if weights.phi is None else streams.new_empty((tokens, shape.PIECES * shape.PADDED))
-    work = backward.Work(
-        factors,
-        None if weights.phi is None else new(tokens),
-        new((tokens, 2 * formula.iters * shape.SLOTS)) if shape.SINKHORN else None,
-        new((shape.SIZE + 3, tokens)),
-        None if grad_source.gates is None else new((tiles, tokens, shape.N)),
-        grad_weights.projected,
-    )
-    given = (source, weights, _constants(formula), formula.iters, downstream, work, written, grad_source)
-    _along_rows(backward.through_gates, streams, sizes, *given)
-    if factors is not None and grad_weights.phi is not None:
-        phi_shares = phi.product_in_fp32(factors.T, (streams if written is None else written).view(tokens, -1))
-    if grad_source.streams is not None and not shape.ONE_PASS:
-        if factors is not None:
-            # The result is rounded to the streams' dtype, so the high pieces are enough.
-            pieces, flat = phi.in_pieces(weights, streams, shape), grad_source.streams.view(tokens, -1)
-            torch.mm(factors[:, : shape.PADDED], pieces[: shape.PADDED], out=flat)
-        given = (source, downstream, work, grad_source, tokens, width, shape, columns)
-        launcher.launch(backward.through_streams, (tokens * tiles,), threads, streams, *given)
-    of_phi = 0 if phi_shares is None else cdiv(shape.SIZE * shape.N * width, 8 * _THREADS)
+    constants, is_dynamic, (threads, columns) = _constants(formula), weights.phi is not None, _row_tile(source.streams)
+    tiles, in_pieces = 1 if shape.ONE_PASS else cdiv(width, columns), phi.splitter(shape, width)
+    through_gates = _along_rows(backward.through_gates, *sizes)
+    through_streams = Kernel(backward.through_streams, (tokens * tiles,), threads, *sizes, columns)
+    of_phi = 0 if out.phi is None else cdiv(shape.SIZE * shape.N * width, 8 * _THREADS)
     grid = (shape.SIZE + 3 + cdiv(tokens * shape.N, _THREADS) + of_phi,)
-    given = (work, tiles, phi_shares, grad_source.gates, grad_weights, tokens, width, shape, _THREADS)
-    launcher.launch(backward.add_up, grid, _THREADS, streams, *given)
+    add_up = Kernel(backward.add_up, grid, _THREADS, *sizes, _THREADS)
+
+    def run(source: Source, weights: Weights, downstream: Downstream, out: Gradients) -> None:
+        streams, new, written, phi_shares = source.streams, weights.bias.new_empty, None, None
+        if out.phi is not None and source.update is not None:
+            # The product needs the written streams in memory, and that of their gradient is still free.
+            written = torch.empty_like(streams) if out.streams is None else out.streams
+        factors = streams.new_empty(tokens, shape.PIECES * shape.PADDED) if is_dynamic else None
+        work = backward.Work(
+            factors,
+            new(tokens) if is_dynamic else None,
+            new(tokens, 2 * formula.iters * shape.SLOTS) if shape.SINKHORN else None,
+            new(shape.SIZE + 3, tokens),
+            None if out.gates is None else new(tiles, tokens, shape.N),
+            out.projected,
+        )
+        through_gates(source, weights, constants, formula.iters, downstream, work, written, out)
+        if factors is not None and out.phi is not None:
+            phi_shares = phi.product_in_fp32(factors.T, (streams if written is None else written).view(tokens, -1))
+        if out.streams is not None and not shape.ONE_PASS:
+            if factors is not None:
+                pieces = in_pieces(weights, streams)
+                if shape.PIECES > 1:
+                    # The result is rounded to the streams' dtype, so the high pieces are enough.
+                    factors, pieces = factors[:, : shape.PADDED], pieces[: shape.PADDED]
+                torch.mm(factors, pieces, out=out.streams.view(tokens, -1))
+            through_streams(source, downstream, work, out)
+        add_up(work, tiles, phi_shares, out)
+
+    return run
 
 
-def norm_streams(given: Operands, eps: float, out: Tensor) -> None:
-    (tokens, n, width), (threads, _) = given.streams.flatten(0, -3).shape, _row_tile(out, _ROW_THREADS)
-    arguments = (given, out, eps, tokens, width, n, next_power_of_2(width))
-    launcher.launch(gated.norm_streams, (tokens, n), threads, out, *arguments)
+@planned
+def norm_streams(given: Operands, out: Tensor, eps: float) -> _Run:
+    return _for_each_stream(gated.norm_streams, given.streams, eps)
 
 
-def norm_streams_backward(given: Operands, eps: float) -> None:
-    streams, new = given.streams, given.second.new_empty
-    (tokens, n, width), (threads, _) = streams.flatten(0, -3).shape, _row_tile(streams, _ROW_THREADS)
-    inverse_rms, shares = new((tokens, n)), new((min(tokens, _WEIGHT_SHARES), n, width))
-    arguments = (given, inverse_rms, eps, tokens, width, n, next_power_of_2(width))
-    launcher.launch(gated.norm_streams_backward, (tokens, n), threads, streams, *arguments)
-    threads, columns = _row_tile(streams)
-    grid, arguments = (len(shares), n, cdiv(width, columns)), (given, inverse_rms, shares, tokens, width, n, columns)
-    launcher.launch(gated.norm_weight_backward, grid, threads, streams, *arguments)
-    torch.sum(shares, 0, out=given.grad_second)
+@planned
+def norm_streams_backward(given: Operands, out: OperandGradients, eps: float) -> _Run:
+    (tokens, n, width), (threads, columns) = given.streams.flatten(0, -3).shape, _row_tile(given.streams)
+    to_streams, count = _for_each_stream(gated.norm_streams_backward, given.streams, eps), min(tokens, _WEIGHT_SHARES)
+    to_weight = Kernel(gated.norm_weight_backward, (count, n, cdiv(width, columns)), threads, tokens, width, n, columns)
+
+    def run(given: Operands, out: OperandGradients) -> None:
+        inverse_rms, shares = given.second.new_empty(tokens, n), given.second.new_empty(count, n, width)
+        to_streams(given, out, inverse_rms)
+        to_weight(given, inverse_rms, shares)
+        torch.sum(shares, 0, out=out.second)
+
+    return run
 
 
-def gated_mean(given: Operands, out: Tensor) -> None:
-    _for_each_tile(gated.gated_mean, given, out)
+@planned
+def gated_mean(given: Operands, out: Tensor) -> _Run:
+    return _for_each_tile(gated.gated_mean, given.streams)
 
 
-def gated_mean_backward(given: Operands) -> None:
-    _for_each_tile(gated.gated_mean_backward, given)
+@planned
+def gated_mean_backward(given: Operands, out: OperandGradients) -> _Run:
+    return _for_each_tile(gated.gated_mean_backward, given.streams)
+
+
+def _read_few(tokens: int, width: int, shape: Shape, formula: Formula) -> _Run:
+    """Prepare a read of so few tokens that one launch does all of it."""
+    columns, constants = max(1, _FEW_THREADS // shape.ROWS) * shape.VECTOR, _constants(formula)
+    grid, blocks = (tokens, min(_FEW_SHARES, cdiv(width, columns))), (columns, _FEW_SHARES, _FEW_THREADS * shape.VECTOR)
+    # Left to itself, the assembler spills for a higher occupancy, or takes all the registers there are.
+    # A width that is no multiple of 16 gets narrow loads, which need more of them.
+    registers = 128 if shape.N <= 4 and width % 16 == 0 else 255
+    kernel = Kernel(forward.read_few, grid, _FEW_THREADS, tokens, width, shape, *blocks, registers=registers)
+
+    def run(source: Source, weights: Weights, out: Reading) -> None:
+        sums = out.gates.new_empty(*grid, shape.PADDED)
+        kernel(source, weights, constants, formula.iters, sums, *_take_counters(sums.device), out)
+
+    return run
+
+
+def _write_kernel(source: Source, formula: Formula) -> Kernel:
+    (tokens, width, shape), (threads, columns) = _sizes(source, formula), _row_tile(source.streams)
+    return Kernel(forward.write, (tokens * cdiv(width, columns),), threads, tokens, width, shape, columns)
 
 
 def _sizes(source: Source, formula: Formula, weights: Weights | None = None) -> tuple[int, int, Shape]:
@@ -173,26 +204,29 @@ def _constants(formula: Formula) -> Constants:
 
 
 def _row_tile(streams: Tensor, most_threads: int = _THREADS) -> tuple[int, int]:
-    """The threads and the columns of a program that takes one token."""
+    """Return the threads and the columns of a program that takes one token."""
     vector = _VECTOR_BYTES // streams.itemsize
     threads = min(most_threads, max(_WARP, next_power_of_2(cdiv(streams.shape[-1], vector))))
     return threads, threads * vector
 
 
-def _along_rows(kernel: triton.JITFunction, streams: Tensor, sizes: tuple[int, int, Shape], *arguments: object) -> None:
-    """For many sums along a token. A program is one warp, which needs no barrier to add them up."""
-    tokens, _, shape = sizes
-    launcher.launch(kernel, (tokens,), _WARP, streams, *arguments, *sizes, _WARP * shape.VECTOR)
+def _along_rows(function: triton.JITFunction, tokens: int, width: int, shape: Shape) -> Kernel:
+    """Prepare a kernel with many sums along a token. A program is one warp, which needs no barrier to add them up."""
+    return Kernel(function, (tokens,), _WARP, tokens, width, shape, _WARP * shape.VECTOR)
 
 
-def _for_each_tile(kernel: triton.JITFunction, given: Operands, *out: Tensor) -> None:
-    (tokens, n, width), (threads, columns) = given.streams.flatten(0, -3).shape, _row_tile(given.streams)
-    grid = (tokens * cdiv(width, columns),)
-    launcher.launch(kernel, grid, threads, given.streams, given, *out, tokens, width, n, columns)
+def _for_each_stream(function: triton.JITFunction, streams: Tensor, eps: float) -> Kernel:
+    (tokens, n, width), (threads, _) = streams.flatten(0, -3).shape, _row_tile(streams, _ROW_THREADS)
+    return Kernel(function, (tokens, n), threads, eps, tokens, width, n, next_power_of_2(width))
+
+
+def _for_each_tile(function: triton.JITFunction, streams: Tensor) -> Kernel:
+    (tokens, n, width), (threads, columns) = streams.flatten(0, -3).shape, _row_tile(streams)
+    return Kernel(function, (tokens * cdiv(width, columns),), threads, tokens, width, n, columns)
 
 
 def _take_counters(device: torch.device) -> tuple[Tensor, int]:
-    """Zeros, which `read_few` leaves at zero. Launches take them in turn, so concurrent ones do not meet."""
+    """Return zeros, which `read_few` leaves so. Launches take them in turn, so concurrent ones do not meet."""
     if device not in _counters:
         # While a graph is captured, nothing would fill them.
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():

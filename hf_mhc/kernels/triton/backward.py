@@ -30,7 +30,7 @@ from hf_mhc.kernels.triton.tiles import (
     token_block,
     zeros,
 )
-from hf_mhc.kernels.types import Downstream
+from hf_mhc.kernels.types import Downstream, Gradients
 
 
 class Work(NamedTuple):
@@ -93,7 +93,7 @@ def through_gates(
     given: Downstream,
     work: Work,
     written: Block,
-    out: Source,
+    out: Gradients,
     tokens: Block,
     width: Block,
     S: tl.constexpr,
@@ -140,7 +140,7 @@ def through_streams(
     source: Source,
     given: Downstream,
     work: Work,
-    out: Source,
+    out: Gradients,
     tokens: Block,
     width: Block,
     S: tl.constexpr,
@@ -160,7 +160,7 @@ def _in_one_pass(
     source: Source,
     given: Downstream,
     work: Work,
-    out: Source,
+    out: Gradients,
     t: Block,
     tokens: Block,
     width: Block,
@@ -184,7 +184,7 @@ def _in_one_pass(
 
 
 @triton.jit
-def _to_source(source: Source, given: Downstream, work: Work, out: Source, at: Place, S: tl.constexpr) -> Blocks:
+def _to_source(source: Source, given: Downstream, work: Work, out: Gradients, at: Place, S: tl.constexpr) -> Blocks:
     """Store the gradients of the streams and of the update. Returns the terms of that of the source's `post`."""
     width = at.width
     grad_hidden, grad_mixed = load_hidden(given.grad_hidden, width, at), load_streams(given.grad_mixed, at, S)
@@ -220,8 +220,7 @@ def add_up(
     work: Work,
     post_count: Block,
     phi_shares: Block,
-    grad_gates: Block,
-    out: Weights,
+    out: Gradients,
     tokens: Block,
     width: Block,
     S: tl.constexpr,
@@ -236,7 +235,7 @@ def add_up(
         if work.post_shares is not None:
             own = (index - (S.SIZE + 3)) * COLUMNS + lanes
             grad_post = _add_rows(work.post_shares, post_count, own, tokens * S.N)
-            places, exists = grad_gates + own // S.N * S.FIRST_GATES + own % S.N, own < tokens * S.N
+            places, exists = out.gates + own // S.N * S.FIRST_GATES + own % S.N, own < tokens * S.N
             for row in tl.static_range(S.FIRST_GATES // S.N):
                 tl.store(places + row * S.N, grad_post if row == 1 else 0.0, exists)
     elif phi_shares is not None:
@@ -245,7 +244,8 @@ def add_up(
         grad_phi = _add_rows(phi_shares, S.PIECES, wide, S.PADDED * S.N * width)
         tl.store(out.phi + wide, grad_phi, wide < of_phi)
         if S.LOGITS > 0:
-            tl.store(out.phi_res + wide - of_phi, grad_phi, (wide >= of_phi) & (wide < whole))
+            further = out.phi_res if S.MIXES else out.phi_later
+            tl.store(further + wide - of_phi, grad_phi, (wide >= of_phi) & (wide < whole))
 
 
 @triton.jit
@@ -257,7 +257,7 @@ def _add_rows(shares: Block, count: Block, c: Block, length: Block) -> Block:
 
 
 @triton.jit
-def _add_small(shares: Block, count: Block, index: Block, out: Weights, S: tl.constexpr) -> None:
+def _add_small(shares: Block, count: Block, index: Block, out: Gradients, S: tl.constexpr) -> None:
     """The shares of an alpha that the connection lacks were never written, and go nowhere."""
     lanes, sums = tl.arange(0, 2048), tl.zeros((2048,), tl.float32)
     for first in range(0, count, 2048):

@@ -1,10 +1,14 @@
-"""The forward kernels. A read is a product with `phi`, `read` and `find_gates`, or in decoding `read_few` alone."""
+"""The forward kernels.
+
+A read is a product with `phi`, then `read`, then `find_gates` if Sinkhorn's rounds are to run. In decoding, it is
+`read_few` alone.
+"""
 
 import triton
 import triton.language as tl
 
 from hf_mhc.core.mhc_reference import Source, Weights
-from hf_mhc.kernels.triton.gates import Shares, find_pre, inverse_rms_of, store_gates
+from hf_mhc.kernels.triton.gates import Shares, find_pre, inverse_rms_from, inverse_rms_of, store_gates
 from hf_mhc.kernels.triton.phi import load_phi
 from hf_mhc.kernels.triton.tiles import (
     Block,
@@ -48,10 +52,11 @@ def read(
         tl.store(sums + tl.program_id(0).to(tl.int64) * (S.PIECES * S.PADDED) + S.SIZE, total)
         inverse_rms = inverse_rms_of(total, width, constants, S)
     shares, token = Shares(sums, S.PIECES), Place(t, tokens, c, width)
-    if S.ONE_PASS:
-        pre = _one_by_one(store_gates(shares, weights, constants, 0, out, token, S, S.PIECES), S)
-    else:
+    if S.SINKHORN:
         pre = _one_by_one(find_pre(shares, inverse_rms, weights, constants, token, S, S.PIECES), S)
+    else:
+        of_token = tl.zeros((1, 1), tl.float32) + inverse_rms
+        pre = _one_by_one(store_gates(shares, of_token, weights, constants, 0, out, token, S, S.PIECES), S)
     for first in range(0, width, COLUMNS):
         at = Place(t, tokens, first + c, width)
         store_hidden(out.hidden, width, at, _weighed(load_source(source, at, S), pre, S))
@@ -71,7 +76,9 @@ def find_gates(
 ) -> None:
     """Apart from `read`, whose programs would leave the memory idle during Sinkhorn's rounds."""
     t = token_block(tl.program_id(0), TOKENS)
-    store_gates(Shares(sums, S.PIECES), weights, constants, iters, out, Place(t, tokens, t, width), S, S.PIECES)
+    shares, at = Shares(sums, S.PIECES), Place(t, tokens, t, width)
+    inverse_rms = inverse_rms_from(shares, constants, at, S, S.PIECES)
+    store_gates(shares, inverse_rms, weights, constants, iters, out, at, S, S.PIECES)
 
 
 @triton.jit(do_not_specialize=["iters", "first_counter", "tokens"])
@@ -111,7 +118,8 @@ def read_few(
         at = Place(t, tokens, tl.arange(0, ROW), width)
         row = load_source(source, at, S)  # It arrives during Sinkhorn's rounds.
         shares = Shares(sums, tl.num_programs(1))
-        pre = _one_by_one(store_gates(shares, weights, constants, iters, out, at, S, SHARES), S)
+        inverse_rms = inverse_rms_from(shares, constants, at, S, SHARES)
+        pre = _one_by_one(store_gates(shares, inverse_rms, weights, constants, iters, out, at, S, SHARES), S)
         store_hidden(out.hidden, width, at, _weighed(row, pre, S))
         for first in range(ROW, width, ROW):
             rest = Place(t, tokens, first + at.c, width)

@@ -13,7 +13,7 @@ from hf_mhc.kernels.triton.tiles import (
     store_tile,
     token_block,
 )
-from hf_mhc.kernels.types import Operands
+from hf_mhc.kernels.types import OperandGradients, Operands
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -28,16 +28,21 @@ def norm_streams(
 
 @triton.jit(do_not_specialize=["tokens"])
 def norm_streams_backward(
-    given: Operands, noted_rms: Block, eps: Block, tokens: Block, width: Block, N: tl.constexpr, COLUMNS: tl.constexpr
+    given: Operands,
+    out: OperandGradients,
+    noted_rms: Block,
+    eps: Block,
+    tokens: Block,
+    width: Block,
+    N: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """The streams' gradient. It notes each inverse RMS for `norm_weight_backward`."""
     at, start = Place(token_block(tl.program_id(0), 1), tokens, tl.arange(0, COLUMNS), width), tl.program_id(1) * width
     x, grad = load_hidden(given.streams + start, N * width, at), load_hidden(given.grad + start, N * width, at)
     inverse_rms = tl.rsqrt(tl.sum(x * x) / width + eps)
     unit, scaled = x * inverse_rms, grad * _gain(given, start, at)
-    store_hidden(
-        given.grad_streams + start, N * width, at, (scaled - unit * tl.sum(scaled * unit) / width) * inverse_rms
-    )
+    store_hidden(out.streams + start, N * width, at, (scaled - unit * tl.sum(scaled * unit) / width) * inverse_rms)
     tl.store(noted_rms + tl.program_id(0).to(tl.int64) * N + tl.program_id(1), inverse_rms)
 
 
@@ -71,14 +76,16 @@ def gated_mean(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def gated_mean_backward(given: Operands, tokens: Block, width: Block, N: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def gated_mean_backward(
+    given: Operands, out: OperandGradients, tokens: Block, width: Block, N: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     at = own_tile(tokens, width, COLUMNS)
     grad = load_hidden(given.grad, width, at) / N
     for j in tl.static_range(N):
         gate = tl.sigmoid(load_hidden(given.second + j * width, N * width, at))
         x = load_hidden(given.streams + j * width, N * width, at)
-        store_hidden(given.grad_streams + j * width, N * width, at, grad * gate)
-        store_hidden(given.grad_second + j * width, N * width, at, grad * gate * (1 - gate) * x)
+        store_hidden(out.streams + j * width, N * width, at, grad * gate)
+        store_hidden(out.second + j * width, N * width, at, grad * gate * (1 - gate) * x)
 
 
 @triton.jit

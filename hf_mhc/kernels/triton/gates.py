@@ -63,7 +63,7 @@ def inverse_rms_of(squares: Block, width: Block, constants: Constants, S: tl.con
 
 
 @triton.jit
-def _inverse_rms(shares: Shares, constants: Constants, at: Place, S: tl.constexpr, SHARES: tl.constexpr) -> Block:
+def inverse_rms_from(shares: Shares, constants: Constants, at: Place, S: tl.constexpr, SHARES: tl.constexpr) -> Block:
     last = tl.full((1,), S.SIZE, tl.int32)
     squares = _sum_shares(shares, at, last, last > 0, S, SHARES)
     return squares if shares.sums is None else inverse_rms_of(squares, at.width, constants, S)
@@ -105,6 +105,7 @@ def find_pre(
 @triton.jit
 def store_gates(
     shares: Shares,
+    inverse_rms: Block,
     weights: Weights,
     constants: Constants,
     iters: Block,
@@ -117,7 +118,6 @@ def store_gates(
     t, tokens, i, k = at.t, at.tokens, tl.arange(0, S.SLOTS), tl.arange(0, S.ROWS)
     entry, exists = sinkhorn.entries(S)
     # All loads come before any store, so that they overlap.
-    inverse_rms = _inverse_rms(shares, constants, at, S, SHARES)
     pre = find_pre(shares, inverse_rms, weights, constants, at, S, SHARES)
     z = _own_logits(shares, inverse_rms, weights, at, POST, S, SHARES)
     if S.SINKHORN:

@@ -7,31 +7,45 @@ Beside 16-bit streams, an fp32 operand goes in as two 16-bit pieces, side by sid
 these products, so the second piece is free.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hf_mhc.core.mhc_reference import Weights
-from hf_mhc.kernels.triton import launcher
+from hf_mhc.kernels.triton.launcher import Kernel
 from hf_mhc.kernels.triton.tiles import Block, Place, Shape, load_tile, store_pieces, token_block
 
 _COLUMNS = 1024
 
 
-def in_pieces(weights: Weights, like: Tensor, shape: Shape) -> Tensor:
-    """`[PIECES * PADDED, nC]`: each piece is `phi` on `phi_res` on rows of zeros."""
-    length = shape.N * like.shape[-1]
-    pieces, grid = like.new_empty((shape.PIECES * shape.PADDED, length)), (shape.PADDED, triton.cdiv(length, _COLUMNS))
-    launcher.launch(split_phi, grid, 128, like, weights, pieces, length, shape, _COLUMNS)
-    return pieces
+def splitter(shape: Shape, width: int) -> Callable[[Weights, Tensor], Tensor]:
+    """Return a function that splits the weights into pieces of a tensor's dtype, `[PIECES * PADDED, nC]`.
+
+    Each piece has the rows of `phi`, then those of `phi_res` or `phi_later`, then zeros.
+    """
+    length, rows = shape.N * width, shape.PIECES * shape.PADDED
+    split = Kernel(split_phi, (shape.PADDED, triton.cdiv(length, _COLUMNS)), 128, length, shape, _COLUMNS)
+
+    def in_pieces(weights: Weights, like: Tensor) -> Tensor:
+        pieces = like.new_empty(rows, length)
+        split(weights, pieces)
+        return pieces
+
+    return in_pieces
 
 
 def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
-    if left.dtype is not torch.float32 and not left.is_cpu:
+    """Multiply two matrices of one dtype, with the sums and the result in fp32."""
+    # cuBLAS refuses a result in fp32 while it may sum fp16 products in fp16.
+    is_refused = left.dtype is torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if left.dtype is not torch.float32 and not (left.is_cpu or is_refused):
         return torch.mm(left, right, out_dtype=torch.float32)
     # A CPU, where the interpreter runs, has no `out_dtype`. Autocast leaves a product with `out` alone.
-    return torch.mm(left.float(), right.float(), out=left.new_empty((len(left), right.shape[1]), dtype=torch.float32))
+    left, right = left.float(), right.float()
+    return torch.mm(left, right, out=left.new_empty(left.shape[0], right.shape[1]))
 
 
 @triton.jit
@@ -42,9 +56,10 @@ def split_phi(weights: Weights, pieces: Block, length: Block, S: tl.constexpr, C
 
 @triton.jit
 def load_phi(weights: Weights, start: Block, length: Block, at: Place, S: tl.constexpr) -> Block:
-    """Of `phi` stacked on `phi_res`, the rows `at.t`, and the columns `start + at.c`."""
+    """Load the rows `at.t` and the columns `start + at.c` of `phi`, stacked on `phi_res` or `phi_later`."""
     values = load_tile(weights.phi + start, length, Place(at.t, 2 * S.N, at.c, at.width))
     if S.LOGITS > 0:
         rows = tl.where(at.t < 2 * S.N, S.LOGITS, at.t - 2 * S.N)
-        values += load_tile(weights.phi_res + start, length, Place(rows, S.LOGITS, at.c, at.width))
+        further = weights.phi_res if S.MIXES else weights.phi_later
+        values += load_tile(further + start, length, Place(rows, S.LOGITS, at.c, at.width))
     return values

@@ -159,15 +159,17 @@ def load_source(source: Source, at: Place, S: tl.constexpr) -> Blocks:
     """The streams after the source's writes."""
     x = load_streams(source.streams, at, S)
     if S.FIRST_GATES > 0:
-        x = _written(x, source.gates, source.update, at, S.FIRST_GATES, S)
+        x = _written(x, source.gates, source.update, source.streams, at, S.FIRST_GATES, S)
     if S.SECOND_GATES > 0:
-        x = _written(x, source.second_gates, source.second_update, at, S.SECOND_GATES, S)
+        x = _written(x, source.second_gates, source.second_update, source.streams, at, S.SECOND_GATES, S)
     return x
 
 
 @triton.jit
-def _written(x: Blocks, gates: Block, update: Block, at: Place, GATES: tl.constexpr, S: tl.constexpr) -> Blocks:
-    """`H_res @ X + outer(post, update)`."""
+def _written(
+    x: Blocks, gates: Block, update: Block, like: Block, at: Place, GATES: tl.constexpr, S: tl.constexpr
+) -> Blocks:
+    """Return `H_res @ X + outer(post, update)`, rounded as if it had been stored in `like`."""
     written, added = (), load_hidden(update, at.width, at)
     for i in tl.static_range(S.N):
         if GATES == 2 * S.N:
@@ -182,5 +184,5 @@ def _written(x: Blocks, gates: Block, update: Block, at: Place, GATES: tl.conste
             for j in tl.static_range(S.N):
                 values += load_each(gates + (2 + j) * S.N + i, GATES, at) * x[j]
         values += load_each(gates + S.N + i, GATES, at) * added
-        written += (rounded(values, update).to(tl.float32),)
+        written += (rounded(values, like).to(tl.float32),)
     return written
