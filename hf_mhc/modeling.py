@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import PreTrainedModel
 
 from hf_mhc._upstream import transformers as upstream
@@ -129,5 +130,39 @@ class MHCPreTrainedModel(BaseModel):
         return pipelines.pass_streams_between_stages(super().maybe_distribute_model(model, *args, **kwargs))
 
 
+class MHCModel(MHCPreTrainedModel):
+    """A backbone with mHC. It returns the family's outputs, with the streams collapsed.
+
+    With `output_streams=True`, the entries of `hidden_states` between layers are the streams, `[B, S, n, C]`.
+    """
+
+    auto_class = transformers.AutoModel
+
+
+class MHCForCausalLM(MHCPreTrainedModel):
+    """A causal language model with mHC. Its `forward` and `generate` are the base family's."""
+
+    auto_class = transformers.AutoModelForCausalLM
+
+
+class MHCForImageTextToText(MHCPreTrainedModel):
+    """A vision-language model with mHC. By default, only its language model has connections."""
+
+    auto_class = transformers.AutoModelForImageTextToText
+
+
+class MHCForSequenceClassification(MHCPreTrainedModel):
+    """The base family's sequence classifier with mHC. With `num_labels=1`, it is a reward model."""
+
+    auto_class = transformers.AutoModelForSequenceClassification
+
+
+class MHCForTokenClassification(MHCPreTrainedModel):
+    """The base family's token classifier with mHC."""
+
+    auto_class = transformers.AutoModelForTokenClassification
+
+
+# The other Auto classes get theirs here, such as MHCForImageClassification and MHCForSeq2SeqLM.
 MODEL_CLASSES = define_model_classes(MHCPreTrainedModel)
 globals().update(MODEL_CLASSES)

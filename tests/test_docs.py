@@ -31,12 +31,6 @@ def test_an_example_runs(name, plain_folder, own_registries, tmp_path, monkeypat
     assert models.connections(names["model"])
 
 
-def test_the_layout_example_fails_with_a_wrong_layout(own_registries):
-    [code] = manual.examples("docs/families.md")
-    with pytest.raises(ValueError, match="layout of the model type 'olmo2' is wrong"):
-        exec(code.replace('"post_feedforward_layernorm"', "None"), {})
-
-
 def test_the_notebook_trains_inspects_and_reloads(plain_folder, tmp_path):
     text = (DOCS / "tutorial.ipynb").read_text().replace(models.SMOLLM2, str(plain_folder))
     notebook = nbformat.reads(text, as_version=4)
@@ -54,7 +48,7 @@ def test_what_is_generated_is_up_to_date():
 def test_the_site_builds_with_every_public_name_and_no_broken_link(tmp_path):
     processes.run(sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path, cwd=processes.ROOT)
     shown = set(re.findall(r'<h3 id="hf_mhc[\w.]*\.(\w+)"', (tmp_path / "reference/index.html").read_text()))
-    assert set(hf_mhc.__all__) - shown == {"manifolds"}
+    assert set(hf_mhc.__all__) - shown == {"manifolds", "nn"}
 
 
 def test_the_readmes_links_lead_to_files():

@@ -29,7 +29,7 @@ def early_parser() -> argparse.ArgumentParser:
     """The flags of every command, which take effect before the others are read."""
     parser = argparse.ArgumentParser(prog="hf-mhc", add_help=False, allow_abbrev=False)
     parser.add_argument("--traceback", action="store_true", help="show where an error arose")
-    summary = "a module or a .py file that registers a kind of connection, a manifold or a layout"
+    summary = "a module or a .py file that registers a kind of connection or a manifold"
     parser.add_argument("--plugin", action="append", default=[], metavar="MODULE", help=summary)
     return parser
 

@@ -18,7 +18,7 @@ from transformers.models.auto import modeling_auto
 from hf_mhc._upstream.transformers import optional_file
 from hf_mhc.core.mhc_config import stored_base
 from hf_mhc.integrations.peft.adapter_files import describe_base
-from hf_mhc.modeling import MODEL_CLASSES, MHCConfig, MHCPreTrainedModel
+from hf_mhc.modeling import MHCForCausalLM, MHCForImageTextToText, MHCConfig, MHCPreTrainedModel
 from hf_mhc.models import loading
 
 # They are copied, because loading a processor can need libraries that nothing here uses.
@@ -57,7 +57,7 @@ def needs_towers(source: str, wants_towers: bool = False) -> bool:
 
 
 def mhc_class(source: str, wants_towers: bool = False) -> type[MHCPreTrainedModel]:
-    return MODEL_CLASSES["MHCForImageTextToText" if needs_towers(source, wants_towers) else "MHCForCausalLM"]
+    return MHCForImageTextToText if needs_towers(source, wants_towers) else MHCForCausalLM
 
 
 def auto_class(source: str) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:

@@ -134,6 +134,11 @@ class MHCLayer(nn.Module):
     def _enter(self, hidden: Tensor, token_ids: Tensor | None) -> Tensor:
         stack, entry = self.mhc_wiring.stack, self._modules.get(ENTRY)
         if entry is None:
+            if stack.has_entry and "enter" in stack.kind.boundaries(stack.site.options):
+                raise ValueError(
+                    f"The streams begin at {self.mhc_wiring.name}, and their learned entry or tables are in the first "
+                    "layer, which did not run. Remove from the list any layer that is skipped."
+                )
             return stack.kind.enter(hidden, stack.site.options)
         if not stack.needs_token_ids:
             return entry(hidden)[0]

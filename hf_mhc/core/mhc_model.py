@@ -197,14 +197,14 @@ class BaseModel(PreTrainedModel):
 
 
 def define_model_classes(base: type[BaseModel]) -> dict[str, Any]:
-    """Return a subclass of `base` for each Auto class: `MHCForCausalLM` for `AutoModelForCausalLM`, and so on."""
-    classes = {}
+    """Give each Auto class a subclass of `base`, as `MHCForCausalLM` is for `AutoModelForCausalLM`. Return them all."""
+    classes = {each.__name__: each for each in base.__subclasses__()}
     for auto_name, auto_class in vars(modeling_auto).items():
         if auto_name.startswith("Auto") and getattr(auto_class, "_model_mapping", None) is not None:
             name = "MHC" + auto_name.removeprefix("AutoModel" if "For" in auto_name else "Auto")
             namespace = {"auto_class": auto_class, "__module__": base.__module__}
             namespace["__doc__"] = f"What `{auto_name}` gives, with mHC. Its `forward` is that of the base's family."
-            classes[name] = type(name, (base,), namespace)
+            classes[name] = classes.get(name) or type(name, (base,), namespace)
     base.config_class.model_classes = classes
     # `transformers serve`, TRL and vLLM look a checkpoint's architecture up in the transformers package. That package
     # replaces its own module object while it is imported, so the server may hold an earlier one.

@@ -34,6 +34,11 @@ def run(folder, inputs, auto="AutoModelForCausalLM", **arguments):
     }
 
 
+@torch.no_grad()
+def loss(folder, inputs, auto):
+    return getattr(transformers, auto).from_pretrained(folder, trust_remote_code=True)(**inputs).loss
+
+
 def resized(folder, size):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     model.resize_token_embeddings(size)
