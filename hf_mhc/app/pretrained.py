@@ -18,7 +18,7 @@ from transformers.models.auto import modeling_auto
 from hf_mhc._upstream.transformers import optional_file
 from hf_mhc.core.mhc_config import stored_base
 from hf_mhc.integrations.peft.adapter_files import describe_base
-from hf_mhc.modeling import MHCForCausalLM, MHCForImageTextToText, MHCConfig, MHCPreTrainedModel
+from hf_mhc.modeling import MHCConfig, MHCForCausalLM, MHCForImageTextToText, MHCPreTrainedModel
 from hf_mhc.models import loading
 
 # They are copied, because loading a processor can need libraries that nothing here uses.

@@ -15,8 +15,20 @@ Step = tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]
 # Computes the residual after some steps. Most layers never read their result, so it is computed on demand.
 Deferred = Callable[[tuple[Step, ...]], Tensor]
 
-_METADATA = {"__get__", "size", "dim", "numel", "is_floating_point", "is_contiguous"}
-_IN_PLACE_OPERATORS = {"__setitem__", "__imul__", "__isub__", "__itruediv__", "__iadd__"}
+
+def _functions(*names: str) -> set[Any]:
+    """Return the methods of `Tensor` and the functions of `torch` that have these names."""
+    return {getattr(home, name) for name in names for home in (Tensor, torch) if hasattr(home, name)}
+
+
+_METADATA = _functions("size", "dim", "numel", "is_floating_point", "is_contiguous") | {
+    getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "is_nested")
+}
+_IN_PLACE = _functions(
+    *(name for name in dir(Tensor) if name.endswith("_") and not name.endswith("__") and name != "requires_grad_"),
+    *("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"),
+)
+_SCALINGS = _functions("mul", "mul_", "__mul__", "__rmul__", "__imul__")
 
 
 class Follower:
@@ -107,14 +119,14 @@ def after_steps(values: Tensor, steps: tuple[Step, ...]) -> Tensor:
     return values
 
 
-def unmarked(value: Any, reader: str = "") -> Any:
+def unmarked(value: Any, reader: Any = None) -> Any:
     """Return `value` with an ordinary tensor in place of each marked one."""
     mark = getattr(value, "mhc_mark", None)
     if mark is None:
         return type(value)([unmarked(each, reader) for each in value]) if type(value) in (tuple, list) else value
     follower = mark.follower
     if follower.readers is not None and mark.age == follower.additions:
-        follower.readers.append(reader)
+        follower.readers.append(getattr(reader, "__name__", ""))
     # Such a function is linked to the tensor as it was before the addition, and would get a wrong gradient.
     if mark.was_added_to_in_place and follower.is_running and follower.had_grad and not torch.is_grad_enabled():
         follower.refuse("gives the residual to a custom autograd function after add_. Write x = x + update")
@@ -127,57 +139,48 @@ def _live_mark(value: Any) -> Any:
 
 
 def _intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = getattr(func, "__name__", "")
     mark = getattr(args[0], "mhc_mark", None) if args else None
-    if mark is not None and name in _METADATA:
-        result = func(mark.like, *args[1:], **kwargs)
-        if not isinstance(result, Tensor):
-            return result
-    elif name in _HANDLERS and "out" not in kwargs:
-        result = _HANDLERS[name](func, name, *args, **kwargs)
+    if mark is not None and func in _METADATA:
+        return func(mark.like, *args[1:], **kwargs)
+    if func in _HANDLERS and "out" not in kwargs:
+        result = _HANDLERS[func](func, *args, **kwargs)
         if result is not None:
             return result
     if kwargs:
-        kwargs = {key: unmarked(value, name) for key, value in kwargs.items()}
-    result = func(*[unmarked(each, name) for each in args], **kwargs)
-    if mark is not None and (_is_in_place(name) or (kwargs and kwargs.get("inplace"))):
+        kwargs = {key: unmarked(value, func) for key, value in kwargs.items()}
+    result = func(*[unmarked(each, func) for each in args], **kwargs)
+    if mark is not None and (func in _IN_PLACE or (kwargs and kwargs.get("inplace"))):
         # The streams have not seen this change, so the tensor is no longer the residual.
         mark.age, mark.steps = -1, ()
         mark.value = result if isinstance(result, Tensor) else mark.value
     return result
 
 
-def _is_in_place(name: str) -> bool:
-    if name[-1:] != "_":
-        return False
-    return name in _IN_PLACE_OPERATORS or not (name[-2:] == "__" or name == "requires_grad_")
-
-
-def _add(func: Any, name: str, input: Any, other: Any, *, alpha: Any = 1) -> Tensor | None:
+def _add(func: Any, input: Any, other: Any, *, alpha: Any = 1) -> Tensor | None:
     """Handle `input + alpha * other`, where either may be the residual."""
     first, second = _live_mark(input), _live_mark(other)
     if not isinstance(other, Tensor):
         # Python's `sum` begins by adding to 0.
         return input if first is not None and other == 0 else None
     if first is not None and (second is None or first.age >= second.age):
-        update = unmarked(other, name)
+        update = unmarked(other, func)
         mark = _after_addition(first, update if alpha == 1 else update * alpha)
     elif second is not None and alpha == 1 and isinstance(input, Tensor):
         # A tensor that is added to in place gets a mark below, which must not reach the streams.
-        mark = _after_addition(second, unmarked(input, name).view_as(input) if _is_in_place(name) else unmarked(input))
+        mark = _after_addition(second, unmarked(input, func).view_as(input) if func in _IN_PLACE else unmarked(input))
     else:
         return None
     if mark is None:
         return None
-    if _is_in_place(name):
+    if func in _IN_PLACE:
         _mark_in_place(input, Mark(mark.follower, mark.age, mark.like, mark.value))
     return mark.on_new_tensor()
 
 
-def _addcmul(func: Any, name: str, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor | None:
+def _addcmul(func: Any, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor | None:
     if _live_mark(input) is None:
         return None
-    return _add(func, name, input, unmarked(tensor1, name) * unmarked(tensor2, name), alpha=value)
+    return _add(func, input, unmarked(tensor1, func) * unmarked(tensor2, func), alpha=value)
 
 
 def _after_addition(mark: Mark, update: Tensor) -> Mark | None:
@@ -214,7 +217,7 @@ def _mark_in_place(target: Any, mark: Mark) -> None:
     target.mhc_mark = mark
 
 
-def _keep_mark(func: Any, name: str, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+def _keep_mark(func: Any, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
     """Handle a cast, a copy or a reshape. The result is still the residual if it has the same channels."""
     mark = _live_mark(residual)
     if mark is None:
@@ -228,26 +231,26 @@ def _keep_mark(func: Any, name: str, residual: Any = None, *args: Any, **kwargs:
     return Mark(mark.follower, mark.age, result, value, mark.steps).on_new_tensor()
 
 
-def _clamp_or_scale(func: Any, name: str, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+def _clamp_or_scale(func: Any, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
     """Handle a clamp of the residual, or a scaling of the layer's result by one number. Each stream gets the same."""
-    if name == "mul" and args and not hasattr(residual, "mhc_mark"):
+    if func in _SCALINGS and func not in _IN_PLACE and args and not hasattr(residual, "mhc_mark"):
         residual, args = args[0], (residual,)
-    mark, function = _live_mark(residual), torch.mul if "mul" in name else torch.clamp
+    mark, function = _live_mark(residual), torch.mul if func in _SCALINGS else torch.clamp
     if mark is None or (function is torch.mul and mark.follower.expected_additions not in (None, mark.age)):
         return None
     if any(isinstance(each, Tensor) and each.numel() > 1 for each in (*args, *kwargs.values())):
         return None
     steps = (*mark.steps, (function, args, kwargs))
-    if _is_in_place(name):
+    if func in _IN_PLACE:
         mark.steps = steps
     return Mark(mark.follower, mark.age, mark.like, mark.value, steps).on_new_tensor()
 
 
-_HANDLERS: dict[str, Callable[..., Tensor | None]] = {
-    **dict.fromkeys(("add", "add_", "__add__", "__radd__", "__iadd__"), _add),
-    **dict.fromkeys(("addcmul", "addcmul_"), _addcmul),
-    **dict.fromkeys(("to", "type", "float", "half", "bfloat16", "type_as", "clone", "contiguous"), _keep_mark),
-    **dict.fromkeys(("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"), _keep_mark),
-    **dict.fromkeys(("squeeze", "unsqueeze"), _keep_mark),
-    **dict.fromkeys(("clamp", "clamp_", "mul", "mul_", "__mul__", "__rmul__", "__imul__"), _clamp_or_scale),
+_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
+    **dict.fromkeys(_functions("add", "add_", "__add__", "__radd__", "__iadd__"), _add),
+    **dict.fromkeys(_functions("addcmul", "addcmul_"), _addcmul),
+    **dict.fromkeys(_functions("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"), _keep_mark),
+    **dict.fromkeys(_functions("squeeze", "unsqueeze", "clone", "contiguous", "to", "type", "type_as"), _keep_mark),
+    **dict.fromkeys((Tensor.double, Tensor.float, Tensor.half, Tensor.bfloat16), _keep_mark),
+    **dict.fromkeys(_functions("clamp", "clamp_") | _SCALINGS, _clamp_or_scale),
 }

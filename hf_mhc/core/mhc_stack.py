@@ -68,8 +68,9 @@ class StackOwner(nn.Module):
         for stack in self.mhc_stacks:
             self.arrange(stack)
             needs_token_ids |= stack.needs_token_ids
-        wants_states = wants_streams or kwargs.get("output_hidden_states")
-        if config is not None and (wants_states or getattr(self.config, "output_hidden_states", False)):
+        # Only a Transformers model has this setting, and returns hidden states.
+        is_default = getattr(self.__dict__.get("config"), "output_hidden_states", None)
+        if is_default is not None and (is_default or wants_streams or kwargs.get("output_hidden_states")):
             return self._with_hidden_states(forward, wants_streams, needs_token_ids, args, kwargs)
         return self._run(forward, needs_token_ids, args, kwargs)
 
@@ -190,8 +191,11 @@ class StackOwner(nn.Module):
         for layer, wanted in zip(layers.values(), _wanted(stack, wirings), strict=True):
             for name, (_, site) in wanted.items():
                 for _, connection in connection_modules(getattr(layer, name, nn.Module())):
-                    # An adapter's copy may have a temperature of its own.
-                    move(connection, site._replace(options=connection.site.options, eps=connection.site.eps))
+                    # An adapter's copy may have a temperature of its own, and tables follow the embeddings.
+                    move(
+                        connection,
+                        site._replace(options=connection.site.options, vocab_size=connection.site.vocab_size),
+                    )
 
     def _init_weights(self, module: nn.Module) -> None:
         if isinstance(module, ConnectionModule):
@@ -258,9 +262,10 @@ def stack_owners(model: nn.Module) -> list[StackOwner]:
 
 
 def connection_names(model: nn.Module) -> list[str]:
-    """Return the attributes of the model's layers that hold connections."""
-    layers = (module for module in model.modules() if isinstance(module, MHCLayer))
-    return list(dict.fromkeys(name for layer in layers for name, _ in layer.named_children() if name.endswith(SUFFIX)))
+    """Return the attributes under which the model's layers hold connections."""
+    children = (each for module in model.modules() for each in module.named_children())
+    names = (name for name, child in children if name.endswith(SUFFIX) and any(connection_modules(child)))
+    return list(dict.fromkeys(names))
 
 
 @torch.no_grad()

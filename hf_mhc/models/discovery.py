@@ -43,11 +43,10 @@ def stored_stacks(
         scopes = [_language_model(backbone)]
     else:
         scopes = [""]
-    if example_inputs is None:
-        is_text_alone = layers is None and scopes != [""]
-        run = _caller(backbone, example_inputs_for(backbone, is_text_alone))
-    else:
+    if example_inputs is not None:
         run = _caller(model, example_inputs)
+    else:
+        run = _usual_caller(backbone, scopes, is_text_alone=layers is None and scopes != [""])
     specs = _from_layer(trial.find_stacks(backbone, run, scopes), chosen.first_layer)
     _refuse_layer_drop(backbone, specs)
     if usual is not None and [_outline(spec) for spec in specs] == [_outline(usual)]:
@@ -72,6 +71,17 @@ def _caller(model: nn.Module, inputs: Any) -> trial.Run:
         return value.detach().clone() if isinstance(value, Tensor) else value
 
     return lambda: model(*map(copied, args), **{name: copied(value) for name, value in kwargs.items()})
+
+
+def _usual_caller(backbone: PreTrainedModel, scopes: list[str], is_text_alone: bool) -> trial.Run:
+    """Return a function that calls the backbone on made-up inputs, and also each tower that `scopes` lead into."""
+    calls = [_caller(backbone, example_inputs_for(backbone, is_text_alone))]
+    # An image only fits a text that has its placeholders, so such a backbone has run without one.
+    for name, tower in backbone.named_children():
+        is_tower = isinstance(tower, PreTrainedModel) and tower.main_input_name != "input_ids"
+        if is_tower and any(scope.partition(".")[0] == name for scope in scopes):
+            calls.append(_caller(tower, example_inputs_for(tower, is_text_alone=False)))
+    return lambda: [call() for call in calls]
 
 
 def _scopes(model: nn.Module, layers: Names) -> list[str]:

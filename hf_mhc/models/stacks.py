@@ -12,7 +12,10 @@ from hf_mhc.kernels import recompute
 
 def recomputing(layer: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Return the context of a layer's call, in which autograd keeps few streams and recomputes the others."""
-    return recompute.around_layer(layer.training and bool(getattr(layer, "gradient_checkpointing", False)))
+    is_checkpointed = getattr(layer, "gradient_checkpointing", None)
+    if is_checkpointed is None:
+        is_checkpointed = isinstance(layer, MHCLayer) and layer.mhc_wiring.stack.site.options.checkpoint
+    return recompute.around_layer(layer.training and is_checkpointed)
 
 
 class RecomputingLayer(MHCLayer):

@@ -133,7 +133,7 @@ def test_untrained_tables_take_any_embeddings():
 
 def test_tables_count_as_embeddings():
     counts = [grouped(boundary).num_parameters(exclude_embeddings=True) for boundary in ("tables", "mean")]
-    assert counts[0] == counts[1] < grouped("tables").num_parameters() - 3 * 32 * models.VOCABULARY
+    assert counts[0] == counts[1] == grouped("tables").num_parameters() - 3 * 32 * models.VOCABULARY
 
 
 @pytest.mark.parametrize("beams", [1, 2])

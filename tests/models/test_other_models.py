@@ -45,6 +45,8 @@ def tiny(model_type):
         inputs["pixel_values"] = torch.randn(1, 3, 32, 32)
     else:
         plain, inputs = sweep.tiny(model_type, auto)
+    if model_type == "t5":
+        plain.config.decoder_start_token_id = plain.generation_config.decoder_start_token_id = 0
     if model_type in ("clip", "siglip"):
         pairs = {"input_ids": IDS[:, :7], "pixel_values": torch.randn(2, *inputs["pixel_values"].shape[1:])}
         return plain, pairs | {"return_loss": True}

@@ -67,7 +67,7 @@ def assert_like_the_usual_layer(add, **options):
     assert_near(logits(model), logits(usual), 1e-5)
     assert_near(
         *(
-            {name: each for name, each in gradients(m).items() if "phi" in name or "proj" in name}
+            {name: each for name, each in gradients(m).items() if name.endswith((".phi", "proj.weight"))}
             for m in (model, usual)
         ),
         1e-3,

@@ -64,7 +64,7 @@ REASONS = {
 def shrunk(kind, sizes, usual=None):
     """A config of this class, in which each field of `sizes` has that value if it had a number."""
     usual = usual or kind()
-    fields = {name: value for name, value in families.fitting(kind, sizes).items()}
+    fields = families.fitting(kind, sizes)
     fields = {
         name: value for name, value in fields.items() if isinstance(getattr(usual, name, None), int | float | None)
     }
