@@ -539,7 +539,7 @@ def test_a_run_counts_only_for_the_same_contents_of_every_input(recipe, plain_fo
     template.write_text("{{ messages }}")
     rows.write_text("The tide came in.\n" * 1000)
     plugin.write_text(
-        "import hf_mhc.manifolds as m\nclass Own(m.identity.Identity): pass\nm.register_manifold('own', Own)"
+        "import hf_mhc.manifolds as m\nclass Own(m.MANIFOLDS['identity']): pass\nm.register_manifold('own', Own)"
     )
     plugins.load(str(plugin))
     model = {"name_or_path": str(adapter), "tokenizer": str(tokenizer), "mhc": {"enabled": True, "manifold": "own"}}

@@ -50,7 +50,7 @@ def test_every_imported_library_is_declared():
     declared, imported = set(map(normalised, project["dependencies"] + extras)), set()
     for path in processes.ROOT.glob("hf_mhc/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            names = [node.module] if isinstance(node, ast.ImportFrom) else []
+            names = [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
             names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
             imported |= {name.partition(".")[0] for name in names}
     # PyTorch brings its own Triton, and only vLLM runs its plugin.

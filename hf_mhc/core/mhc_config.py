@@ -99,6 +99,9 @@ class BaseConfig:
     def __getattr__(self, name: str) -> Any:
         if name == "text_config":
             return self
+        # TRL reads this for any architecture that it does not find in Transformers. There is no code to fetch here.
+        if name == "auto_map":
+            return {}
         # A family's own class stops at this, where it would load a checkpoint without its connections.
         if name in PLAIN_LOAD_GUARD and self.model_class_name is not None and not self.has_plain_base:
             return PLAIN_LOAD_GUARD[name]

@@ -97,7 +97,9 @@ class MHCLayer(nn.Module):
                 output = call(*args, **kwargs)
         else:
             output = call(*args, **kwargs)
-        if "forward" in self.__dict__ and current_call.layers_run == layers_run and not hasattr(self, "_hf_hook"):
+        # A compiled forward does not count itself.
+        has_not_run = "forward" in self.__dict__ and current_call.layers_run == layers_run
+        if has_not_run and not hasattr(self.forward, "_torchdynamo_orig_callable"):
             raise ValueError(
                 f"The forward method of {wiring.name} was replaced after it got connections, and passes them over. "
                 "Replace it before the retrofit, or call the method that it replaces."

@@ -54,6 +54,8 @@ class Manifold(ABC):
         with torch.enable_grad():
             values = logits if is_second_order else logits.detach().requires_grad_()
             matrix = self.forward(values, grad.shape[-1])
+        if not matrix.requires_grad:
+            return torch.zeros_like(logits)
         return torch.autograd.grad(matrix, values, grad, create_graph=torch.is_grad_enabled())[0]
 
     def __call__(self, logits: Tensor, n: int) -> Tensor:

@@ -15,20 +15,21 @@ Step = tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]
 # Computes the residual after some steps. Most layers never read their result, so it is computed on demand.
 Deferred = Callable[[tuple[Step, ...]], Tensor]
 
-
-def _functions(*names: str) -> set[Any]:
-    """Return the methods of `Tensor` and the functions of `torch` that have these names."""
-    return {getattr(home, name) for name in names for home in (Tensor, torch) if hasattr(home, name)}
-
-
-_METADATA = _functions("size", "dim", "numel", "is_floating_point", "is_contiguous") | {
-    getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "is_nested")
+# What an operation means for the residual, by the operation's name. Any other operation only reads it.
+_EFFECTS = {
+    **dict.fromkeys(("size", "dim", "numel", "is_floating_point", "is_contiguous"), "describes"),
+    **dict.fromkeys(("shape", "dtype", "device", "ndim", "is_cuda", "is_nested", "layout"), "describes"),
+    **dict.fromkeys(("add", "radd", "iadd"), "adds"),
+    "addcmul": "adds a product",
+    **dict.fromkeys(("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"), "keeps"),
+    **dict.fromkeys(("squeeze", "unsqueeze", "clone", "contiguous"), "keeps"),
+    **dict.fromkeys(("to", "type", "type_as", "double", "float", "half", "bfloat16"), "keeps"),
+    **dict.fromkeys(("mul", "rmul", "imul"), "scales"),
+    "clamp": "clamps",
 }
-_IN_PLACE = _functions(
-    *(name for name in dir(Tensor) if name.endswith("_") and not name.endswith("__") and name != "requires_grad_"),
-    *("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"),
-)
-_SCALINGS = _functions("mul", "mul_", "__mul__", "__rmul__", "__imul__")
+_IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+
+_known_effects: dict[Any, tuple[str, bool]] = {}
 
 
 class Follower:
@@ -106,6 +107,12 @@ class Residual(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _intercept(func, args, kwargs or {})
 
+    @property
+    def _base(self) -> Tensor | None:  # type: ignore[override]
+        # After a graph break, the compiler asks what this tensor itself is a view of.
+        with torch._C.DisableTorchFunctionSubclass():
+            return super()._base
+
 
 class _Intercepting(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -138,25 +145,37 @@ def _live_mark(value: Any) -> Any:
     return mark if mark is not None and mark.age >= 0 and mark.follower.is_running else None
 
 
+@torch.compiler.assume_constant_result
+def _effect_of(func: Any) -> tuple[str, bool]:
+    """Return what an operation means for the residual, and whether it works in place."""
+    if func not in _known_effects:
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" and hasattr(func.__self__, "__name__") else name
+        is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        _known_effects[func] = _EFFECTS.get(name.strip("_"), "reads"), is_in_place and name != "requires_grad_"
+    return _known_effects[func]
+
+
 def _intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    effect, is_in_place = _effect_of(func)
     mark = getattr(args[0], "mhc_mark", None) if args else None
-    if mark is not None and func in _METADATA:
+    if effect == "describes" and mark is not None:
         return func(mark.like, *args[1:], **kwargs)
-    if func in _HANDLERS and "out" not in kwargs:
-        result = _HANDLERS[func](func, *args, **kwargs)
+    if effect in _HANDLERS and "out" not in kwargs:
+        result = _HANDLERS[effect](func, is_in_place, *args, **kwargs)
         if result is not None:
             return result
     if kwargs:
         kwargs = {key: unmarked(value, func) for key, value in kwargs.items()}
     result = func(*[unmarked(each, func) for each in args], **kwargs)
-    if mark is not None and (func in _IN_PLACE or (kwargs and kwargs.get("inplace"))):
+    if mark is not None and (is_in_place or (kwargs and kwargs.get("inplace"))):
         # The streams have not seen this change, so the tensor is no longer the residual.
         mark.age, mark.steps = -1, ()
         mark.value = result if isinstance(result, Tensor) else mark.value
     return result
 
 
-def _add(func: Any, input: Any, other: Any, *, alpha: Any = 1) -> Tensor | None:
+def _add(func: Any, is_in_place: bool, input: Any, other: Any, *, alpha: Any = 1) -> Tensor | None:
     """Handle `input + alpha * other`, where either may be the residual."""
     first, second = _live_mark(input), _live_mark(other)
     if not isinstance(other, Tensor):
@@ -167,20 +186,20 @@ def _add(func: Any, input: Any, other: Any, *, alpha: Any = 1) -> Tensor | None:
         mark = _after_addition(first, update if alpha == 1 else update * alpha)
     elif second is not None and alpha == 1 and isinstance(input, Tensor):
         # A tensor that is added to in place gets a mark below, which must not reach the streams.
-        mark = _after_addition(second, unmarked(input, func).view_as(input) if func in _IN_PLACE else unmarked(input))
+        mark = _after_addition(second, unmarked(input, func).view_as(input) if is_in_place else unmarked(input))
     else:
         return None
     if mark is None:
         return None
-    if func in _IN_PLACE:
+    if is_in_place:
         _mark_in_place(input, Mark(mark.follower, mark.age, mark.like, mark.value))
     return mark.on_new_tensor()
 
 
-def _addcmul(func: Any, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor | None:
+def _addcmul(func: Any, is_in_place: bool, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor | None:
     if _live_mark(input) is None:
         return None
-    return _add(func, input, unmarked(tensor1, func) * unmarked(tensor2, func), alpha=value)
+    return _add(func, is_in_place, input, unmarked(tensor1, func) * unmarked(tensor2, func), alpha=value)
 
 
 def _after_addition(mark: Mark, update: Tensor) -> Mark | None:
@@ -217,7 +236,7 @@ def _mark_in_place(target: Any, mark: Mark) -> None:
     target.mhc_mark = mark
 
 
-def _keep_mark(func: Any, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+def _keep_mark(func: Any, is_in_place: bool, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
     """Handle a cast, a copy or a reshape. The result is still the residual if it has the same channels."""
     mark = _live_mark(residual)
     if mark is None:
@@ -231,26 +250,26 @@ def _keep_mark(func: Any, residual: Any = None, *args: Any, **kwargs: Any) -> Te
     return Mark(mark.follower, mark.age, result, value, mark.steps).on_new_tensor()
 
 
-def _clamp_or_scale(func: Any, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
+def _clamp_or_scale(func: Any, is_in_place: bool, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
     """Handle a clamp of the residual, or a scaling of the layer's result by one number. Each stream gets the same."""
-    if func in _SCALINGS and func not in _IN_PLACE and args and not hasattr(residual, "mhc_mark"):
+    function = torch.mul if _effect_of(func)[0] == "scales" else torch.clamp
+    if function is torch.mul and not is_in_place and args and not hasattr(residual, "mhc_mark"):
         residual, args = args[0], (residual,)
-    mark, function = _live_mark(residual), torch.mul if func in _SCALINGS else torch.clamp
+    mark = _live_mark(residual)
     if mark is None or (function is torch.mul and mark.follower.expected_additions not in (None, mark.age)):
         return None
     if any(isinstance(each, Tensor) and each.numel() > 1 for each in (*args, *kwargs.values())):
         return None
     steps = (*mark.steps, (function, args, kwargs))
-    if func in _IN_PLACE:
+    if is_in_place:
         mark.steps = steps
     return Mark(mark.follower, mark.age, mark.like, mark.value, steps).on_new_tensor()
 
 
-_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
-    **dict.fromkeys(_functions("add", "add_", "__add__", "__radd__", "__iadd__"), _add),
-    **dict.fromkeys(_functions("addcmul", "addcmul_"), _addcmul),
-    **dict.fromkeys(_functions("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"), _keep_mark),
-    **dict.fromkeys(_functions("squeeze", "unsqueeze", "clone", "contiguous", "to", "type", "type_as"), _keep_mark),
-    **dict.fromkeys((Tensor.double, Tensor.float, Tensor.half, Tensor.bfloat16), _keep_mark),
-    **dict.fromkeys(_functions("clamp", "clamp_") | _SCALINGS, _clamp_or_scale),
+_HANDLERS: dict[str, Callable[..., Tensor | None]] = {
+    "adds": _add,
+    "adds a product": _addcmul,
+    "keeps": _keep_mark,
+    "scales": _clamp_or_scale,
+    "clamps": _clamp_or_scale,
 }

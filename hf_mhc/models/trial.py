@@ -28,6 +28,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 _CHANNEL_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm, nn.PReLU)
 # Running statistics are smaller than this. A larger buffer is a weight, and is not copied.
 _LARGEST_STATISTIC = 1 << 20
+_NEVER_ADDS = "never adds to its input as it is, without scaling or normalising that"
 _BUILDING_BLOCK = "Blocks that cannot be followed can be built from hf_mhc.nn.HyperConnection."
 
 
@@ -112,6 +113,7 @@ class _Observer(Follower):
         self.problem: str | None = None
         self.input: Tensor | None = None
         self.output: Tensor | None = None
+        self.keeps_shape = False
 
     def add(self, residual: Tensor, update: Tensor) -> Tensor:
         self.readers_by_addition.append(self.readers)
@@ -133,6 +135,7 @@ class _Observer(Follower):
             output = self.run(lambda residual: forward(**kwargs | {input_name: residual}), hidden)
         place, readers = self.place_in(output), ", ".join(dict.fromkeys(self.readers[-4:]))
         plain = output._make(map(unmarked, output)) if hasattr(output, "_make") else unmarked(output)
+        self.keeps_shape = hidden.shape in [each.shape for each in _tensors_in(plain)]
         if place is not None:
             self.output = (plain if isinstance(plain, Tensor) else plain[place]).clone()
         elif self.additions:
@@ -266,12 +269,14 @@ def _examine(name: str, container: nn.Module, seen: dict[nn.Module, _Observer]) 
             found.problems.append(f"{title} does not run on the example, as others of its list do")
         elif observer.is_residual:
             found.problems.append(f"{title} {observer.problem}")
+        elif observer.keeps_shape and type(member) in map(type, blocks):
+            found.problems.append(f"{title} {_NEVER_ADDS}")
         else:
             found.extend(within[member_name])
             if observer.has_channels_first:
                 found.remarks.append(f"{title} has its channels first, and connections take them last")
             elif observer.input is not None and list(member.children()):
-                found.remarks.append(f"{title} never adds to its input as it is, without scaling or normalising that")
+                found.remarks.append(f"{title} {_NEVER_ADDS}")
     return found
 
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 import hf_mhc
 from hf_mhc import MHCConfig, MHCForCausalLM
 from hf_mhc.cli import main
+from hf_mhc.core.mhc_config import code_files
 from hf_mhc.integrations.hub import model_files
 from tests.support import hub as stand_in
 from tests.support import models, training
@@ -29,7 +30,13 @@ from tests.support.pushes import (
     by_trainer,
 )
 
-MODEL = {"README.md", "config.json", "generation_config.json", "model.safetensors", "modeling_mhc.py"}
+MODEL = {
+    "README.md",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    *(file.name for file in code_files()),
+}
 TOKENIZER = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
 ADAPTER = {"README.md", "adapter_config.json", "adapter_model.safetensors", "mhc_config.json"}
 

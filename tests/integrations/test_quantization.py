@@ -72,7 +72,8 @@ def test_bitnet(full_precision, tmp_path, monkeypatch):
     assert_same(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out", **settings)), logits(model))
 
     used, read = [], kernels.read
-    monkeypatch.setattr(kernels, "read", lambda *args: used.append(args[1].phi) or read(*args))
+    watching = staticmethod(lambda *args: used.append(args[1].phi) or read(*args))
+    monkeypatch.setattr(hf_mhc.StreamConnection, "read_state", watching)
     assert_same(model(IDS).logits.detach(), logits(model))
     assert (len(used[1].unique()) == 3) == (not full_precision)
 

@@ -14,7 +14,10 @@ from tests.support.models import assert_near, assert_same, logits
 @pytest.mark.parametrize("adapter", ["none", "peft_config", "get_peft_model"])
 def test_the_connections_train_and_the_result_reloads(job, adapter, plain_folder, tmp_path):
     kind, head = (MHCForSequenceClassification, {"num_labels": 1}) if job == "Reward" else (MHCForCausalLM, {})
-    model, lora = kind.from_pretrained(plain_folder, **head), LoraConfig(r=2, task_type=kind.peft_task_type)
+    model, lora = (
+        kind.from_pretrained(plain_folder, **head),
+        LoraConfig(r=2, task_type="SEQ_CLS" if head else "CAUSAL_LM"),
+    )
     model = hf_mhc.get_peft_model(model, lora) if adapter == "get_peft_model" else model
     run = trainer(job, model, tmp_path, peft_config=lora if adapter == "peft_config" else None)
     run.train()

@@ -207,3 +207,21 @@ def test_what_a_hook_keeps_of_a_norms_input_is_an_ordinary_value():
     hidden, normed = kept
     assert type(normed) is type(hidden + hidden) is torch.Tensor
     assert_same(norm(hidden), normed)
+
+
+@pytest.mark.parametrize("place", ["input_layernorm", "self_attn", "mlp"])
+def test_a_graph_break_within_a_layer_and_a_compiled_norm(place):
+    model = models.moved()
+    expected = gradients(model)
+    for layer in model.model.layers:
+        getattr(layer, place).register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    torch.compiler.reset()
+    model.model.layers[0].post_attention_layernorm.compile(backend="aot_eager")
+    compiled = torch.compile(model, backend="aot_eager")
+    for runner in (model, compiled):
+        model.zero_grad()
+        runner(IDS, labels=IDS).loss.backward()
+        names = [name for name in expected if name.endswith((".phi", ".weight"))]
+        assert_near(
+            {name: model.get_parameter(name).grad for name in names}, {name: expected[name] for name in names}, 1e-3
+        )

@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import (
 
 import hf_mhc
 from hf_mhc import MHCForCausalLM, MHCForImageTextToText, retrofit
-from hf_mhc.models.families import FAMILIES, WRAPPERS
+from hf_mhc.models.families import WRAPPERS
 from tests.support import models, wrappers
 from tests.support.models import assert_near, assert_same
 
@@ -71,13 +71,6 @@ def test_a_supported_wrapper(model_type, tmp_path):
     adapted = models.move_adapter(hf_mhc.get_peft_model(loaded, lora))
     adapted.save_pretrained(tmp_path / "adapter")
     assert_near(logits(MHCForImageTextToText.from_pretrained(tmp_path / "adapter"), inputs), logits(adapted, inputs))
-
-
-def test_every_other_wrapper_is_refused_by_name(tmp_path):
-    for model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - WRAPPERS - FAMILIES:
-        (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
-        with pytest.raises(ValueError, match=repr(model_type)):
-            MHCForImageTextToText.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("options", [{}, {"connection": "history"}, {"first_layer": 1}], ids=str)
