@@ -2,6 +2,7 @@
 
 Each step has a process of its own, because a fault on a GPU spoils the process. It has a deadline too, and passes on
 the time that it leaves. Each row is on disk as it ends, a failure gets a row that says why, and each step has a log.
+The comparisons with other implementations take a second run, with `--only compiled liger peers`.
 """
 
 import argparse
@@ -23,13 +24,30 @@ STEPS = {
     "kernels": 50,
     "train": 45,
     "autocast": 45,
+    "small": 25,
+    "checkpointed": 30,
+    "decode": 25,
     "graphed": 60,
     "fuse": 45,
     "tests": 140,
-    "liger": 35,
-    "peers": 40,
+    "compiled": 300,
+    "liger": 100,
+    "peers": 130,
 }
-COLUMNS = ("device", "step", "measure", "contender", "value", "unit", "ratio", "ratio_low", "ratio_high", "error")
+OWN_STEPS = [step for step in STEPS if step not in ("compiled", "liger", "peers")]
+COLUMNS = (
+    "device",
+    "step",
+    "measure",
+    "contender",
+    "backend",
+    "value",
+    "unit",
+    "ratio",
+    "ratio_low",
+    "ratio_high",
+    "error",
+)
 
 
 @dataclasses.dataclass
@@ -55,7 +73,7 @@ class Table:
 
 
 def run_in_turn(commands: Mapping[str, Sequence[str]], seconds: Mapping[str, float], table: Table) -> bool:
-    """Returns whether every step went well."""
+    """Run each step's command, and return whether all went well."""
     deadline, is_well = time.monotonic(), True
     for step, command in commands.items():
         deadline += seconds[step]
@@ -89,8 +107,8 @@ def parser() -> argparse.ArgumentParser:
     found = argparse.ArgumentParser(description=__doc__)
     add = found.add_argument
     add("out", type=Path, help="a CSV file; the logs go beside it")
-    add("--only", nargs="+", choices=STEPS, default=STEPS)
-    add("--minutes", type=float, default=sum(STEPS.values()) / 60, help="for all the steps that run")
+    add("--only", nargs="+", choices=STEPS, default=OWN_STEPS)
+    add("--minutes", type=float, default=sum(map(STEPS.get, OWN_STEPS)) / 60, help="for all the steps that run")
     add("--device", default="cuda")
     add("--model", type=Path, default=HERE / "llama-1b.json", help="a config, for the whole model")
     add("--wide-model", type=Path, default=HERE / "llama-7b.json", help="a config, for one layer and for decoding")

@@ -8,18 +8,51 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from transformers import PreTrainedModel
 
 from benchmarks import gpu_check, peers
 from benchmarks.graphed import graphed_decoding
 from benchmarks.kernel_times import kernel_times
 from hf_mhc import cli
 from hf_mhc.app.bench import Figure, Settings, model, native
+from hf_mhc.app.bench.measure import Work, race
+from hf_mhc.app.bench.settings import on_reference
 from hf_mhc.app.bench.sublayer import Contender, sublayer
+from hf_mhc.core.mhc_model import enable_checkpointing
+from hf_mhc.kernels import dispatch
 
 _MOST_WORKERS = 12
+_BOTH_KINDS = {"mHC": {}, "grouped": {"connection": "grouped"}}
+_COMPILED_REFERENCE = "reference, compiled"
+_WITHOUT_BACKEND = ("plain", "plain, compiled", "eager", "bandwidth", "a copy of the streams")
+
+
+def checkpointed_step(settings: Settings) -> list[Figure]:
+    """Time a training step with activation checkpointing."""
+
+    def prepare(each: PreTrainedModel) -> Work:
+        enable_checkpointing(each)
+        return model.training_work(settings, each)
+
+    return model.race_models("checkpointed training step", settings, prepare)
+
+
+def compiled_step(settings: Settings) -> list[Figure]:
+    """Time a training step on the kernels against one in plain PyTorch, with each layer under `torch.compile`."""
+    eager, compiled = model.build_models(settings), model.build_models(settings)
+    for each in compiled.values():
+        for layer in each.get_decoder().layers:
+            layer.compile()
+    contenders = {name: model.training_work(settings, each) for name, each in eager.items()}
+    contenders["plain, compiled"] = model.training_work(settings, compiled["plain"])
+    contenders[_COMPILED_REFERENCE] = on_reference(model.training_work(settings, compiled["mHC"]))
+    # Past its limit, the compiler would leave the remaining layers eager, and the rows would not say so.
+    with torch.compiler.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
+        return race("training step", contenders, settings.rounds, settings.device)
 
 
 class Steps:
@@ -45,12 +78,21 @@ class Steps:
             self._measure(name, sublayer, settings)
 
     def train(self) -> None:
-        variants = {"mHC": {}, "grouped": {"connection": "grouped"}}
-        self._measure("bfloat16", model.training_step, dataclasses.replace(self.whole, variants=variants))
+        self._measure("bfloat16", model.training_step, dataclasses.replace(self.whole, variants=_BOTH_KINDS))
 
     def autocast(self) -> None:
         settings = dataclasses.replace(self.whole, dtype=torch.float32, autocast=True)
         self._measure("float32 under autocast", model.training_step, settings)
+
+    def small(self) -> None:
+        settings = dataclasses.replace(self.whole, tokens=max(2, self.args.tokens // 8), variants=_BOTH_KINDS)
+        self._measure(f"{settings.batch_size * settings.tokens} tokens", model.training_step, settings)
+
+    def checkpointed(self) -> None:
+        self._measure("bfloat16", checkpointed_step, dataclasses.replace(self.whole, variants=_BOTH_KINDS))
+
+    def decode(self) -> None:
+        self._measure("eager", model.decoding, dataclasses.replace(self.whole, batch_size=1, variants=_BOTH_KINDS))
 
     def graphed(self) -> None:
         for settings in (self.whole, self.wide):
@@ -74,6 +116,9 @@ class Steps:
         for outcome in ("passed", "failed", "error", "skipped"):
             self.add(measure=outcome, value=len(terminalreporter.stats.get(outcome, ())), unit="tests")
 
+    def compiled(self) -> None:
+        self._measure("bfloat16", compiled_step, self.whole)
+
     def liger(self) -> None:
         self._against("Liger-Kernel", peers.liger)
 
@@ -83,18 +128,27 @@ class Steps:
                 self._against(name, peer)
 
     def _against(self, name: str, peer: Contender) -> None:
-        self._measure(f"against {name}", functools.partial(sublayer, peers={name: peer}), self.wide)
+        self._measure(f"against {name}", functools.partial(sublayer, peers={name: peer}), self.wide, peer=name)
 
-    def _measure(self, label: str, benchmark: Callable[[Settings], list[Figure]], settings: Settings) -> None:
+    def _measure(
+        self, label: str, benchmark: Callable[[Settings], list[Figure]], settings: Settings, peer: str | None = None
+    ) -> None:
+        in_use = os.environ.get(dispatch.BACKEND_VARIABLE)
         try:
-            figures = benchmark(settings)
+            with mock.patch.object(dispatch, "_chosen", {}) as chosen:
+                figures = benchmark(settings)
         except Exception as error:
             traceback.print_exc()
-            self.add(measure=label, error=repr(error))
-            self.has_failed = True
+            is_missing = peer is not None and isinstance(error, ModuleNotFoundError)
+            self.add(measure=label, error=f"skipped: {error}" if is_missing else repr(error))
+            self.has_failed |= not is_missing
             return
+        # A failed self-check leaves the reference to run under our name.
+        ours = " and ".join(sorted({backend for (wanted, *_), backend in chosen.items() if wanted == in_use}))
+        of_others = dict.fromkeys((*_WITHOUT_BACKEND, peer)) | {_COMPILED_REFERENCE: "reference"}
         for figure in figures:
-            self.add(**figure._asdict() | {"measure": f"{figure.measure}, {label}"})
+            backend = of_others.get(figure.contender, ours)
+            self.add(**figure._asdict() | {"measure": f"{figure.measure}, {label}", "backend": backend})
 
 
 if __name__ == "__main__":

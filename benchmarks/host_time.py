@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a checkpoint, or a config's JSON file")
-    parser.add_argument("--rounds", type=int, default=7, help="2 or more")
+    parser.add_argument("--rounds", type=int, default=5, help="2 or more")
     parser.add_argument("--threads", type=int, default=1)
     args, rows = parser.parse_args(), []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:

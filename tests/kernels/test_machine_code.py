@@ -79,6 +79,20 @@ def test_every_other_path_compiles_without_a_spill(path, dtype):
     assert found and [each.name for each in found.values() if triton_compiler.machine_code(each).spilled] == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 17])
+def test_bf16_updates_beside_streams_in_fp32_compile_without_a_spill(tokens):
+    leaves = kernels.inputs((1, tokens), width=4096)
+    with triton_compiler.compiling("sm_90") as found, kernels.backend("triton"), torch.autocast("cpu", torch.bfloat16):
+        state = leaves["streams"]
+        for index in range(2):
+            hidden, route = kernels.read(state, kernels.weights(leaves, index), kernels.formula(), kernels.SINKHORN)
+            state = kernels.Unwritten(route, hidden.bfloat16())
+        kernels.write(state).sum().backward()
+    assert any("bf16" in built.asm["ttir"] for built in found.values() if built.name == "write")
+    assert [each.name for each in found.values() if triton_compiler.machine_code(each).spilled] == []
+
+
 def test_the_number_of_tokens_changes_no_code():
     assert compiled("sm_90", 4, 4096, "bf16").keys() == compiled("sm_90", 4, 4096, "bf16", tokens=162).keys()
 
