@@ -11,6 +11,7 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 import hf_mhc
+from hf_mhc.diagnostics import Recorder
 from hf_mhc.integrations.trainer.muon import layer_matrices
 from hf_mhc.kernels import recompute
 from tests.support import models, modules, processes
@@ -114,6 +115,29 @@ def test_it_compiles_as_one_graph(build, backend):
     torch.compiler.reset()
     model = build(2)
     assert_same_function(model, torch.compile(model, fullgraph=True, backend=backend)(IDS), model(IDS))
+
+
+class Interrupted(Block):
+    def forward(self, x):
+        x = x + self.attn(self.ln_1(x))
+        torch._dynamo.graph_break()
+        return x + self.mlp(self.ln_2(x))
+
+
+def test_it_compiles_with_a_graph_break_inside_a_block():
+    torch.compiler.reset()
+    model = models.move_connections(hf_mhc.retrofit(modules.plain(modules.GPT, 2, Interrupted), (IDS,)))
+    assert_same_function(model, torch.compile(model, backend="aot_eager")(IDS), model(IDS))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_recorded(build):
+    torch.compiler.reset()
+    model = build(2)
+    with Recorder(model) as recorder:
+        actual = torch.compile(model, backend="aot_eager")(IDS)
+    assert_same_function(model, actual, model(IDS))
+    assert recorder.report().summary == pytest.approx(hf_mhc.inspect(model, IDS).summary, rel=1e-4, abs=1e-6)
 
 
 def test_a_compiled_model_is_retrofitted_and_inspected_without_compiling():

@@ -43,7 +43,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x):
-        x = x + self.attn(self.ln_1(x))
+        x = x + self.attn(self.ln_1(x)).view(x.shape)
         return x + self.mlp(self.ln_2(x))
 
     def branches(self):
