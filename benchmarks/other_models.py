@@ -134,7 +134,8 @@ def with_peer(case: Case, streams: int = STREAMS) -> nn.Module:
     for blocks in map(model.get_submodule, case.stacks):
         for index, block in enumerate(blocks):
             blocks[index] = PeerBlock(block, lambda position: build(layer_index=position), index)
-        blocks[0].register_forward_pre_hook(lambda _, args: (expand(args[0]), *args[1:]))
+        # In any other layout, the first block would need a compilation of its own.
+        blocks[0].register_forward_pre_hook(lambda _, args: (expand(args[0]).contiguous(), *args[1:]))
         blocks[-1].register_forward_hook(lambda _, __, output: reduce(output))
     return model
 

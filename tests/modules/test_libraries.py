@@ -1,4 +1,4 @@
-"""Models of timm and diffusers."""
+"""Models of timm and diffusers. Install timm yourself: it needs the torchvision that fits your PyTorch."""
 
 import pytest
 import torch
