@@ -131,11 +131,15 @@ def with_peer(case: Case, streams: int = STREAMS) -> nn.Module:
     """Return a copy of the model with hyper-connections. With one stream, that package gives plain residuals."""
     model = copy.deepcopy(case.model)
     build, expand, reduce = hyper_connections.mc_get_init_and_expand_reduce_stream_functions(streams, dim=case.width)
+
+    def enter(x: Tensor) -> Tensor:
+        # For one row, the peer's blocks return this layout. In another, the first block would be compiled apart.
+        return expand(x) if len(x) > 1 else expand(x).transpose(0, 1).contiguous().transpose(0, 1)
+
     for blocks in map(model.get_submodule, case.stacks):
         for index, block in enumerate(blocks):
             blocks[index] = PeerBlock(block, lambda position: build(layer_index=position), index)
-        # In any other layout, the first block would need a compilation of its own.
-        blocks[0].register_forward_pre_hook(lambda _, args: (expand(args[0]).contiguous(), *args[1:]))
+        blocks[0].register_forward_pre_hook(lambda _, args: (enter(args[0]), *args[1:]))
         blocks[-1].register_forward_hook(lambda _, __, output: reduce(output))
     return model
 

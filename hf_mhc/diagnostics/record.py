@@ -1,5 +1,6 @@
 """Collect figures from a model's forward passes, in memory that does not grow with their number."""
 
+import contextlib
 import functools
 import re
 import threading
@@ -25,7 +26,10 @@ _ATTRIBUTE = re.compile(rf"(^|\.)streams{SUFFIX}|{SUFFIX}|_hyper_connection")
 
 
 class Recorder:
-    """Records while it is entered. With `once`, only the first pass. Outside, the model carries no hook."""
+    """Records while it is entered. With `once`, only the first pass. Outside, the model carries no hook.
+
+    Meanwhile, compiled code runs eagerly, since it would pass over hooks that are added after its compilation.
+    """
 
     def __init__(self, model: Any, once: bool = False) -> None:
         self._connections = _connections_of(model) if isinstance(model, nn.Module) else {}
@@ -36,7 +40,7 @@ class Recorder:
         self._owners: list[Any] = stack_owners(model) or _native_backbones(model)
         self._totals: dict[str, Figures] = {}
         self._counts = Counter[str]()
-        self._hooks: list[Any] = []
+        self._undo = contextlib.ExitStack()
         self._passes: dict[int, list[_Pass | None]] = {}  # For each thread, the open ones from the outermost on.
         self._finished: set[int] = set()  # The ids of the modules whose pass has been recorded.
         self._lock = threading.Lock()
@@ -56,22 +60,21 @@ class Recorder:
         return owner if is_native or (owner.mhc_config is not None and owner.mhc_config.stacks is None) else None
 
     def __enter__(self) -> Self:
+        self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in dict.fromkeys([self.model, *self._owners]):
             begin, end = functools.partial(self._begin, id(module)), functools.partial(self._end, id(module))
-            self._hooks.append(module.register_forward_pre_hook(begin, with_kwargs=True))
-            self._hooks.append(module.register_forward_hook(end, always_call=True))
+            self._undo.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
+            self._undo.enter_context(module.register_forward_hook(end, always_call=True))
         prefix = self._shared_prefix()
         for name, (connection, stack) in self._connections.items():
             # PEFT's copies of a connection go by one name, and one of them runs.
             record = functools.partial(self._record, _ATTRIBUTE.split(name.removeprefix(prefix))[0], stack)
             # Ahead of the hook by which FSDP puts the parameters away.
-            self._hooks.append(connection.register_forward_hook(record, prepend=True))
+            self._undo.enter_context(connection.register_forward_hook(record, prepend=True))
         return self
 
     def __exit__(self, *_: Any) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks = []
+        self._undo.close()
 
     def report(self) -> Report:
         """Return the figures of all that has been recorded."""
@@ -99,20 +102,17 @@ class Recorder:
             path = path.rpartition(".")[0]
         return f"{path}." if path else ""
 
-    @torch.compiler.disable
     def _begin(self, key: int, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         takes_ids = getattr(module, "main_input_name", None) == "input_ids"
         current = None if self.once and key in self._finished else _Pass(kwargs.get("attention_mask"), takes_ids)
         self._passes.setdefault(threading.get_ident(), []).append(current)
 
-    @torch.compiler.disable
     def _record(self, name: str, stack: Stack | None, connection: Any, args: Any, output: Any) -> None:
         # Checkpointing runs a layer again once its pass is over.
         passes = self._passes.get(threading.get_ident())
         if passes and passes[-1] is not None:
             passes[-1].add(name, stack, connection, *output)
 
-    @torch.compiler.disable
     def _end(self, key: int, *_: Any) -> None:
         passes = self._passes.get(threading.get_ident())
         if not passes or (current := passes.pop()) is None:

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hf_mhc.connections import registry
 from hf_mhc.core.mhc_connection import Site
 from hf_mhc.core.mhc_kinds import Streams
 from hf_mhc.core.mhc_layer import Sublayers
 from hf_mhc.core.mhc_residual import Follower, unmarked
 from hf_mhc.core.mhc_stack import CONTAINERS, StackSpec, add_connections
-from hf_mhc.options import StreamOptions
 
 Run = Callable[[], Any]
 
@@ -310,7 +310,7 @@ def _check_start(model: nn.Module, run: Run, specs: list[StackSpec], expected: l
         )
     try:
         with _changing(model):
-            add_connections(model, specs, Streams, Site(StreamOptions(expansion_rate=3), 0, 0, 1e-6))
+            add_connections(model, specs, Streams, Site(registry.chosen({"expansion_rate": 3}), 0, 0, registry.EPSILON))
             actual = _tensors_in(run())
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"

@@ -130,13 +130,15 @@ def test_it_compiles_with_a_graph_break_inside_a_block():
     assert_same_function(model, torch.compile(model, backend="aot_eager")(IDS), model(IDS))
 
 
-@pytest.mark.slow
 def test_a_compiled_model_is_recorded(build):
     torch.compiler.reset()
-    model = build(2)
+    model, runs = build(1), []
+    compiled = torch.compile(model, backend=lambda graph, _: lambda *args: runs.append(1) or graph(*args))
+    compiled(IDS)
     with Recorder(model) as recorder:
-        actual = torch.compile(model, backend="aot_eager")(IDS)
-    assert_same_function(model, actual, model(IDS))
+        compiled(IDS)
+    compiled(IDS)
+    assert (len(runs), recorder.tokens) == (2, IDS.numel())
     assert recorder.report().summary == pytest.approx(hf_mhc.inspect(model, IDS).summary, rel=1e-4, abs=1e-6)
 
 

@@ -96,14 +96,16 @@ def test_diagnostics_reach_tensorboard_and_change_nothing(variant, tmp_path):
         model = retrofit(models.plain(), checkpoint=True, **VARIANTS[variant])
         settings = {"max_steps": 6, "logging_steps": 3, "gradient_accumulation_steps": 2, "report_to": "tensorboard"}
         trainer = hf_mhc.prepare_trainer(training.trainer(model, tmp_path / str(with_callback), **settings))
-        watch = Watch(lambda model: len(model.model.layers[0].attn_hc._forward_hooks))
-        for callback in [DiagnosticsCallback(trainer), watch] if with_callback else []:
-            trainer.add_callback(callback)
+        connection, seen = model.model.layers[0].attn_hc, []
+        model.register_forward_pre_hook(lambda *_: seen.append(len(connection._forward_hooks)))
+        if with_callback:
+            trainer.add_callback(DiagnosticsCallback(trainer))
         trainer.train()
-        return model, watch.seen
+        return model, seen
 
     model, hooks = run(True)
-    assert hooks == [0, 0, 1] * 2
+    # Each step has two batches, and every third step is logged.
+    assert hooks == [0, 0, 0, 0, 1, 1] * 2
     assert_same(model.state_dict(), run(False)[0].state_dict())
     events = EventAccumulator(str(next((tmp_path / "True").rglob("events.*")).parent)).Reload()
     for name in ("loss", *(f"mhc/{name}" for name in hf_mhc.inspect(model, IDS).summary)):

@@ -1,5 +1,6 @@
 """Trainer callbacks: a temperature schedule, and diagnostics."""
 
+import contextlib
 import functools
 import math
 import warnings
@@ -66,10 +67,11 @@ class DiagnosticsCallback(TrainerCallback):
     """
 
     def __init__(self, trainer: "Trainer") -> None:
-        self._recorder = Recorder(trainer.model, once=True)
+        Recorder(trainer.model)  # A model without connections is refused now, and not when training starts.
+        self._recorder: Recorder | None = None
         self._figures: dict[str, float] = {}
         self._has_warned = False
-        log = trainer.log
+        log, training_step = trainer.log, trainer.training_step
 
         # Trainer's reporters run before any other callback, so the figures go in ahead of them.
         @functools.wraps(log)
@@ -77,22 +79,25 @@ class DiagnosticsCallback(TrainerCallback):
             figures, self._figures = self._figures, {}
             log(logs | figures, *args, **kwargs)
 
-        trainer.log = log_with_figures
+        @functools.wraps(training_step)
+        def recorded_step(*args: Any, **kwargs: Any) -> Any:
+            with self._recorder or contextlib.nullcontext():
+                return training_step(*args, **kwargs)
+
+        trainer.log, trainer.training_step = log_with_figures, recorded_step
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
         step = state.global_step + 1
         interval = state.logging_steps
         if args.logging_strategy == "epoch":
             interval = math.ceil(state.max_steps / state.num_train_epochs)
-        self._recorder.__exit__()
-        if step == state.max_steps or (args.logging_strategy != "no" and step % interval == 0):
-            self._recorder = Recorder(model, once=True).__enter__()
+        is_logged = step == state.max_steps or (args.logging_strategy != "no" and step % interval == 0)
+        self._recorder = Recorder(model, once=True) if is_logged else None
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
-        self._recorder.__exit__()
-        if not self._recorder.tokens:
+        if self._recorder is None or not self._recorder.tokens:
             return
-        report, self._recorder = self._recorder.report(), Recorder(model)
+        report, self._recorder = self._recorder.report(), None
         self._figures = {f"mhc/{name}": value for name, value in report.summary.items()}
         if "mixing_temperature" in report.options:
             self._figures["mhc/temperature"] = report.options["mixing_temperature"]

@@ -100,7 +100,7 @@ def layer_matrices(model: nn.Module) -> set[nn.Parameter]:
     """Return the weights that multiply a vector inside the backbone's layers. Tables and heads lie outside those."""
     outermost: Any = next((module for module in model.modules() if hasattr(type(module), "base_model_prefix")), None)
     backbone = model if outermost is None else outermost.base_model
-    layers = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
+    layers: list[nn.Module] = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
     layers += [each for each in model.modules() if any(name.endswith(SUFFIX) for name, _ in each.named_children())]
     if outermost is None:
         layers += [block for module in model.modules() for block in _repeated_blocks(module)]
