@@ -51,7 +51,7 @@ def has_mhc(model: Any) -> bool:
 
 def is_multimodal(config: BaseConfig) -> bool:
     """Tell whether the config has a text config within it."""
-    return config.text_config is not config
+    return hasattr(config.base_config, "text_config")
 
 
 def require_mhc(model: Any, subject: str = "This model") -> None:

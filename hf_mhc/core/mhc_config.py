@@ -96,8 +96,14 @@ class BaseConfig:
         """Return every mHC option, by name."""
         return dict(self.option_values)
 
+    def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
+        base = self.base_config
+        text = base.get_text_config(*args, **kwargs)
+        return self if text is base else text
+
     def __getattr__(self, name: str) -> Any:
-        if name == "text_config":
+        # A language model's config is its own text config.
+        if name == "text_config" and self.stacks is None:
             return self
         # TRL reads this for any architecture that it does not find in Transformers. There is no code to fetch here.
         if name == "auto_map":
@@ -194,7 +200,7 @@ class BaseConfig:
         stored = {name: value for name, value in values.items() if name in shared and value != usual.get(name)}
         stored["transformers_version"] = transformers.__version__
         stored |= self._own_entries() | {"model_type": STORED_TYPE, "format_version": FORMAT_VERSION}
-        stored["text_config" if self.text_config is self else "base_config"] = nested | PLAIN_LOAD_GUARD
+        stored["base_config" if hasattr(base, "text_config") else "text_config"] = nested | PLAIN_LOAD_GUARD
         stored["auto_map"] = {"AutoConfig": f"{CODE_MODULE}.MHCConfig"}
         for name, model_class in self.model_classes.items():
             if config_class_in(model_class.auto_class, type(self)):

@@ -1,5 +1,6 @@
 """The names of the connections in a language model, which its checkpoint's config does not spell out."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -22,7 +23,9 @@ def backbone_of(model: Any) -> Any:
     # Llama 4's base_model_prefix names no attribute of its text model.
     if model.base_model is model and model.config.model_type.startswith("llama4"):
         return getattr(model, "model", model)
-    return model.base_model
+    # DINOv3's names only its layers, which cannot take the model's input.
+    takes = inspect.signature(model.base_model.forward).parameters
+    return model if "hidden_states" in takes and model.main_input_name not in takes else model.base_model
 
 
 def decoder_layers_name(backbone: Any) -> str:

@@ -295,7 +295,7 @@ def refuse_incomplete(source: Any, model: Any, report: dict[str, Any]) -> None:
 
 def _not_new(model: Any, keys: Iterable[str]) -> list[str]:
     """Leave out the tensors that a checkpoint may lack: of a new head, or of what a user's subclass has added."""
-    has_new_head = model.base_model is not model and not model.can_generate()
+    has_new_head = backbone_of(model) is not model and not model.can_generate()
     keys = [key for key in keys if key.startswith(f"{model.base_model_prefix}.") or not has_new_head]
     keys = [key for key in keys if "pooler" not in key.split(".")]
     if keys and model.is_users_class():

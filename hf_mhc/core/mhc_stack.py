@@ -112,13 +112,15 @@ class StackOwner(nn.Module):
             outputs = self._run(forward, needs_token_ids, args, kwargs)
 
         def show(state: Any) -> Any:
+            if isinstance(state, tuple):
+                return tuple(map(show, state))
             for stack in self.mhc_stacks:
                 if isinstance(state, Tensor) and (state.ndim, state.shape[-1]) == (stack.ndim + 1, stack.site.width):
                     return shown[id(state)][1] if shown and id(state) in shown else stack.kind.exit(state)
             return state
 
         if getattr(outputs, "hidden_states", None) is not None and not wants_streams:
-            outputs.hidden_states = tuple(map(show, outputs.hidden_states))
+            outputs.hidden_states = show(tuple(outputs.hidden_states))
         wants_tuple = not (self.config.return_dict if return_dict is None else return_dict)
         return outputs.to_tuple() if wants_tuple and hasattr(outputs, "to_tuple") else outputs
 

@@ -1,5 +1,6 @@
 """Decide which layers of a model get connections: by its type if that is known, and otherwise by a trial pass."""
 
+import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PreTrainedModel
 
 from hf_mhc import options
+from hf_mhc._upstream import tracing
 from hf_mhc.config import ValidatedConfig
 from hf_mhc.connections import ConnectionModule, registry
 from hf_mhc.core.mhc_families import backbone_of, decoder_stack
-from hf_mhc.core.mhc_stack import StackSpec
+from hf_mhc.core.mhc_stack import StackSpec, execution_device
 from hf_mhc.models import families, trial
 from hf_mhc.models.example_inputs import example_inputs_for
 
@@ -43,11 +45,13 @@ def stored_stacks(
         scopes = [_language_model(backbone)]
     else:
         scopes = [""]
-    if example_inputs is not None:
-        run = _caller(model, example_inputs)
-    else:
-        run = _usual_caller(backbone, scopes, is_text_alone=layers is None and scopes != [""])
-    specs = _from_layer(trial.find_stacks(backbone, run, scopes), chosen.first_layer)
+    # On fake tensors, unlike on the meta device, Transformers skips its checks of values.
+    with tracing.without_memory() if execution_device(backbone).type == "meta" else contextlib.nullcontext():
+        if example_inputs is not None:
+            run = _caller(model, example_inputs)
+        else:
+            run = _usual_caller(backbone, scopes, is_text_alone=layers is None and scopes != [""])
+        specs = _from_layer(trial.find_stacks(backbone, run, scopes), chosen.first_layer)
     _refuse_layer_drop(backbone, specs)
     if usual is not None and [_outline(spec) for spec in specs] == [_outline(usual)]:
         return None

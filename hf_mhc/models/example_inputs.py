@@ -11,13 +11,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hf_mhc.core.mhc_stack import execution_device
 from hf_mhc.models.trial import evaluating
 
+_TEXTS = ("input_ids", "decoder_input_ids", "qformer_input_ids")
 _TOKENS, _FRAMES, _SAMPLES, _SIDE = 7, 96, 4000, 224
 
 
 def example_inputs_for(model: PreTrainedModel, is_text_alone: bool) -> dict[str, Any]:
-    """Return the first of the usual inputs on which `model` runs. With `is_text_alone`, they have no image or sound."""
+    """Return the first of the usual inputs on which `model` runs. With `is_text_alone`, text without images comes first."""
     takes, device = inspect.signature(model.forward).parameters, execution_device(model)
-    failure: Exception = TypeError("its forward takes no token ids, pixels or sound")
+    failures: list[Exception] = []
     for shapes in _usual_shapes(model.config, set(takes), is_text_alone):
         generator, inputs = torch.Generator().manual_seed(0), dict[str, Any]()
         for name, shape in shapes.items():
@@ -31,9 +32,10 @@ def example_inputs_for(model: PreTrainedModel, is_text_alone: bool) -> dict[str,
             with evaluating(model):
                 model(**inputs)
         except Exception as error:
-            failure = error
+            failures.append(error)
         else:
             return inputs
+    failure = failures[0] if failures else TypeError("its forward takes no token ids, pixels or sound")
     raise ValueError(
         f"A trial pass must find the layers of this {model.config.model_type!r} model, and it does not run on the "
         f"usual inputs ({type(failure).__name__}: {failure}). Load the plain model, and call "
@@ -42,14 +44,12 @@ def example_inputs_for(model: PreTrainedModel, is_text_alone: bool) -> dict[str,
 
 
 def _usual_shapes(config: PreTrainedConfig, takes: set[str], is_text_alone: bool) -> Iterator[dict[str, Any]]:
-    """Yield shapes by the name of their argument: first for all that the model takes, and then for text alone."""
-    text: dict[str, Any] = {name: (1, _TOKENS) for name in ("input_ids", "decoder_input_ids") if name in takes}
+    """Yield shapes by the name of their argument: for all that the model takes, and for text alone."""
+    text: dict[str, Any] = {name: (1, _TOKENS) for name in _TEXTS if name in takes}
     others = {name: shapes for name, shapes in _other_shapes(config).items() if name in takes}
-    if others and not is_text_alone:
-        for combination in itertools.product(*others.values()):
-            yield text | dict(zip(others, combination, strict=True))
-    if "input_ids" in text:
-        yield text
+    alone = [text] if "input_ids" in text else []
+    together = [text | dict(zip(others, each, strict=True)) for each in itertools.product(*others.values()) if each]
+    yield from alone + together if is_text_alone else together + alone
 
 
 def _other_shapes(config: PreTrainedConfig) -> dict[str, list[tuple[int, ...]]]:

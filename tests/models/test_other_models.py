@@ -17,6 +17,7 @@ from tests.support.models import IDS, assert_near, assert_same
 
 HEADS = {
     "vit": "AutoModelForImageClassification",
+    "dinov3_vit": "AutoModelForImageClassification",
     "dinov2": "AutoModelForImageClassification",
     "swin": "AutoModelForImageClassification",
     "clip": "AutoModel",
@@ -128,6 +129,13 @@ def test_generation_with_a_cache_equals_that_without(model_type, beams):
     assert_same(model.generate(**given, min_new_tokens=5), model.generate(**given, min_new_tokens=5, use_cache=False))
 
 
+def test_a_decoder_that_is_deeper_than_its_encoder_gets_a_cache_of_its_own_depth():
+    plain = sweep.tiny("mbart")[0]
+    assert plain.config.decoder_layers > plain.config.encoder_layers
+    config = hf_mhc.retrofit(copy.deepcopy(plain)).config
+    assert config.get_text_config(decoder=True).num_hidden_layers == plain.config.decoder_layers
+
+
 def test_seq2seq_trainer_trains_resumes_and_generates(tmp_path):
     rows = [{"input_ids": row, "labels": row[:5]} for row in IDS.tolist()]
     settings = {"max_steps": 2, "save_steps": 1, "predict_with_generate": True, "generation_max_length": 4}
@@ -225,6 +233,18 @@ def test_a_model_from_a_config_and_one_that_needs_token_ids():
     assert_near(results(model, inputs), results(plain, inputs))
     with pytest.raises(ValueError, match="looks up each token's id"):
         hf_mhc.retrofit(plain, boundary="tables")
+
+
+@pytest.mark.parametrize("model_type", ["modernbert", "t5"])
+def test_stacks_are_found_without_weights_for_a_checkpoint_that_names_none(model_type, tmp_path):
+    """Checkpoints whose layers a user had to describe, in an earlier release, are like this."""
+    model, inputs = moved(model_type)
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    del stored["stacks"]
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    loaded = getattr(transformers, HEADS[model_type]).from_pretrained(tmp_path)
+    assert_near(results(loaded, inputs), results(model, inputs), 1e-5)
 
 
 REMOTE = """

@@ -18,12 +18,13 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import hf_mhc
 from hf_mhc.models.example_inputs import example_inputs_for
+from hf_mhc.models.families import FAMILIES
 from tests.support import families, models, processes, wrappers
 
 TABLE = processes.ROOT / "docs/figures/model-types.csv"
 TYPES = sorted(MODEL_MAPPING_NAMES)
 VERSION = "5.27.1"  # Of the Transformers with which the table was made.
-MOST_PARAMETERS = 40_000_000
+MOST_PARAMETERS = 130_000_000
 
 DEPTHS = dict.fromkeys(
     [
@@ -77,11 +78,13 @@ def shrunk(kind, sizes, usual=None):
 def configs(model_type):
     """Ever larger configs, of which the first that gives a working model is used."""
     kind = CONFIG_MAPPING[model_type]
-    if model_type in families.PARTICULAR:
+    if model_type in FAMILIES:
         yield lambda: families.config(model_type)
     if "text_config" in kind.sub_configs and "vision_config" in kind.sub_configs:
         yield lambda: wrappers.config(model_type)
-    for sizes in (WIDTHS | IMAGES, WIDTHS | DEPTHS, {"vocab_size": 258, "pad_token_id": 0} | DEPTHS, {}):
+    # Lists of layer types often fit only the usual depth.
+    narrow = {name: value for name, value in WIDTHS.items() if name not in DEPTHS}
+    for sizes in (WIDTHS | IMAGES, WIDTHS | DEPTHS, narrow, {"vocab_size": 258, "pad_token_id": 0} | DEPTHS, {}):
         yield lambda sizes=sizes: shrunk(kind, sizes | NO_SKIPPING)
 
 
@@ -125,18 +128,37 @@ def outputs(model, inputs, **more):
     return dict(named("", model(**copy.deepcopy(inputs), **more)))
 
 
+def reason_of(refusal):
+    reason = next((reason for words, reason in REASONS.items() if words in str(refusal)), None)
+    assert reason is not None, refusal
+    return reason
+
+
+def outcome_without_weights(model_type, plain):
+    """Where no tiny model runs, the trial pass gets the type's default size, on tensors without memory."""
+    try:
+        with torch.device("meta"):
+            model = AutoModel.from_config(shrunk(CONFIG_MAPPING[model_type], NO_SKIPPING))
+    except Exception:
+        if plain is None:
+            return "not built"
+        model = plain
+    try:
+        hf_mhc.retrofit(model)
+    except ValueError as refusal:
+        return reason_of(refusal)
+    return "taken, but not run"
+
+
 def outcome(model_type):
     """Return "supported", or why the type is not. A wrong result raises an AssertionError."""
     plain, inputs = tiny(model_type)
-    if plain is None:
-        return "not built"
+    if inputs is None:
+        return outcome_without_weights(model_type, plain)
     try:
         model = hf_mhc.retrofit(copy.deepcopy(plain))
     except ValueError as refusal:
-        reason = next((reason for words, reason in REASONS.items() if words in str(refusal)), None)
-        assert reason is not None, refusal
-        return reason
-    assert inputs is not None, "It was taken without a trial pass, and cannot be run here."
+        return reason_of(refusal)
     with torch.no_grad():
         try:
             more, expected = {"output_hidden_states": True}, outputs(plain, inputs, output_hidden_states=True)

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_mhc.app.data import encoding, formats
 from hf_mhc.app.data.rows import Text
-from hf_mhc.app.data.sequences import collate, model_inputs, refuse_leaks
+from hf_mhc.app.data.sequences import collate, model_inputs, refuse_leaks, warn_of_losses
 from hf_mhc.app.training.evaluation import mean_loss
 from tests.support import data, families, models, processes, training
 
@@ -204,7 +204,7 @@ def test_a_long_text_goes_on_and_only_a_prompt_with_its_completion_is_cut(stream
     texts = sorted(data.shown(row)[0] for row in itertools.islice(found, 6))
     nine = models.tokenizer().decode([9])
     assert texts == sorted([rows[0][:20], "uvwxyz<end>", "ab<end>", "user: x<end>assistant: y", nine * 20, nine * 2])
-    found.warn()
+    warn_of_losses(found.losses)
     assert "1 of 4 rows were cut to max_length, and lost 30 tokens" in caplog.text
 
 
