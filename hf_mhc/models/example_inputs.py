@@ -16,7 +16,7 @@ _TOKENS, _FRAMES, _SAMPLES, _SIDE = 7, 96, 4000, 224
 
 
 def example_inputs_for(model: PreTrainedModel, is_text_alone: bool) -> dict[str, Any]:
-    """Return the first of the usual inputs on which `model` runs. With `is_text_alone`, text without images comes first."""
+    """Return the first of the usual inputs on which `model` runs. With `is_text_alone`, text comes first."""
     takes, device = inspect.signature(model.forward).parameters, execution_device(model)
     failures: list[Exception] = []
     for shapes in _usual_shapes(model.config, set(takes), is_text_alone):
