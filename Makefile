@@ -2,8 +2,8 @@ PYTHON ?= python3
 # The PyTorch release that the project is tested with.
 TORCH ?= torch==2.13.0
 # On Linux, this PyTorch brings Triton 3.6, whose interpreter fails with NumPy 2.4.
-# This Transformers needs torchvision for the image processor of the tests.
-OLDEST := torch==2.11.0 torchvision==0.26.0 transformers==5.17.0 peft==0.22.0 accelerate==1.15.0 numba==0.65.0 "numpy<2.4"
+# This Transformers needs torchvision for the image processor of the tests, and so does timm.
+OLDEST := torch==2.11.0 torchvision==0.26.0 timm transformers==5.17.0 peft==0.22.0 accelerate==1.15.0 numba==0.65.0 "numpy<2.4"
 VLLM ?= vllm==0.36.0
 QUICK := tests/manifolds tests/stored tests/diagnostics tests/test_config.py tests/test_upstream.py tests/test_cli.py \
 	tests/kernels/test_reference.py tests/kernels/test_recompute.py tests/kernels/test_cpu.py::TestKernels \

@@ -226,6 +226,17 @@ def test_an_encoder_loads_alone_and_a_pruned_stack_is_stored_as_it_is(tmp_path):
     assert_near(results(loaded, inputs), results(model, inputs), 1e-5)
 
 
+def test_a_class_that_no_auto_class_gives_loads_with_both_as_bases(tmp_path):
+    class Ours(hf_mhc.MHCModel, transformers.CLIPVisionModelWithProjection):
+        pass
+
+    clip, inputs = tiny("clip")
+    plain = transformers.CLIPVisionModelWithProjection(clip.config.vision_config).eval()
+    model, pixels = models.move_connections(hf_mhc.retrofit(plain)), {"pixel_values": inputs["pixel_values"]}
+    model.save_pretrained(tmp_path)
+    assert_near(results(Ours.from_pretrained(tmp_path), pixels), results(model, pixels), 1e-5)
+
+
 def test_a_model_from_a_config_and_one_that_needs_token_ids():
     plain, inputs = tiny("vit")
     model = transformers.AutoModelForImageClassification.from_config(hf_mhc.MHCConfig(plain.config))

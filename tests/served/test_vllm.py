@@ -117,12 +117,12 @@ def test_an_adapter_is_served_whole_or_refused(tmp_path):
     assert all("holds mHC connections" in each for each in found["adapters"][1:])
 
 
-def test_a_plain_model_imports_no_more_than_the_config(tmp_path):
+def test_a_plain_model_imports_none_of_our_models(tmp_path):
     model = models.plain(**SIZES)
     found = serve(models.save(model, tmp_path), model_impl="transformers")
     assert_transformers_own(model, found["answers"])
     assert "hf_mhc.integrations.vllm" in found["imported"]
-    assert not [name for name in found["imported"] if re.match(r"peft|datasets|trl|hf_mhc\.(kernels|models)", name)]
+    assert not [name for name in found["imported"] if re.match(r"peft|datasets|trl|hf_mhc\.(kernels|models|core)", name)]
 
 
 @torch.no_grad()
