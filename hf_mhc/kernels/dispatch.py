@@ -143,11 +143,11 @@ def _triton_objection(streams: Tensor, further_logits: int) -> str | None:
         return f"it needs a GPU or TRITON_INTERPRET=1, and the model is on {streams.device}"
     if streams.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"it takes float32, bfloat16 and float16, and the model is in {streams.dtype}"
-    n, further_logits = guard_scalar(streams.shape[-2]), guard_scalar(further_logits)
-    if n > _MOST_TRITON_STREAMS or 2 * n + further_logits > _MOST_TRITON_LOGITS:
+    n, logits = guard_scalar(streams.shape[-2]), guard_scalar(2 * streams.shape[-2] + further_logits)
+    if n > _MOST_TRITON_STREAMS or logits > _MOST_TRITON_LOGITS:
         return (
             f"it takes up to {_MOST_TRITON_STREAMS} streams and {_MOST_TRITON_LOGITS} logits a token, "
-            f"and the model has {n} and {2 * n + further_logits}"
+            f"and the model has {n} and {logits}"
         )
     return None
 

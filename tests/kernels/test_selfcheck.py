@@ -225,6 +225,18 @@ def test_a_gpu_that_gets_the_reference_is_told_why_once(settings, cause, on_a_gp
     assert len(warned) == 1
 
 
+def test_the_warning_breaks_no_compiled_graph_under_autocast(as_triton, monkeypatch):
+    def candidate(streams, logits):
+        dispatch._warn_once(f"It cannot run: {dispatch._triton_objection(streams, logits)}.")
+        return "triton"
+
+    monkeypatch.setattr(dispatch, "candidate", candidate)
+    layer = torch.compile(kernels.layer, fullgraph=True, dynamic=True, backend="eager")
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="It cannot run: it needs a GPU"):
+        layer(kernels.inputs(width=24))
+    assert as_triton == [CASE, CASE._replace(update_dtype=torch.bfloat16)]
+
+
 def test_the_check_waits_until_a_capture_has_ended(on_a_gpu):
     with pytest.warns(UserWarning, match="Run a step before"):
         found = [on_a_gpu(is_capturing=each) for each in (True, False, True)]

@@ -18,7 +18,7 @@ from tests.support import kernels, models, processes, triton_compiler
 # Together these take every path of every kernel. The interpreter needs minutes for the rest.
 CHIEF_CHECKS = (
     "3-131 or every_manifold and (Simplex or Identity) or native or one_token or autocast and 17"
-    " or wrong_kernel and True or 3-3-3-20"
+    " or wrong_kernel and True or 3-3-3-20 or 2-17-2-300"
 )
 
 
