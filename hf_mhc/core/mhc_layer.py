@@ -60,6 +60,9 @@ class Wiring:
     is_first: bool = False
     is_last: bool = False
 
+    def __post_init__(self) -> None:
+        self.additions = sum(map(len, self.sublayers))
+
 
 class _Call(threading.local):
     """What the module that runs the layers leaves for them, since not every one passes on unknown arguments."""
@@ -120,10 +123,7 @@ class MHCLayer(nn.Module):
         walk = _Walk(modules, wiring, state)
         layer = self if wiring.branches is None else _with_branch_gains(self, wiring.branches, walk.hidden)
         forward = partial(forward, layer) if wiring.own_forward is None else wiring.own_forward
-        if args:
-            output = walk.run(lambda residual: forward(residual, *args[1:], **kwargs), walk.sublayer_input())
-        else:
-            output = walk.run(lambda x: forward(**{wiring.input_name: x}, **kwargs), walk.sublayer_input())
+        output = walk.run(forward, walk.sublayer_input(), None if args else wiring.input_name, args[1:], kwargs)
 
         place, state = walk.finish(output)
         if wiring.is_last:
@@ -177,7 +177,7 @@ class _Walk(Follower):
 
     def __init__(self, modules: dict[str, Any], wiring: Wiring, state: Tensor) -> None:
         self.modules, self.wiring, self.kind = modules, wiring, wiring.stack.kind
-        self.expected_additions = sum(map(len, wiring.sublayers))
+        self.expected_additions = wiring.additions
         self.has_gains = wiring.stack.site.options.channel_gains
         self._begin(state)
 

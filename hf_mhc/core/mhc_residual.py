@@ -36,6 +36,7 @@ class Follower:
     """Follows the residual during one call of one layer. A subclass says what an addition does."""
 
     additions = 0
+    marked_class: type[Tensor] | None
     # The number of additions after which the residual is the layer's result. None if that is not known.
     expected_additions: int | None = None
     # A trial pass lists here the operations that read the residual.
@@ -49,17 +50,21 @@ class Follower:
         """Report that the layer cannot be followed."""
         raise NotImplementedError
 
-    def run(self, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
-        """Call `forward` with `hidden`, marked."""
+    def run(self, forward: Callable[..., Any], hidden: Tensor, keyword: str | None, args: Any, kwargs: Any) -> Any:
+        """Call `forward` with `hidden`, marked: as the argument `keyword`, or else in front of `args`."""
         # A fake or a distributed tensor cannot change its class, so a mode must watch every operation for it.
-        self.uses_mode = type(hidden) is not Tensor or torch.compiler._is_exporting_flag
+        if type(hidden) is not Tensor or torch.compiler._is_exporting_flag:
+            self.marked_class = None
+        else:
+            self.marked_class = Residual if torch.compiler.is_compiling() else _EagerResidual
         self.is_running, self.had_grad = True, torch.is_grad_enabled()
         residual = Mark(self, 0, hidden, hidden).on_new_tensor()
-        if self.uses_mode:
+        args, kwargs = ((residual, *args), kwargs) if keyword is None else (args, {keyword: residual, **kwargs})
+        if self.marked_class is None:
             with _Intercepting():
-                output = forward(residual)
+                output = forward(*args, **kwargs)
         else:
-            output = forward(residual)
+            output = forward(*args, **kwargs)
         self.is_running = False
         return output
 
@@ -88,8 +93,8 @@ class Mark:
 
     def on_new_tensor(self) -> Tensor:
         """Return a tensor with this mark."""
-        like = self.like
-        residual: Any = like.view_as(like) if self.follower.uses_mode else like.as_subclass(Residual)
+        like, marked_class = self.like, self.follower.marked_class
+        residual: Any = like.view_as(like) if marked_class is None else like.as_subclass(marked_class)
         residual.mhc_mark = self
         return residual
 
@@ -137,7 +142,7 @@ def unmarked(value: Any, reader: Any = None) -> Any:
     # Such a function is linked to the tensor as it was before the addition, and would get a wrong gradient.
     if mark.was_added_to_in_place and follower.is_running and follower.had_grad and not torch.is_grad_enabled():
         follower.refuse("gives the residual to a custom autograd function after add_. Write x = x + update")
-    return mark.tensor()
+    return mark.like if mark.value is mark.like and not mark.steps else mark.tensor()
 
 
 def _live_mark(value: Any) -> Any:
@@ -229,7 +234,7 @@ def _after_addition(mark: Mark, update: Tensor) -> Mark | None:
 def _mark_in_place(target: Any, mark: Mark) -> None:
     """Let the target of `add_` stand for the sum. Its memory stays as it was, since autograd may have saved it."""
     mark.was_added_to_in_place = True
-    if not (mark.follower.uses_mode or hasattr(target, "mhc_mark")):
+    if not (mark.follower.marked_class is None or hasattr(target, "mhc_mark")):
         if torch.compiler.is_compiling():
             return
         target.__class__ = Residual
@@ -241,7 +246,7 @@ def _keep_mark(func: Any, is_in_place: bool, residual: Any = None, *args: Any, *
     mark = _live_mark(residual)
     if mark is None:
         return None
-    result = func(mark.like, *[each.mhc_mark.like if hasattr(each, "mhc_mark") else each for each in args], **kwargs)
+    result = func(mark.like, *args, **kwargs)
     if result is mark.like:
         return residual
     if not isinstance(result, Tensor) or result.shape[-1:] != mark.like.shape[-1:] or not result.is_floating_point():
@@ -250,13 +255,23 @@ def _keep_mark(func: Any, is_in_place: bool, residual: Any = None, *args: Any, *
     return Mark(mark.follower, mark.age, result, value, mark.steps).on_new_tensor()
 
 
-def _clamp_or_scale(func: Any, is_in_place: bool, residual: Any = None, *args: Any, **kwargs: Any) -> Tensor | None:
-    """Handle a clamp of the residual, or a scaling of the layer's result by one number. Each stream gets the same."""
-    function = torch.mul if _effect_of(func)[0] == "scales" else torch.clamp
-    if function is torch.mul and not is_in_place and args and not hasattr(residual, "mhc_mark"):
-        residual, args = args[0], (residual,)
+def _scale(func: Any, is_in_place: bool, input: Any, other: Any) -> Tensor | None:
+    """Handle a scaling of the layer's result by one number. Any earlier product, as in a norm, only reads."""
+    residual, factor = (input, other) if is_in_place or hasattr(input, "mhc_mark") else (other, input)
+    mark = getattr(residual, "mhc_mark", None)
+    if mark is None or mark.follower.expected_additions not in (None, mark.age):
+        return None
+    return _with_step(torch.mul, is_in_place, residual, factor)
+
+
+def _clamp(func: Any, is_in_place: bool, input: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    return _with_step(torch.clamp, is_in_place, input, *args, **kwargs)
+
+
+def _with_step(function: Any, is_in_place: bool, residual: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Note a step that treats all elements of the residual alike, so that each stream can take it too."""
     mark = _live_mark(residual)
-    if mark is None or (function is torch.mul and mark.follower.expected_additions not in (None, mark.age)):
+    if mark is None:
         return None
     if any(isinstance(each, Tensor) and each.numel() > 1 for each in (*args, *kwargs.values())):
         return None
@@ -270,6 +285,25 @@ _HANDLERS: dict[str, Callable[..., Tensor | None]] = {
     "adds": _add,
     "adds a product": _addcmul,
     "keeps": _keep_mark,
-    "scales": _clamp_or_scale,
-    "clamps": _clamp_or_scale,
+    "scales": _scale,
+    "clamps": _clamp,
 }
+
+
+def _direct(func: Any) -> Any:
+    """Return a method that does what `_intercept` would for `func`, which must not work in place."""
+    handler = _HANDLERS.get(_effect_of(func)[0])
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = None if handler is None else handler(func, False, self, *args, **kwargs)
+        return func(unmarked(self, func), *args, **kwargs) if result is None else result
+
+    return method
+
+
+class _EagerResidual(Residual):
+    """Takes what most norms and additions do past `__torch_function__`, whose dispatch would show in decoding."""
+
+    dtype = property(lambda self: self.mhc_mark.like.dtype)  # type: ignore[assignment]
+    shape = property(lambda self: self.mhc_mark.like.shape)  # type: ignore[assignment]
+    __add__, __mul__, to, float, pow = map(_direct, (Tensor.add, Tensor.mul, Tensor.to, Tensor.float, Tensor.pow))

@@ -129,10 +129,8 @@ class _Observer(Follower):
         if self.input is not None or not (isinstance(hidden, Tensor) and hidden.is_floating_point() and hidden.ndim):
             return forward(*args, **kwargs)
         self.input = hidden.clone()
-        if args:
-            output = self.run(lambda residual: forward(residual, *args[1:], **kwargs), hidden)
-        else:
-            output = self.run(lambda residual: forward(**kwargs | {input_name: residual}), hidden)
+        others = {name: value for name, value in kwargs.items() if args or name != input_name}
+        output = self.run(forward, hidden, None if args else input_name, args[1:], others)
         place, readers = self.place_in(output), ", ".join(dict.fromkeys(self.readers[-4:]))
         plain = output._make(map(unmarked, output)) if hasattr(output, "_make") else unmarked(output)
         self.keeps_shape = hidden.shape in [each.shape for each in _tensors_in(plain)]

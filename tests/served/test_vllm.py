@@ -122,7 +122,9 @@ def test_a_plain_model_imports_none_of_our_models(tmp_path):
     found = serve(models.save(model, tmp_path), model_impl="transformers")
     assert_transformers_own(model, found["answers"])
     assert "hf_mhc.integrations.vllm" in found["imported"]
-    assert not [name for name in found["imported"] if re.match(r"peft|datasets|trl|hf_mhc\.(kernels|models|core)", name)]
+    assert not [
+        name for name in found["imported"] if re.match(r"peft|datasets|trl|hf_mhc\.(kernels|models|core)", name)
+    ]
 
 
 @torch.no_grad()
