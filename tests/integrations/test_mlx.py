@@ -84,6 +84,50 @@ def test_tables_refuse_embeddings_without_their_tokens(tmp_path):
         next(generation.generate_step(mx.array([], mx.int32), exported, input_embeddings=embeddings))
 
 
+@pytest.mark.parametrize("kind", ["sinkhorn", "everything grouped"])
+def test_the_layers_compute_the_model_when_a_calibration_calls_them_in_turn(kind, tmp_path):
+    model = models.moved(**KINDS[kind])
+    mlx.export(model, tmp_path)
+    exported = mlx.load(tmp_path)
+
+    def in_turn(ids):
+        hidden = exported.model.embed_tokens(ids)
+        for layer in exported.layers:
+            hidden = layer(hidden, mask="causal")
+        return exported.lm_head(exported.model.norm(hidden))
+
+    assert_near(logits(in_turn), models.logits(model))
+
+
+def test_gradient_checkpointing_runs_each_layer_again_for_the_same_gradients(tmp_path):
+    from mlx.nn import value_and_grad
+    from mlx_lm.tuner.trainer import grad_checkpoint
+
+    mlx.export(models.moved(**KINDS["tables"]), tmp_path)
+    exported, ids = mlx.load(tmp_path), mx.random.randint(3, 200, (2, 64), key=mx.random.key(0))
+
+    def gradient_and_peak():
+        mx.eval(exported.parameters())
+        mx.reset_peak_memory()
+        _, gradients = value_and_grad(exported, lambda: exported(ids).sin().mean())()
+        mx.eval(gradients)
+        return torch.tensor(gradients["model"]["layers"][0]["entry_hc"]["table"].tolist()), mx.get_peak_memory()
+
+    expected, peak = gradient_and_peak()
+    grad_checkpoint(exported.layers[0])
+    found, lower_peak = gradient_and_peak()
+    assert_near(found, expected)
+    assert lower_peak < 0.8 * peak
+
+
+def test_streams_that_outgrow_fp16_stay_finite():
+    from hf_mhc.integrations.mlx.model import write
+
+    update = mx.array([[6e4, -6e4, 1.0]], mx.float16)
+    streams = write(mx.repeat(update[:, None].astype(mx.float32), 2, 1), mx.ones((1, 2, 1)), update)
+    assert streams.tolist() == [[[65504, -65504, 2]] * 2]
+
+
 def test_the_check_refuses_other_weights(tmp_path):
     mlx.export(models.moved(), tmp_path)
     with pytest.raises(ValueError, match="nothing was saved"):

@@ -20,6 +20,14 @@ def test_gradcheck(name):
 
 
 @pytest.mark.parametrize("name", MANIFOLDS)
+def test_offloaded_activations_give_the_same_gradient(name):
+    logits = torch.randn(4, len(MANIFOLDS[name].start(3)), requires_grad=True)
+    with torch.autograd.graph.save_on_cpu():
+        found = torch.autograd.grad(MANIFOLDS[name](logits, 3).sin().sum(), logits)
+    torch.testing.assert_close(found, torch.autograd.grad(MANIFOLDS[name](logits, 3).sin().sum(), logits))
+
+
+@pytest.mark.parametrize("name", MANIFOLDS)
 @pytest.mark.parametrize("n", range(1, 6))
 def test_the_start_is_near_the_identity_with_unit_sums(name, n):
     matrix = MANIFOLDS[name](MANIFOLDS[name].start(n), n)
