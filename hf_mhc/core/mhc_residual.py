@@ -133,9 +133,11 @@ def after_steps(values: Tensor, steps: tuple[Step, ...]) -> Tensor:
 
 def unmarked(value: Any, reader: Any = None) -> Any:
     """Return `value` with an ordinary tensor in place of each marked one."""
+    if not isinstance(value, Tensor):
+        return type(value)([unmarked(each, reader) for each in value]) if type(value) in (tuple, list) else value
     mark = getattr(value, "mhc_mark", None)
     if mark is None:
-        return type(value)([unmarked(each, reader) for each in value]) if type(value) in (tuple, list) else value
+        return value
     follower = mark.follower
     if follower.readers is not None and mark.age == follower.additions:
         follower.readers.append(getattr(reader, "__name__", ""))
@@ -146,7 +148,8 @@ def unmarked(value: Any, reader: Any = None) -> Any:
 
 
 def _live_mark(value: Any) -> Any:
-    mark = getattr(value, "mhc_mark", None)
+    # The compiler cannot look for an attribute of a symbolic size.
+    mark = getattr(value, "mhc_mark", None) if isinstance(value, Tensor) else None
     return mark if mark is not None and mark.age >= 0 and mark.follower.is_running else None
 
 
@@ -163,7 +166,7 @@ def _effect_of(func: Any) -> tuple[str, bool]:
 
 def _intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     effect, is_in_place = _effect_of(func)
-    mark = getattr(args[0], "mhc_mark", None) if args else None
+    mark = getattr(args[0], "mhc_mark", None) if args and isinstance(args[0], Tensor) else None
     if effect == "describes" and mark is not None:
         return func(mark.like, *args[1:], **kwargs)
     if effect in _HANDLERS and "out" not in kwargs:
@@ -257,8 +260,8 @@ def _keep_mark(func: Any, is_in_place: bool, residual: Any = None, *args: Any, *
 
 def _scale(func: Any, is_in_place: bool, input: Any, other: Any) -> Tensor | None:
     """Handle a scaling of the layer's result by one number. Any earlier product, as in a norm, only reads."""
-    residual, factor = (input, other) if is_in_place or hasattr(input, "mhc_mark") else (other, input)
-    mark = getattr(residual, "mhc_mark", None)
+    residual, factor = (input, other) if is_in_place or _live_mark(input) is not None else (other, input)
+    mark = _live_mark(residual)
     if mark is None or mark.follower.expected_additions not in (None, mark.age):
         return None
     return _with_step(torch.mul, is_in_place, residual, factor)
@@ -304,6 +307,6 @@ def _direct(func: Any) -> Any:
 class _EagerResidual(Residual):
     """Takes what most norms and additions do past `__torch_function__`, whose dispatch would show in decoding."""
 
-    dtype = property(lambda self: self.mhc_mark.like.dtype)  # type: ignore[assignment]
-    shape = property(lambda self: self.mhc_mark.like.shape)  # type: ignore[assignment]
+    dtype = property(lambda self: self.mhc_mark.like.dtype)
+    shape = property(lambda self: self.mhc_mark.like.shape)
     __add__, __mul__, to, float, pow = map(_direct, (Tensor.add, Tensor.mul, Tensor.to, Tensor.float, Tensor.pow))

@@ -225,3 +225,21 @@ def test_a_graph_break_within_a_layer_and_a_compiled_norm(place):
         assert_near(
             {name: model.get_parameter(name).grad for name in names}, {name: expected[name] for name in names}, 1e-3
         )
+
+
+def reshaped_by_its_sizes(residual, update):
+    rows, length, width = residual.shape
+    return (residual.view(rows * length, width) + update.view(rows * length, width)).view(rows, length, width)
+
+
+def read_with_a_size(residual, update):
+    length = residual.size(1)
+    return residual + update * ((residual + length) / (length * residual.abs() + residual * length + length)).tanh()
+
+
+@pytest.mark.parametrize("add", [reshaped_by_its_sizes, read_with_a_size])
+def test_a_layer_compiles_as_one_graph_with_symbolic_sizes(add):
+    model = models.move_connections(hf_mhc.retrofit(spelled(add)))
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    assert_near(logits(compiled), logits(model))

@@ -45,7 +45,7 @@ WIDTHS = families.SIZES | {
     "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "encoder_attention_heads": 4, "decoder_attention_heads": 4,
     "decoder_start_token_id": 1, "sep_token_id": 1, "cls_token_id": 1, "mask_token_id": 2, "max_source_positions": 16,
 }  # fmt: skip
-IMAGES = {"image_size": 32, "patch_size": 8}
+IMAGES = {"image_size": 32, "crop_size": 32, "patch_size": 8, "frames_per_clip": 4}
 # The reason of a refusal, by words of its message.
 REASONS = {
     "native hyper-connections": "has hyper-connections of its own",
