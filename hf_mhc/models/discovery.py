@@ -26,7 +26,7 @@ def module_stacks(model: nn.Module, chosen: Any, layers: Names, example_inputs: 
     if _needs_token_ids(chosen):
         raise _no_token_ids(chosen, type(model).__name__)
     run = _caller(model, example_inputs)
-    return _from_layer(trial.find_stacks(model, run, _scopes(model, layers)), chosen.first_layer)
+    return _from_layer(trial.find_stacks(model, run, _scopes(model, layers), chosen.first_layer), chosen.first_layer)
 
 
 def stored_stacks(
@@ -51,7 +51,7 @@ def stored_stacks(
             run = _caller(model, example_inputs)
         else:
             run = _usual_caller(backbone, scopes, is_text_alone=layers is None and scopes != [""])
-        specs = _from_layer(trial.find_stacks(backbone, run, scopes), chosen.first_layer)
+        specs = _from_layer(trial.find_stacks(backbone, run, scopes, chosen.first_layer), chosen.first_layer)
     _refuse_layer_drop(backbone, specs)
     if usual is not None and [_outline(spec) for spec in specs] == [_outline(usual)]:
         return None

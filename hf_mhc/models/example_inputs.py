@@ -12,7 +12,7 @@ from hf_mhc.core.mhc_stack import execution_device
 from hf_mhc.models.trial import evaluating
 
 _TEXTS = ("input_ids", "decoder_input_ids", "qformer_input_ids")
-_TOKENS, _FRAMES, _SAMPLES, _SIDE = 7, 96, 4000, 224
+_TOKENS, _FRAMES, _SAMPLES, _SIDE, _PATCHES = 7, 96, 4000, 224, 5
 
 
 def example_inputs_for(model: PreTrainedModel, is_text_alone: bool) -> dict[str, Any]:
@@ -28,6 +28,9 @@ def example_inputs_for(model: PreTrainedModel, is_text_alone: bool) -> dict[str,
                 inputs[name] = torch.randn(shape, generator=generator, device="cpu").to(device, model.dtype)
         if "input_ids" in inputs and "attention_mask" in takes:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        if "pixel_values" in inputs and {"spatial_shapes", "pixel_attention_mask"} <= takes.keys():
+            inputs["spatial_shapes"] = torch.tensor([[1, _PATCHES]], device=device)
+            inputs["pixel_attention_mask"] = torch.ones(1, _PATCHES, dtype=torch.long, device=device)
         try:
             with evaluating(model):
                 model(**inputs)
@@ -64,8 +67,11 @@ def _other_shapes(config: PreTrainedConfig) -> dict[str, list[tuple[int, ...]]]:
     image = (channels, size, size) if isinstance(size, int) else (channels, *size[-2:])
     video = (setting("num_frames", "frames_per_clip", default=2), *image)
     bins = setting("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", default=80)
+    # SigLIP 2 takes an image that is already cut into patches.
+    patch = setting("patch_size")
+    patches = [(1, _PATCHES, channels * patch**2)] if isinstance(patch, int) else []
     return {
-        "pixel_values": [(1, *image), (1, *video)],
+        "pixel_values": [(1, *image), (1, *video), *patches],
         "pixel_values_videos": [(1, *video)],
         # Whisper takes a fixed number of frames, which its convolutions halve.
         "input_features": [(1, bins, 2 * setting("max_source_positions", default=_FRAMES)), (1, _FRAMES, bins)],

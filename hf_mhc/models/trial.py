@@ -32,10 +32,11 @@ _NEVER_ADDS = "never adds to its input as it is, without scaling or normalising 
 _BUILDING_BLOCK = "Blocks that cannot be followed can be built from hf_mhc.nn.HyperConnection."
 
 
-def find_stacks(model: nn.Module, run: Run, scopes: list[str]) -> list[StackSpec]:
+def find_stacks(model: nn.Module, run: Run, scopes: list[str], first_layer: int) -> list[StackSpec]:
     """Return the stacks of residual blocks in the modules named by `scopes`, or raise a ValueError that says why not.
 
     `run` calls the model. The model, its running statistics and the random state are left as they were.
+    A block that comes before `first_layer` in its list stays plain, so it need not be one that can be followed.
     """
     try:
         with evaluating(model):
@@ -52,7 +53,7 @@ def find_stacks(model: nn.Module, run: Run, scopes: list[str]) -> list[StackSpec
     for scope in scopes:
         found = _Findings()
         for name, container in _outermost_lists(model.get_submodule(scope), scope):
-            found.extend(_examine(name, container, seen))
+            found.extend(_examine(name, container, seen, first_layer))
         if found.problems or not found.specs:
             raise _refusal(model, scope, found)
         specs += [spec for spec in found.specs if spec not in specs]
@@ -231,14 +232,14 @@ def _is_block(observer: _Observer | None) -> bool:
     return observer is not None and observer.is_residual and observer.problem is None
 
 
-def _examine(name: str, container: nn.Module, seen: dict[nn.Module, _Observer]) -> _Findings:
+def _examine(name: str, container: nn.Module, seen: dict[nn.Module, _Observer], first_layer: int) -> _Findings:
     """Return the stacks among the members of a list, and within them."""
     members, found = _members(name, container), _Findings()
     within: dict[str, _Findings] = {member_name: _Findings() for member_name, _ in members}
     if not all(_is_block(seen.get(member)) for _, member in members):
         for member_name, member in members:
             for inner in _outermost_lists(member, member_name):
-                within[member_name].extend(_examine(*inner, seen))
+                within[member_name].extend(_examine(*inner, seen, first_layer))
     # A stage that has no downsampling looks like one long block. It is a stage if others of its class are.
     stages = {type(each) for key, each in members if within[key].specs and not _is_block(seen.get(each))}
     blocks = [each for _, each in members if _is_block(seen.get(each)) and type(each) not in stages]
@@ -261,7 +262,7 @@ def _examine(name: str, container: nn.Module, seen: dict[nn.Module, _Observer]) 
             previous = observer
             continue
         previous = None
-        if observer is None or within[member_name].specs:
+        if observer is None or within[member_name].specs or index < first_layer:
             found.extend(within[member_name])
         elif observer.input is None and type(member) in map(type, blocks):
             found.problems.append(f"{title} does not run on the example, as others of its list do")
@@ -290,8 +291,10 @@ def _refusal(model: nn.Module, scope: str, found: _Findings) -> ValueError:
     subject = f"{scope!r} in {subject[0].lower()}{subject[1:]}" if scope else subject
     reason = (found.problems or found.remarks or ["it runs no list of residual blocks, such as an nn.ModuleList"])[0]
     remedy = "Connections need pre-norm blocks, which compute x + f(x) in their own forward."
-    if found.specs:
-        remedy = f"To leave that list plain, name the others, as in layers={found.specs[0].layers!r}."
+    if others := [spec.layers for spec in found.specs if not reason.startswith(f"{spec.layers}.")]:
+        remedy = f"To leave that list plain, name the others, as in layers={others[0]!r}."
+    elif found.specs:
+        remedy = "To leave that block and those before it plain, set first_layer to the index of the next."
     return ValueError(f"{subject} cannot have connections: {reason}. {remedy} {_BUILDING_BLOCK}")
 
 

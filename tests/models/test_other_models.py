@@ -309,6 +309,15 @@ def test_remote_code_is_taken_after_a_trial_pass_and_loads_again(tmp_path, monke
         hf_mhc.MHCModel.from_pretrained(tmp_path / "mhc")
 
 
+def test_a_first_block_that_normalises_its_input_can_stay_plain():
+    plain, inputs = sweep.tiny("rwkv")
+    with pytest.raises(ValueError, match=r"blocks\.0 \(RwkvBlock\) never adds .* set first_layer"):
+        hf_mhc.retrofit(plain)
+    model = hf_mhc.retrofit(copy.deepcopy(plain), first_layer=1)
+    assert {name.split(".")[1] for name in models.connections(model)} == {"1", "2", "3"}
+    assert_near(results(model, inputs), results(plain, inputs), 1e-3)
+
+
 OTHER_TYPES = [name for name in sweep.TYPES if name not in FAMILIES | WRAPPERS]
 
 

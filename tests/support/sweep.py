@@ -138,7 +138,8 @@ def outcome_without_weights(model_type, plain):
     """Where no tiny model runs, the trial pass gets the type's default size, on tensors without memory."""
     try:
         with torch.device("meta"):
-            model = AutoModel.from_config(shrunk(CONFIG_MAPPING[model_type], NO_SKIPPING))
+            # Without memory, the experts' grouped product takes only bf16.
+            model = AutoModel.from_config(shrunk(CONFIG_MAPPING[model_type], NO_SKIPPING), dtype=torch.bfloat16)
     except Exception:
         if plain is None:
             return "not built"
