@@ -74,9 +74,10 @@ class BaseConfig:
         # Transformers has made a dataclass of the new class, with methods that know nothing of mHC.
         mixed.__init__, mixed.__eq__ = public.__init__, public.__eq__
         # An Auto class would otherwise go by the name of the config's class, and build a plain model.
+        # Its `register` will not do: in Transformers 5.17, that passes over a class that has the family's module.
         for model_class in cls.model_classes.values():
             if config_class_in(model_class.auto_class, mixed):
-                model_class.auto_class._model_mapping.register(mixed, model_class, exist_ok=True)
+                model_class.auto_class._model_mapping._extra_content[mixed] = model_class
         config = object.__new__(mixed)
         object.__setattr__(config, "__dict__", vars(base))
         empty = {"option_values": cls.default_options(), "has_plain_base": False}

@@ -41,6 +41,8 @@ every_type = pytest.mark.parametrize("model_type", HEADS)
 def tiny(model_type):
     """A plain model with a head, and inputs for which it returns a loss."""
     auto = getattr(transformers, HEADS[model_type])
+    if transformers.CONFIG_MAPPING[model_type] not in auto._model_mapping:
+        pytest.skip("This Transformers has no such head for the type.")
     if model_type == "swin":
         plain, inputs = sweep.livened(auto.from_config(transformers.SwinConfig(**SWIN))).eval(), {}
         inputs["pixel_values"] = torch.randn(1, 3, 32, 32)
