@@ -1,6 +1,7 @@
 """The command line, for `accelerate launch`. accelerate shards only across GPUs, so CPU processes pose as those."""
 
 import contextlib
+import os
 import sys
 from unittest import mock
 
@@ -25,4 +26,7 @@ def posing_as_gpus():
 
 if __name__ == "__main__":
     with posing_as_gpus():
-        sys.exit(main())
+        status = main()
+    # On a busy machine, Gloo's threads can abort a process while Python shuts down (pytorch/pytorch#190489).
+    sys.stdout.flush()
+    os._exit(status)
