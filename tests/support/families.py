@@ -49,6 +49,7 @@ PARTICULAR = {
     "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"expert_ffn_hidden_size": 16, "zero_expert_num": 2},
     "mimo_v2_flash": {"num_key_value_heads": 2},
 }
 
