@@ -10,7 +10,6 @@ from typing import Any
 
 from hf_mhc._upstream import patches
 from hf_mhc._upstream import vllm as upstream
-from hf_mhc.core.mhc_mixins import original_class
 from hf_mhc.integrations.patching import names_connections
 
 _MERGE = "Merge it with merge_and_unload(), save that model, and serve it."
@@ -42,6 +41,8 @@ def on_built(call: patches.Call) -> None:
 
 def on_compile_class(call: patches.Call) -> Any:
     """vLLM sets compilation up in a class's constructor, and our classes are put in front after that has run."""
+    from hf_mhc.core.mhc_mixins import original_class
+
     call.arguments["cls"] = original_class(call.arguments["cls"])
     return call.proceed()
 
