@@ -1,6 +1,7 @@
 """Vision, speech, encoder and encoder-decoder models of Transformers do all that a decoder does."""
 
 import copy
+import gc
 import json
 
 import peft
@@ -330,5 +331,7 @@ OTHER_TYPES = [name for name in sweep.TYPES if name not in FAMILIES | WRAPPERS]
 def test_every_type_is_exact_trains_and_reloads_or_is_refused(model_type, monkeypatch):
     monkeypatch.setenv("HF_MHC_BACKEND", "reference")
     outcome = sweep.outcome(model_type)
+    # Hundreds of models would otherwise wait for a full collection, and fill the memory.
+    gc.collect()
     if transformers.__version__ == sweep.VERSION:
         assert outcome == sweep.stored()[model_type], "Run python -m tests.support.sweep, and then make docs."
