@@ -58,6 +58,7 @@ figures: .venv/installed-bench
 	$(BIN)/python -m benchmarks.cpu_figures docs/figures
 	$(BIN)/python -m benchmarks.variants time docs/figures/variants-time.csv
 	$(BIN)/python -m benchmarks.data_scale docs/figures/data.csv
+	$(BIN)/python benchmarks/other_models.py docs/figures/other-models.csv
 	$(BIN)/python -m benchmarks.native docs/figures/native.csv
 	$(BIN)/python -m benchmarks.exported docs/figures/exported.csv
 
