@@ -11,7 +11,6 @@ from transformers import LlamaForCausalLM
 import hf_mhc
 from hf_mhc import MHCConfig, MHCForCausalLM, MHCForSequenceClassification
 from hf_mhc.cli import main
-from tests.support import hub as stand_in
 from tests.support import models, training
 from tests.support.features import trl_trainer
 from tests.support.pushes import ROUTES, adapter, among_private_files, by_command, by_method, by_trainer
@@ -34,14 +33,6 @@ from transformers import AutoModelForCausalLM
 model = AutoModelForCausalLM.from_pretrained('tester/model', trust_remote_code=True)
 ```
 <!-- hf-mhc: end -->"""  # noqa: E501
-
-
-@pytest.fixture
-def hub(plain_folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with stand_in.in_this_process(tmp_path / "cache") as server:
-        server.repos["maker/base"] = {path.name: path.read_bytes() for path in plain_folder.iterdir()}
-        yield server
 
 
 def card(hub):

@@ -16,7 +16,6 @@ from hf_mhc import MHCConfig, MHCForCausalLM
 from hf_mhc.cli import main
 from hf_mhc.core.mhc_config import code_files
 from hf_mhc.integrations.hub import model_files
-from tests.support import hub as stand_in
 from tests.support import models, training
 from tests.support.pushes import (
     ROUTES,
@@ -39,14 +38,6 @@ MODEL = {
 }
 TOKENIZER = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
 ADAPTER = {"README.md", "adapter_config.json", "adapter_model.safetensors", "mhc_config.json"}
-
-
-@pytest.fixture
-def hub(plain_folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with stand_in.in_this_process(tmp_path / "cache") as server:
-        server.repos["maker/base"] = {path.name: path.read_bytes() for path in plain_folder.iterdir()}
-        yield server
 
 
 def assert_loads(model, repo, **where):
