@@ -24,7 +24,7 @@ from transformers import PreTrainedModel
 from hf_mhc.app.bench import Figure, Settings
 from hf_mhc.app.bench.measure import WARM_UP_TURNS, Work, order_in_turn, time_figures
 from hf_mhc.app.bench.model import build_models
-from hf_mhc.app.comparison.turns import SPIN_SECONDS
+from hf_mhc.app.comparison.interleaving import SPIN_SECONDS
 
 Prepare = Callable[[Settings, PreTrainedModel], Work]
 

@@ -41,7 +41,7 @@ class MHCPreTrainedModel(BaseModel):
     layer_mixin = RecomputingLayer
     push_to_hub = hub.push_to_hub
     # The checkpoint that the base's weights came from.
-    origin: "origin.Origin | None" = None
+    origin: "origin.LoadedFrom | None" = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -61,7 +61,7 @@ class MHCPreTrainedModel(BaseModel):
         model.add_model_tags(list(hub.TAGS))
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: loading.Source, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: loading.NameOrPath, *args: Any, **kwargs: Any) -> Any:
         """Load an mHC checkpoint, retrofit a plain one, or load an adapter on its base as a PeftModel.
 
         Args:

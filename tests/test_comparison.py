@@ -18,9 +18,9 @@ import pytest
 from hf_mhc import MHCForCausalLM, get_peft_model
 from hf_mhc.app import plugins
 from hf_mhc.app.comparison import inputs, lengths, measure, plots, progress, results, store, tuning, worker
+from hf_mhc.app.comparison.interleaving import Turn
 from hf_mhc.app.comparison.plan import load_plan
 from hf_mhc.app.comparison.trial import key_of
-from hf_mhc.app.comparison.turns import Turn
 from hf_mhc.app.training.trainer import RecipeTrainer
 from hf_mhc.cli import main
 from tests.support import hub, models, processes

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import wrapt
 
 
-class Place(NamedTuple):
+class PatchTarget(NamedTuple):
     """A function in another library."""
 
     # The patches of one feature need each other: if one does not fit, none is used.
@@ -31,36 +31,40 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 TRL_METHODS = {"DPO": ("ref_model",), "KTO": ("ref_model",), "GRPO": (), "RLOO": ()}
 
 PLACES = {
-    "trainer.train": Place("Trainer", "transformers.trainer", "Trainer.train", ("resume_from_checkpoint",)),
-    "trainer.optimizer": Place("Trainer", "transformers.trainer", "Trainer.create_optimizer"),
-    "trainer.repository": Place("Trainer", "transformers.trainer", "Trainer.init_hf_repo"),
-    "trainer.push": Place("Trainer", "transformers.trainer", "Trainer.push_to_hub", ("blocking", "kwargs")),
-    "trainer.checkpoint_push": Place(
+    "trainer.train": PatchTarget("Trainer", "transformers.trainer", "Trainer.train", ("resume_from_checkpoint",)),
+    "trainer.optimizer": PatchTarget("Trainer", "transformers.trainer", "Trainer.create_optimizer"),
+    "trainer.repository": PatchTarget("Trainer", "transformers.trainer", "Trainer.init_hf_repo"),
+    "trainer.push": PatchTarget("Trainer", "transformers.trainer", "Trainer.push_to_hub", ("blocking", "kwargs")),
+    "trainer.checkpoint_push": PatchTarget(
         "Trainer", "transformers.trainer", "Trainer._push_from_checkpoint", ("checkpoint_folder",)
     ),
-    "peft.wrap": Place("PEFT", "peft.peft_model", "PeftModel.__init__", ("model", "peft_config")),
-    "peft.mix": Place("PEFT", "peft.mixed_model", "PeftMixedModel.__init__", ("model", "peft_config")),
-    "peft.load": Place("PEFT", "peft.peft_model", "PeftModel.load_adapter", ("model_id", "adapter_name")),
-    "peft.swap": Place("PEFT", "peft.utils.hotswap", "hotswap_adapter_from_state_dict", ("model", "state_dict")),
-    "fsdp.state": Place("FSDP", f"{_FSDP}._fsdp_state", "FSDPState.init", ("modules", "mp_policy")),
-    "fsdp.group": Place(
+    "peft.wrap": PatchTarget("PEFT", "peft.peft_model", "PeftModel.__init__", ("model", "peft_config")),
+    "peft.mix": PatchTarget("PEFT", "peft.mixed_model", "PeftMixedModel.__init__", ("model", "peft_config")),
+    "peft.load": PatchTarget("PEFT", "peft.peft_model", "PeftModel.load_adapter", ("model_id", "adapter_name")),
+    "peft.swap": PatchTarget("PEFT", "peft.utils.hotswap", "hotswap_adapter_from_state_dict", ("model", "state_dict")),
+    "fsdp.state": PatchTarget("FSDP", f"{_FSDP}._fsdp_state", "FSDPState.init", ("modules", "mp_policy")),
+    "fsdp.group": PatchTarget(
         "FSDP",
         f"{_FSDP}._fsdp_param_group",
         "FSDPParamGroup.__init__",
         ("params", "modules", "mesh_info", "mp_policy", "offload_policy"),
     ),
     **{
-        f"trl.{name}": Place(f"{name}Trainer", f"trl.trainer.{name.lower()}_trainer", f"{name}Trainer.__init__", given)
+        f"trl.{name}": PatchTarget(
+            f"{name}Trainer", f"trl.trainer.{name.lower()}_trainer", f"{name}Trainer.__init__", given
+        )
         for name, given in TRL_METHODS.items()
     },
-    "vllm.stage": Place("vLLM", "vllm.model_executor.models.transformers.base", "Base.__init__"),
-    "vllm.compile": Place(
+    "vllm.stage": PatchTarget("vLLM", "vllm.model_executor.models.transformers.base", "Base.__init__"),
+    "vllm.compile": PatchTarget(
         "vLLM",
         "vllm.model_executor.models.transformers.base",
         "Base._decorate_cls_for_torch_compile",
         ("cls",),
     ),
-    "vllm.adapter": Place("vLLM", "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", ("lora_request",)),
+    "vllm.adapter": PatchTarget(
+        "vLLM", "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", ("lora_request",)
+    ),
 }
 
 
@@ -125,7 +129,7 @@ def leaning_on(module: str) -> Iterator[None]:
         raise _misfit(module, str(error)) from error
 
 
-def _install(place: Place, wrapper: Callable[..., Any]) -> None:
+def _install(place: PatchTarget, wrapper: Callable[..., Any]) -> None:
     def wrap(module: Any) -> None:
         *path, name = place.function.split(".")
         # A missing name is reported by `require`, to mHC models alone.

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_mhc import options
 from hf_mhc.app import output
-from hf_mhc.app.recipe import Source, load_recipe
+from hf_mhc.app.recipe import DataSource, load_recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -207,7 +207,7 @@ def _corpora(args: argparse.Namespace) -> list[Corpus]:
     from hf_mhc.app.data.corpus import Corpus
 
     shared = {name: getattr(args, name) for name in ("subset", "split", "template", "documents")}
-    return [Corpus(Source(source=name, **shared), args.loss_on == "replies") for name in args.data or ()]
+    return [Corpus(DataSource(source=name, **shared), args.loss_on == "replies") for name in args.data or ()]
 
 
 def _sequences(
@@ -221,7 +221,7 @@ def _sequences(
     from hf_mhc.app.data import corpus, encoding, sequences
 
     documents = corpus.tokenized(corpora, encoding.Encoder(tokenizer, args.loss_on == "replies"), args.max_rows)
-    found = sequences.Sequences(documents, sequences.Shape(args.max_length, *packing))
+    found = sequences.Sequences(documents, sequences.SequenceFormat(args.max_length, *packing))
     longest = int(max(stop - start for start, stop in found.ranges))
     pretrained.check_positions(model.config, longest, "Lower --max-length")
     found.warn()

@@ -11,7 +11,7 @@ import pydantic
 
 from hf_mhc import migrations, options
 from hf_mhc.app import recipe_file
-from hf_mhc.app.idle_keys import idle_keys, value_at
+from hf_mhc.app.ignored_keys import ignored_keys, value_at
 
 DEFAULT_TEMPLATE = "{text}"
 _FLAT_PREFIX = "mhc_"
@@ -103,7 +103,7 @@ class ModelSection(Section):
         return self
 
 
-class Source(Section):
+class DataSource(Section):
     """A file, a glob, a folder or a Hub data set. What an entry of a list leaves out comes from `data`."""
 
     source: str
@@ -146,13 +146,13 @@ class DataSection(Section):
             raise ValueError(f"The chat template {given!r} is neither Jinja nor a file. Give one or the other.")
         return path.read_text(encoding="utf-8-sig")
 
-    def sources(self, part: str) -> list[Source]:
+    def sources(self, part: str) -> list[DataSource]:
         """Those of "train", or of "eval"."""
         given, split = getattr(self, part) or [], getattr(self, f"{part}_split")
         shared = self.model_dump(include={"subset", "template", "documents"}) | {"split": split}
         listed = [given] if isinstance(given, str) else given
         entries = ({"source": each} if isinstance(each, str) else each for each in listed)
-        return [validate(Source, shared | entry, part) for entry in entries]
+        return [validate(DataSource, shared | entry, part) for entry in entries]
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -271,11 +271,11 @@ class Recipe(Section):
     def save(self, path: Path) -> None:
         """Write the recipe as YAML, without an access token, a checkpoint to resume, or a key that has no effect."""
         values = self.model_dump(exclude_none=True, exclude={"training": {"hub_token", "resume_from_checkpoint"}})
-        for key in idle_keys(values):
+        for key in ignored_keys(values):
             recipe_file.set_value(values, key, None)
         recipe_file.write_values(path, {key: value for key, value in values.items() if (key, value) != ("lora", {})})
 
-    def settings(self, identify: Callable[[Source, bool], str]) -> dict[str, Any]:
+    def settings(self, identify: Callable[[DataSource, bool], str]) -> dict[str, Any]:
         """Return all that decides the result. `identify` gives what a source counts by, streamed or not."""
         values = self.model_dump(exclude={"training": {"output_dir", "hub_token", "resume_from_checkpoint"}})
         for part in ("train", "eval"):
@@ -297,18 +297,18 @@ def load_recipe(path: Path, overrides: Sequence[str] = (), may_compare: bool = F
     values.pop("compare", None)
     recipe = validate(Recipe, values, str(path))
     if not is_comparison:
-        _refuse_idle_keys(values, path)
+        _refuse_ignored_keys(values, path)
     return recipe
 
 
-def _refuse_idle_keys(values: dict[str, Any], path: Path) -> None:
+def _refuse_ignored_keys(values: dict[str, Any], path: Path) -> None:
     """Refuse a key without effect, unless an override such as tune=full has switched it off, or a run has stored it."""
     in_file = recipe_file.read_values(path, ())
     stored = migrations.values_of_stored_runs(path, in_file, values["training"]["output_dir"])
-    for key, remedy in idle_keys(values).items():
+    for key, remedy in ignored_keys(values).items():
         if any(value_at(each, key) == value_at(values, key) for each in stored):
             _LOGGER.warning("%s: %s is ignored. %s, or remove it.", path, key, remedy)
-        elif key in idle_keys(in_file) or value_at(in_file, key) != value_at(values, key):
+        elif key in ignored_keys(in_file) or value_at(in_file, key) != value_at(values, key):
             raise ValueError(f"{path}: {key} would be ignored. {remedy}, or remove it.")
 
 

@@ -55,7 +55,7 @@ class Formula(NamedTuple):
     sinkhorn_eps: float = 0.0
 
 
-class Source(NamedTuple):
+class StreamsAndWrites(NamedTuple):
     """Streams, and up to two writes to them that fused kernels apply on the fly."""
 
     streams: Tensor  # [..., n, C]
@@ -65,12 +65,12 @@ class Source(NamedTuple):
     second_update: Tensor | None = None
 
 
-class Origin:
+class ReadInputs:
     """What a read saw. It is no tuple, so that hooks which wrap a module's tensors, as FSDP's do, leave these alone."""
 
     __slots__ = ("backend", "formula", "source")
 
-    def __init__(self, source: Source, formula: Formula, backend: str) -> None:
+    def __init__(self, source: StreamsAndWrites, formula: Formula, backend: str) -> None:
         self.source, self.formula, self.backend = source, formula, backend
 
 
@@ -79,7 +79,7 @@ class Route(NamedTuple):
 
     skip: Tensor  # The origin's streams, as the tensor through which the gradient of the written streams flows back.
     gates: Tensor
-    origin: Origin
+    origin: ReadInputs
     later: Tensor | None = None  # What has been projected for the layer's later reads, 2n values for each.
 
     @property
@@ -90,7 +90,7 @@ class Route(NamedTuple):
 
     def without_mixing(self, written: Tensor) -> "Route":
         """Return the route by which to add a second update to the result of this one's write."""
-        origin = Origin(Source(written), self.origin.formula, self.origin.backend)
+        origin = ReadInputs(StreamsAndWrites(written), self.origin.formula, self.origin.backend)
         return Route(written, self.gates[..., : 2 * written.shape[-2]].contiguous(), origin, self.later)
 
 
@@ -112,7 +112,7 @@ def read_state(
     streams = state if isinstance(state, Tensor) else write_state(state)
     hidden, gates = read(streams, weights, formula, manifold, recompute)
     later = project_for_later(streams, weights, formula, recompute)
-    return hidden, Route(streams, gates, Origin(Source(streams), formula, "reference"), later)
+    return hidden, Route(streams, gates, ReadInputs(StreamsAndWrites(streams), formula, "reference"), later)
 
 
 def write_state(state: Unwritten) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from hf_mhc._upstream.transformers import cache_argument
-from hf_mhc.integrations.agreement import TOLERANCE, distance
+from hf_mhc.integrations.logprob_error import TOLERANCE, max_logprob_error
 
 GRAPH = "model.onnx"
 
@@ -121,7 +121,7 @@ def check(model: PreTrainedModel, folder: Path) -> float:
     # Each row alone, without padding and without a cache.
     rows = (torch.from_numpy(row[is_token == 1])[None, :-1] for row, is_token in zip(ids, mask, strict=True))
     expected = torch.cat([model(input_ids=row, use_cache=False).logits[:, -_NEW_TOKENS:] for row in rows])
-    error = distance(torch.stack(scores, 1), expected.log_softmax(-1))
+    error = max_logprob_error(torch.stack(scores, 1), expected.log_softmax(-1))
     if not error <= TOLERANCE:
         raise ValueError(
             f"In ONNX Runtime, the log-probabilities are up to {error:.2g} from PyTorch's, so nothing was saved. "

@@ -15,8 +15,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from hf_mhc import options
 from hf_mhc._upstream.torch import is_exporting, is_watched
 from hf_mhc.core.mhc_manifolds import Manifold, is_transformed
-from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source, Unwritten, Weights
-from hf_mhc.kernels import exported, fused, library, recompute, reference, selfcheck
+from hf_mhc.core.mhc_reference import Formula, ReadInputs, Route, StreamsAndWrites, Unwritten, Weights
+from hf_mhc.kernels import exported, fused, ops, recompute, reference, selfcheck
 
 BACKEND_VARIABLE = "HF_MHC_BACKEND"
 
@@ -52,9 +52,9 @@ def write(state: Unwritten) -> Tensor:
     origin = route.origin
     if origin.backend != "reference":
         return fused.write(state)
-    source = Source(route.skip, route.gates, update)
+    source = StreamsAndWrites(route.skip, route.gates, update)
     written = _write_by_reference(origin.backend, source, origin.formula)
-    recompute.note_recipe(written, Origin(source, origin.formula, origin.backend), _write_by_reference)
+    recompute.note_recipe(written, ReadInputs(source, origin.formula, origin.backend), _write_by_reference)
     return written
 
 
@@ -63,7 +63,7 @@ def streams_of(route: Route) -> Tensor:
     """Return the streams as the read found them."""
     origin = route.origin
     is_written = origin.source.update is None
-    return origin.source.streams if is_written else library.write(origin.backend, origin.source, origin.formula)
+    return origin.source.streams if is_written else ops.write(origin.backend, origin.source, origin.formula)
 
 
 def choose(
@@ -123,7 +123,7 @@ def _decide(
     return _checked_backend(fused.update_dtype(streams), streams.device, streams.dtype, *values)
 
 
-def _write_by_reference(backend: str, source: Source, formula: Formula) -> Tensor:
+def _write_by_reference(backend: str, source: StreamsAndWrites, formula: Formula) -> Tensor:
     assert source.gates is not None and source.update is not None
     return reference.write(source.streams, source.gates, source.update, formula)
 

@@ -13,15 +13,17 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from hf_mhc._upstream.torch import has_saved_tensor_hooks, is_watched
 from hf_mhc.core.mhc_manifolds import Manifold
-from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source, Unwritten, Weights, without_autocast
-from hf_mhc.kernels import library, recompute, reference
+from hf_mhc.core.mhc_reference import Formula, ReadInputs, Route, StreamsAndWrites, Unwritten, Weights, without_autocast
+from hf_mhc.kernels import ops, recompute, reference
 from hf_mhc.kernels.types import Downstream, Needs
 
 _Gradients = tuple[Tensor | None, ...]
 
 
 # Where each input of `_Read` is among its arguments.
-_PLACE = {name: index for index, name in enumerate(("settings", "skip", *Source._fields[:3], *Weights._fields))}
+_PLACE = {
+    name: index for index, name in enumerate(("settings", "skip", *StreamsAndWrites._fields[:3], *Weights._fields))
+}
 _SOURCE_PLACES = slice(_PLACE["skip"], _PLACE["update"] + 1)
 
 
@@ -36,22 +38,22 @@ def read(
 ) -> tuple[Tensor, Route]:
     """Return the sublayer's input, and the route by which its output returns to the streams."""
     if isinstance(state, Tensor):
-        source, skip = Source(state), None
+        source, skip = StreamsAndWrites(state), None
     else:
         source, skip = _with_write(state), state.route.skip
         # The kernels apply two writes at most, and the one after this read is the second.
         if source.second_update is not None:
-            source, skip = Source(write(state)), None
+            source, skip = StreamsAndWrites(write(state)), None
     if torch.is_grad_enabled():
         if torch.compiler.is_compiling():
             # With `dynamic=True` the constants are symbols, on which the compiler fails inside an autograd function.
             formula = Formula._make([guard_scalar(each) for each in formula])
         settings = _Settings(backend, formula, manifold)
         skip, hidden, gates, *later = _Read.apply(settings, skip, *source[:3], *weights)
-        recompute.keep_as_recipe(hidden, source.streams)
-        return hidden, Route(skip, gates, Origin(source, formula, backend), *later)
+        recompute.register_recomputation(hidden, source.streams)
+        return hidden, Route(skip, gates, ReadInputs(source, formula, backend), *later)
     hidden, gates, _, for_later = _read(backend, source, weights, formula, manifold, False)
-    return hidden, Route(source.streams, gates, Origin(source, formula, backend), for_later)
+    return hidden, Route(source.streams, gates, ReadInputs(source, formula, backend), for_later)
 
 
 def write(state: Unwritten) -> Tensor:
@@ -59,7 +61,7 @@ def write(state: Unwritten) -> Tensor:
     source, (skip, _, origin, _) = _with_write(state), state.route
     backend, formula = origin.backend, origin.formula
     if not torch.is_grad_enabled():
-        return library.write(backend, source, formula)
+        return ops.write(backend, source, formula)
     # The compiler takes no tensor twice.
     skip = skip.view_as(skip) if skip is source.streams else skip
     # Checkpointing stops its second pass at the last tensor that is saved, which a function does only after its
@@ -68,8 +70,8 @@ def write(state: Unwritten) -> Tensor:
     written = _Write.apply(backend, None if saves_first else formula, skip, *source)
     if saves_first:
         with torch.no_grad():
-            written.data = library.write(backend, source, formula)
-    recompute.note_recipe(written, Origin(source, formula, backend))
+            written.data = ops.write(backend, source, formula)
+    recompute.note_recipe(written, ReadInputs(source, formula, backend))
     return written
 
 
@@ -82,24 +84,24 @@ def update_dtype(streams: Tensor) -> torch.dtype:
     return dtype if dtype is torch.bfloat16 or (dtype is torch.float16 and device == "cuda") else streams.dtype
 
 
-def _with_write(state: Unwritten) -> Source:
+def _with_write(state: Unwritten) -> StreamsAndWrites:
     """Return what the read saw, with the write that follows it."""
     route, update = state
     streams, gates, earlier_update, _, _ = route.origin.source
     if update.dtype is not streams.dtype and update.dtype is not update_dtype(streams):
         update = update.to(streams.dtype)
     if earlier_update is None:
-        return Source(streams, route.gates, update)
-    return Source(streams, gates, earlier_update, route.gates, update)
+        return StreamsAndWrites(streams, route.gates, update)
+    return StreamsAndWrites(streams, gates, earlier_update, route.gates, update)
 
 
 def _read(
-    backend: str, source: Source, weights: Weights, formula: Formula, manifold: Manifold, keeps: bool
+    backend: str, source: StreamsAndWrites, weights: Weights, formula: Formula, manifold: Manifold, keeps: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     if weights.bias_res is None or formula.iters:
-        return library.read(backend, source, weights, formula, keeps)
+        return ops.read(backend, source, weights, formula, keeps)
     # This manifold is outside the kernels.
-    n, (hidden, gates, projection, _) = source.streams.shape[-2], library.read(backend, source, weights, formula, True)
+    n, (hidden, gates, projection, _) = source.streams.shape[-2], ops.read(backend, source, weights, formula, True)
     with without_autocast(gates):
         mix = manifold.forward(_mixing_logits(gates, projection, weights.alpha_res, weights.bias_res), n)
     gates[..., 2 * n :] = mix.flatten(-2)
@@ -116,12 +118,12 @@ class _Write(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, formula: Formula | None, skip: Tensor, *tensors: Any) -> Tensor:
         """Without a formula, return a stand-in of the right shape, to which the caller gives its data."""
-        source = Source(*tensors)
+        source = StreamsAndWrites(*tensors)
         ctx.backend, ctx.is_second = backend, source.second_update is not None
         ctx.save_for_backward(*(source[3:] if ctx.is_second else source[1:3]))
         if formula is None:
             return skip.new_empty_strided(skip.shape, (0,) * skip.ndim)
-        return library.write(backend, source, formula)
+        return ops.write(backend, source, formula)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> _Gradients:
@@ -129,14 +131,14 @@ class _Write(torch.autograd.Function):
         if torch.is_grad_enabled():
             own = _differentiable_write_gradients(grad, gates, update)
         else:
-            own = library.write_backward(ctx.backend, grad, gates, update)
+            own = ops.write_backward(ctx.backend, grad, gates, update)
         return None, None, grad, None, *((None, None, *own) if ctx.is_second else (*own, None, None))
 
 
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: _Settings, skip: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
-        source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
+        source, weights = StreamsAndWrites(*tensors[:3]), Weights(*tensors[3:])
         backend, formula, manifold = settings
         hidden, gates, projection, later = _read(backend, source, weights, formula, manifold, True)
         ctx.settings = settings
@@ -146,7 +148,7 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_mixed: Tensor, grad_hidden: Tensor, grad_gates: Tensor, *others: Tensor) -> _Gradients:
         *tensors, gates, projection = ctx.saved_tensors
-        source, weights = Source(*tensors[:3]), Weights(*tensors[3:])
+        source, weights = StreamsAndWrites(*tensors[:3]), Weights(*tensors[3:])
         grad_later, wanted = others[0] if others else None, ctx.needs_input_grad
         downstream = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, grad_later)
         # With `create_graph=True`, the gradients must have gradients of their own.
@@ -161,18 +163,18 @@ class _Read(torch.autograd.Function):
 
 
 def _read_gradients(
-    settings: _Settings, source: Source, weights: Weights, downstream: Downstream, needs: Needs
+    settings: _Settings, source: StreamsAndWrites, weights: Weights, downstream: Downstream, needs: Needs
 ) -> _Gradients:
     backend, formula, manifold = settings
     if weights.bias_res is not None and not formula.iters:
         n, (gates, projection, grad_mixed, grad_hidden, grad_gates, _) = source.streams.shape[-2], downstream
-        grad_mix = library.mixing_gradient(backend, source, formula, grad_mixed)
+        grad_mix = ops.mixing_gradient(backend, source, formula, grad_mixed)
         with without_autocast(grad_mix):
             grad_mix = grad_mix + grad_gates[..., 2 * n :].unflatten(-1, (n, n))
             logits = _mixing_logits(gates, projection, weights.alpha_res, weights.bias_res)
             grad_logits = manifold.backward(logits, grad_mix)
         downstream = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, grad_logits)
-    return library.read_backward(backend, source, weights, formula, downstream, needs)
+    return ops.read_backward(backend, source, weights, formula, downstream, needs)
 
 
 def _differentiable_write_gradients(grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
@@ -183,7 +185,7 @@ def _differentiable_write_gradients(grad: Tensor, gates: Tensor, update: Tensor)
 
 
 def _differentiable_read_gradients(
-    settings: _Settings, source: Source, weights: Weights, downstream: Downstream
+    settings: _Settings, source: StreamsAndWrites, weights: Weights, downstream: Downstream
 ) -> _Gradients:
     _, formula, manifold = settings
     streams, gates, update, _, _ = source

@@ -16,15 +16,15 @@ from torch import Tensor
 
 from hf_mhc._upstream import torch as upstream
 from hf_mhc.core.mhc_manifolds import is_transformed
-from hf_mhc.core.mhc_reference import Formula, Origin, Source
-from hf_mhc.kernels import library
+from hf_mhc.core.mhc_reference import Formula, ReadInputs, StreamsAndWrites
+from hf_mhc.kernels import ops
 
 _BLOCK = 10  # writes: the kernels make one for each layer, and the reference one for each sublayer
 
 _NOTHING = contextlib.nullcontext()
 _is_on = contextvars.ContextVar("recompute", default=False)
 
-Write = Callable[[str, Source, Formula], Tensor]
+Write = Callable[[str, StreamsAndWrites, Formula], Tensor]
 
 
 class _Kept(NamedTuple):
@@ -39,21 +39,23 @@ class _Kept(NamedTuple):
         return self.tensor
 
 
-class _Recipe:
+class _Recomputation:
     """How to write some streams again."""
 
-    def __init__(self, written: Tensor, origin: Origin, write: Write) -> None:
+    def __init__(self, written: Tensor, origin: ReadInputs, write: Write) -> None:
         streams, *writes = origin.source
         self.earlier, self.writes = _pack(streams), [each if each is None else _keep(each) for each in writes]
         self.write, self.backend, self.formula = write, origin.backend, origin.formula
-        self.depth: int = 1 + (self.earlier.depth if isinstance(self.earlier, _Recipe) else 0)
+        self.depth: int = 1 + (self.earlier.depth if isinstance(self.earlier, _Recomputation) else 0)
         self.identity = _identity(written)
         self.result: Tensor | None = None
 
     def values(self) -> Tensor:
         # The result lives as long as this recipe, which is until its layers have had their backward pass.
         if self.result is None:
-            source = Source(self.earlier.values(), *(each if each is None else each.values() for each in self.writes))
+            source = StreamsAndWrites(
+                self.earlier.values(), *(each if each is None else each.values() for each in self.writes)
+            )
             with torch.no_grad():
                 self.result = self.write(self.backend, source, self.formula)
         return self.result
@@ -72,21 +74,21 @@ def around_layer(is_checkpointed: bool) -> Iterator[None]:
         _is_on.reset(token)
 
 
-def note_recipe(written: Tensor, origin: Origin, write: Write = library.write) -> None:
+def note_recipe(written: Tensor, origin: ReadInputs, write: Write = ops.write) -> None:
     if _applies() and written.requires_grad:
-        recipe = _Recipe(written, origin, write)
+        recipe = _Recomputation(written, origin, write)
         if recipe.depth < _BLOCK:
             # On the storage, because FSDP hands a layer a new tensor of the same memory.
             written.untyped_storage().mhc_recipe = recipe  # type: ignore[attr-defined]
 
 
-def keep_as_recipe(output: Tensor, streams: Tensor) -> None:
+def register_recomputation(output: Tensor, streams: Tensor) -> None:
     """In the function that made `output`, whose first saved tensor is `streams`."""
     if _applies() and output.grad_fn is not None and not upstream.has_saved_tensor_hooks() and _recipe_of(streams):
         upstream.first_saved_tensor(output.grad_fn).register_hooks(_pack, _unpack)
 
 
-def made_again(
+def recompute_in_backward(
     result: Tensor, make: Callable[[Tensor], Tensor], streams: Tensor
 ) -> contextlib.AbstractContextManager[None]:
     """A context in which whatever saves `result`, or a view of it, gets `make(streams)` in the backward pass."""
@@ -116,7 +118,7 @@ def _identity(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype,
     return tensor.shape, tensor.stride(), tensor.dtype, upstream.version(tensor)
 
 
-def _recipe_of(tensor: Tensor) -> _Recipe | None:
+def _recipe_of(tensor: Tensor) -> _Recomputation | None:
     recipe = getattr(tensor.untyped_storage(), "mhc_recipe", None) if type(tensor) is Tensor else None
     return recipe if recipe and recipe.identity == _identity(tensor) else None
 
@@ -125,9 +127,9 @@ def _keep(tensor: Tensor) -> _Kept:
     return _Kept(tensor.detach(), upstream.version(tensor))
 
 
-def _pack(tensor: Tensor) -> _Recipe | _Kept:
+def _pack(tensor: Tensor) -> _Recomputation | _Kept:
     return _recipe_of(tensor) or _keep(tensor)
 
 
-def _unpack(kept: _Recipe | _Kept) -> Tensor:
+def _unpack(kept: _Recomputation | _Kept) -> Tensor:
     return kept.values()

@@ -1,6 +1,6 @@
 """The core's reference with recomputation, and the reference for the gated read of Qwen4.
 
-Autograd would keep copies of the streams in fp32. `made_again` lets it keep none, and changes no bit.
+Autograd would keep copies of the streams in fp32. `recompute_in_backward` lets it keep none, and changes no bit.
 """
 
 from functools import partial
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from hf_mhc.core import mhc_reference as core
 from hf_mhc.core.mhc_reference import widen
-from hf_mhc.kernels.recompute import made_again
+from hf_mhc.kernels.recompute import recompute_in_backward
 
-read = partial(core.read, recompute=made_again)
-read_state = partial(core.read_state, recompute=made_again)
-project_for_later = partial(core.project_for_later, recompute=made_again)
-mix = partial(core.mix, recompute=made_again)
-write = partial(core.write, recompute=made_again)
+read = partial(core.read, recompute=recompute_in_backward)
+read_state = partial(core.read_state, recompute=recompute_in_backward)
+project_for_later = partial(core.project_for_later, recompute=recompute_in_backward)
+mix = partial(core.mix, recompute=recompute_in_backward)
+write = partial(core.write, recompute=recompute_in_backward)
 
 
 def norm_streams(streams: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hf_mhc.core.mhc_manifolds import Manifold, Sinkhorn
-from hf_mhc.core.mhc_reference import Formula, Source, Unwritten, Weights
-from hf_mhc.kernels import fused, library, reference
+from hf_mhc.core.mhc_reference import Formula, StreamsAndWrites, Unwritten, Weights
+from hf_mhc.kernels import fused, ops, reference
 from hf_mhc.manifolds import SinkhornWithEps
 
 # The reference takes these tokens in fp64 on the CPU. The kernels take copies of them, enough to fill a GPU.
@@ -179,13 +179,13 @@ def _gated_read(backend: str, case: Case, tokens: Tensors, weights: Tensors) -> 
         write = _with_gradients(lambda g, u: reference.write(streams, g, u, formula), grad, gates, hidden)
     else:
         given, update = (streams, weight, _EPS), hidden.to(case.update_dtype or case.dtype)
-        norm = library.norm_streams(backend, *given), *library.norm_streams_backward(backend, grad, *given)
+        norm = ops.norm_streams(backend, *given), *ops.norm_streams_backward(backend, grad, *given)
         mean = (
-            library.gated_mean(backend, streams, logits),
-            *library.gated_mean_backward(backend, hidden, streams, logits),
+            ops.gated_mean(backend, streams, logits),
+            *ops.gated_mean_backward(backend, hidden, streams, logits),
         )
-        written = library.write(backend, Source(streams, gates, update), formula)
-        write = written, *library.write_backward(backend, grad, gates, update)
+        written = ops.write(backend, StreamsAndWrites(streams, gates, update), formula)
+        write = written, *ops.write_backward(backend, grad, gates, update)
     found = dict(zip(("norm", "gradient of the norm's input"), norm[:2], strict=True))
     found.update(zip(("mean", "gradient of the mean's input", "gradient of the logits"), mean, strict=True))
     found.update(zip(("write", "gradient of the gates", "gradient of the update"), write, strict=True))

@@ -20,10 +20,10 @@ from hf_mhc.core.mhc_connection import is_connection_key
 from hf_mhc.core.mhc_model import take_settings
 from hf_mhc.models.families import refuse_unsuited
 
-Source = str | os.PathLike[str] | None
+NameOrPath = str | os.PathLike[str] | None
 
 
-def public_name(name_or_path: Source) -> str | None:
+def public_name(name_or_path: NameOrPath) -> str | None:
     """Return a Hub name as it is, and of a folder only its name, since the result is published."""
     if not name_or_path:
         return None
@@ -32,7 +32,7 @@ def public_name(name_or_path: Source) -> str | None:
 
 
 @contextlib.contextmanager
-def naming_damage(source: Source) -> Iterator[None]:
+def naming_damage(source: NameOrPath) -> Iterator[None]:
     """Name the damaged file, which the errors of safetensors do not."""
     try:
         yield
@@ -49,7 +49,7 @@ def _is_damaged(path: Path) -> bool:
     return True
 
 
-def not_a_model(source: Source) -> ValueError:
+def not_a_model(source: NameOrPath) -> ValueError:
     return ValueError(f"{str(source)!r} has no config.json with a model_type. Give a model's Hub name or folder.")
 
 
@@ -58,7 +58,7 @@ def asks_for_pipeline(kwargs: dict[str, Any]) -> bool:
     return ((distributed if isinstance(distributed, dict) else vars(distributed)).get("pp_size") or 1) > 1
 
 
-def resolve_config(model_class: Any, source: Source, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+def resolve_config(model_class: Any, source: NameOrPath, kwargs: dict[str, Any]) -> tuple[Any, bool]:
     """Return the config to load with, and whether the checkpoint has connections. Take what it uses out of `kwargs`."""
     config_class, given = model_class.config_class, kwargs.pop("config", None)
     hub = {name: kwargs[name] for name in (*HUB_ARGUMENTS, "gguf_file") if name in kwargs}
@@ -97,7 +97,7 @@ def resolve_config(model_class: Any, source: Source, kwargs: dict[str, Any]) -> 
 
 
 def read(
-    load: Callable[..., Any], source: Source, config: PreTrainedConfig, *args: Any, **kwargs: Any
+    load: Callable[..., Any], source: NameOrPath, config: PreTrainedConfig, *args: Any, **kwargs: Any
 ) -> tuple[Any, Any]:
     """Call `load`, a `from_pretrained`, and return the model and its report. An error gets its cause in plain words."""
     try:

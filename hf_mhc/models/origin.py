@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME, cached_file, extract_commit_hash
 
 from hf_mhc.core.mhc_connection import connection_modules, is_connection_key
-from hf_mhc.models.loading import Source
+from hf_mhc.models.loading import NameOrPath
 
 # Besides its name, what chooses a checkpoint's weights.
 ARGUMENTS = ("revision", "subfolder", "variant", "gguf_file")
@@ -21,34 +21,34 @@ Sample = dict[str, list[float]]
 _PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Origin(NamedTuple):
+class LoadedFrom(NamedTuple):
     # Those of `from_pretrained`. None where somebody else loaded the model, with arguments that we have not seen.
     arguments: dict[str, str] | None
     sample: Sample
 
 
-def origin_of_loaded(model: PreTrainedModel, source: Source, kwargs: dict[str, Any]) -> Origin | None:
+def origin_of_loaded(model: PreTrainedModel, source: NameOrPath, kwargs: dict[str, Any]) -> LoadedFrom | None:
     if source is None:
         return None
     arguments = {name: str(kwargs[name]) for name in ARGUMENTS if kwargs.get(name)}
     # A branch may get new commits, so the commit is stored.
     if commit := extract_commit_hash(_cached_config(source, kwargs), None):
         arguments["revision"] = commit
-    return Origin(arguments, sample(model))
+    return LoadedFrom(arguments, sample(model))
 
 
-def origin_of_retrofitted(model: PreTrainedModel) -> Origin | None:
-    return Origin(None, sample(model)) if model.name_or_path else None
+def origin_of_retrofitted(model: PreTrainedModel) -> LoadedFrom | None:
+    return LoadedFrom(None, sample(model)) if model.name_or_path else None
 
 
-def note(model: PreTrainedModel, origin: Origin | None) -> None:
+def note(model: PreTrainedModel, origin: LoadedFrom | None) -> None:
     """Record where the model's weights came from, and what its connections are now, for the adapters that it gets."""
     model.origin = origin
     for _, module in connection_modules(model):
         module.checksum_as_loaded = module.checksum()
 
 
-def confirmed(model: PreTrainedModel, origin: Origin | None) -> Origin | None:
+def confirmed(model: PreTrainedModel, origin: LoadedFrom | None) -> LoadedFrom | None:
     """`origin`, if the model still has that checkpoint's weights. A merge or training changes them."""
     if origin is None or differs(sample(model), origin.sample):
         return None
@@ -112,7 +112,7 @@ def _stored_sample(folder: Path) -> Sample:
     return found
 
 
-def _cached_config(source: Source, kwargs: dict[str, Any]) -> str | None:
+def _cached_config(source: NameOrPath, kwargs: dict[str, Any]) -> str | None:
     where = {name: kwargs[name] for name in ("cache_dir", "revision", "subfolder") if name in kwargs}
     try:
         return cached_file(source, CONFIG_NAME, local_files_only=True, **where)

@@ -9,7 +9,7 @@ from hf_mhc.connections import figures
 from hf_mhc.connections.base import Figures, Select
 from hf_mhc.core.mhc_manifolds import Identity
 from hf_mhc.core.mhc_reference import widen
-from hf_mhc.kernels import gated, recompute
+from hf_mhc.kernels import qwen4, recompute
 from hf_mhc.manifolds import SinkhornWithEps
 
 State = Tensor | kernels.Unwritten
@@ -86,10 +86,10 @@ class GatedConnection(NativeConnection):
         shape = (self.hc_count, self.hidden_size)
         streams = state if isinstance(state, Tensor) else kernels.write(state)
         normed = self._normed(streams)
-        with recompute.made_again(normed, self._normed, streams):
-            hidden = gated.gated_mean(normed.unflatten(-1, shape), self._read_logits(normed))
+        with recompute.recompute_in_backward(normed, self._normed, streams):
+            hidden = qwen4.gated_mean(normed.unflatten(-1, shape), self._read_logits(normed))
             post = 2 * torch.sigmoid(self.block_inject_weight(normed).float() / self.hc_count)
-        return hidden, gated.route(streams, post)
+        return hidden, qwen4.route(streams, post)
 
     def measure(
         self, hidden: Tensor, route: kernels.Route, select: Select, carried: Tensor | None
@@ -118,4 +118,4 @@ class StreamNorm(nn.Module):
 
     def forward(self, flat: Tensor) -> Tensor:
         streams, weight = (each.unflatten(-1, (-1, self.group_size)) for each in (flat, self.weight))
-        return gated.norm_streams(streams, weight, self.eps).flatten(-2)
+        return qwen4.norm_streams(streams, weight, self.eps).flatten(-2)

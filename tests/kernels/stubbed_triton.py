@@ -9,7 +9,7 @@ import triton
 
 from benchmarks.stub_driver import StubDriver
 from hf_mhc.core.mhc_manifolds import Simplex
-from hf_mhc.kernels import gated
+from hf_mhc.kernels import qwen4
 from hf_mhc.kernels.triton import launcher
 from tests.support import kernels
 
@@ -68,7 +68,7 @@ def inputs(tokens=17, **settings):
 
 def gated_read():
     streams = torch.ones(3, 2, 16, requires_grad=True)
-    gated.gated_mean(gated.norm_streams(streams, torch.ones(2, 16), 0.5), streams).sum().backward()
+    qwen4.gated_mean(qwen4.norm_streams(streams, torch.ones(2, 16), 0.5), streams).sum().backward()
 
 
 WORK = {

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from hf_mhc.core.mhc_manifolds import Identity, Permutations
-from hf_mhc.kernels import Formula, gated
+from hf_mhc.kernels import Formula, qwen4
 from hf_mhc.kernels.triton.tiles import Place, load_hidden, token_block
 from hf_mhc.manifolds import SinkhornWithEps
 from tests.support import kernels, triton_compiler
@@ -27,7 +27,7 @@ def compiled(target, n, width, dtype, tokens=17):
     with triton_compiler.compiling(target) as found, kernels.backend("triton"):
         output, streams = kernels.layer(leaves), leaves["streams"]
         torch.autograd.grad(output, list(leaves.values()), output, allow_unused=True)
-        gated.gated_mean(gated.norm_streams(streams, torch.ones(n, width), 1e-6), streams).sum().backward()
+        qwen4.gated_mean(qwen4.norm_streams(streams, torch.ones(n, width), 1e-6), streams).sum().backward()
         with torch.no_grad():
             kernels.layer(kernels.inputs((1, tokens % 16), n, width, DTYPES[dtype]))
     assert {built.name for built in found.values()} == KERNELS

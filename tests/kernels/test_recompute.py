@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hf_mhc import retrofit
-from hf_mhc.kernels import library, recompute
+from hf_mhc.kernels import ops, recompute
 from tests.support import kernels, models
 from tests.support.models import IDS, assert_same
 
@@ -36,7 +36,7 @@ def test_a_checkpointed_layer_does_not_write_its_result_a_second_time():
         plain = models.plain(num_hidden_layers=1)
         model = models.move_connections(retrofit(plain, checkpoint=is_checkpointed)).train()
         loss = model(IDS, labels=IDS).loss
-        with mock.patch.object(library, "write", wraps=library.write) as write:
+        with mock.patch.object(ops, "write", wraps=ops.write) as write:
             return torch.autograd.grad(loss, list(model.parameters())), write.call_count
 
     (actual, writes), (expected, _) = map(gradients_and_later_writes, (True, False))

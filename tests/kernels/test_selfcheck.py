@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from hf_mhc.cli import main
-from hf_mhc.kernels import cpu, dispatch, gated, library, selfcheck
+from hf_mhc.kernels import cpu, dispatch, ops, qwen4, selfcheck
 from tests.support import kernels
 from tests.support.models import assert_same
 
@@ -23,7 +23,7 @@ def nothing_decided(monkeypatch):
     monkeypatch.setattr(dispatch, "_is_proven", {})
     monkeypatch.setattr(dispatch, "_chosen", {})
     monkeypatch.setattr(dispatch, "_warned", set())
-    monkeypatch.setattr(library, "_plan_once", functools.cache(library._plan))
+    monkeypatch.setattr(ops, "_plan_once", functools.cache(ops._plan))
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def as_triton(monkeypatch):
 
     monkeypatch.setattr(dispatch, "candidate", candidate)
     monkeypatch.setattr(dispatch, "_has_build_tools", lambda: True)
-    monkeypatch.setattr(library, "backend_module", lambda _: cpu)
+    monkeypatch.setattr(ops, "backend_module", lambda _: cpu)
     monkeypatch.setattr(selfcheck, "compare", lambda backend, case: cases.append(case) or compare(backend, case))
     return cases
 
@@ -111,7 +111,7 @@ def test_a_wrong_kernel_gives_one_warning_with_the_cause_and_the_reference_runs(
 def test_the_gated_read_has_a_check_of_its_own(as_triton, monkeypatch):
     spoil(monkeypatch, "norm_streams_backward", lambda _, out: out.second.mul_(1.01))
     with pytest.warns(UserWarning, match="a gated read of 4 streams.*gradient of the norm's weight"):
-        assert gated.route(torch.ones(1, 4, 24), torch.ones(1, 4)).origin.backend == "reference"
+        assert qwen4.route(torch.ones(1, 4, 24), torch.ones(1, 4)).origin.backend == "reference"
     assert backend_of_a_read(kernels.inputs(width=24)) == "triton"
 
 

@@ -79,7 +79,7 @@ def operations_outside_the_kernels():
 
     seen = Counter()
     # Unwatched, the kernels' own Python runs under the mode.
-    unwatched = mock.patch("hf_mhc.kernels.library.is_watched", lambda: False)
+    unwatched = mock.patch("hf_mhc.kernels.ops.is_watched", lambda: False)
     idle = triton_compiler.instead_of_launching(lambda *_, **__: None)
     with idle, unwatched, kernels.backend("triton"), Recorder():
         yield seen

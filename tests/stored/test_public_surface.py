@@ -15,7 +15,7 @@ SECTIONS = {
     "": recipe.Recipe,
     "model.": recipe.ModelSection,
     "data.": recipe.DataSection,
-    "data.train[].": recipe.Source,
+    "data.train[].": recipe.DataSource,
     "temperature_schedule.": recipe.ScheduleSection,
     "compare.": plan.CompareSection,
     "compare.second_text.": plan.SecondText,

@@ -7,8 +7,8 @@ from transformers import TrainingArguments
 
 from hf_mhc.app.data import corpus
 from hf_mhc.app.data.encoding import Encoder
-from hf_mhc.app.data.sequences import Sequences, Shape
-from hf_mhc.app.recipe import Recipe, Source
+from hf_mhc.app.data.sequences import SequenceFormat, Sequences
+from hf_mhc.app.recipe import DataSource, Recipe
 from hf_mhc.app.training.data import Data
 from tests.support import models
 
@@ -20,7 +20,7 @@ def write(path, rows):
 
 
 def opened(source, template="{text}", replies=False, **settings):
-    return corpus.Corpus(Source(source=str(source), template=template, **{"split": "train"} | settings), replies)
+    return corpus.Corpus(DataSource(source=str(source), template=template, **{"split": "train"} | settings), replies)
 
 
 def texts(*arguments, **settings):
@@ -29,7 +29,9 @@ def texts(*arguments, **settings):
 
 def sequences(source, tokenizer=None, shape=(4096,), template="{text}", replies=False):
     encoder = Encoder(tokenizer or models.tokenizer(), replies)
-    return Sequences(corpus.in_memory(encoder.documents(opened(source, template, replies).contents())), Shape(*shape))
+    return Sequences(
+        corpus.in_memory(encoder.documents(opened(source, template, replies).contents())), SequenceFormat(*shape)
+    )
 
 
 def shown(row, tokenizer=None):

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_mhc import retrofit
 from hf_mhc.core.mhc_manifolds import Identity, Permutations, Simplex, Sinkhorn, Unconstrained
-from hf_mhc.kernels import Formula, gated
+from hf_mhc.kernels import Formula, qwen4
 from hf_mhc.manifolds import SinkhornWithEps
 from tests.support import kernels, models
 from tests.support.models import assert_near, assert_same
@@ -201,7 +201,7 @@ class KernelChecks:
         leaves = {"streams": streams, "logits": logits, "weight": weight}
         with kernels.backend(backend):
             streams, logits, weight = (each.requires_grad_() for each in leaves.values())
-            output = gated.gated_mean(gated.norm_streams(streams, weight, 0.1), logits)
+            output = qwen4.gated_mean(qwen4.norm_streams(streams, weight, 0.1), logits)
             found = torch.autograd.grad(output, list(leaves.values()), output.detach(), create_graph=twice)
             if twice:
                 found = torch.autograd.grad(sum(each.square().sum() for each in found), list(leaves.values()))

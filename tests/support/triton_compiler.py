@@ -16,7 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import hf_mhc.kernels.triton
-from hf_mhc.kernels import dispatch, library
+from hf_mhc.kernels import dispatch, ops
 from hf_mhc.kernels.triton import launcher, tiles
 
 TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (75, 80, 89, 90, 100)}
@@ -35,7 +35,7 @@ def instead_of_launching(act):
     with (
         mock.patch.object(launcher, "launch", act),
         # A kernel that has run on a GPU would not come here again.
-        mock.patch.object(library, "_plan_once", functools.cache(library._plan)),
+        mock.patch.object(ops, "_plan_once", functools.cache(ops._plan)),
         mock.patch.object(dispatch, "_chosen", {}),
         mock.patch.object(dispatch, "_triton_objection", lambda *_: None),
         mock.patch.object(hf_mhc.kernels.triton, "DEVICES", ("cpu",)),

@@ -6,7 +6,7 @@ import json
 import pytest
 from transformers import TrainingArguments
 
-from hf_mhc.app.recipe import Recipe, Source
+from hf_mhc.app.recipe import DataSource, Recipe
 from hf_mhc.app.training.data import Data
 from tests.support import data, models
 
@@ -25,7 +25,7 @@ def texts(found, part, count=200):
 def opened(model, reserved=(), **section):
     section = json.loads(json.dumps(section, default=str))
     recipe = Recipe(model=model, data=section, training={"output_dir": "unused", "max_steps": 1})
-    return Data(recipe, TrainingArguments(use_cpu=True), reserved=[Source(source=str(each)) for each in reserved])
+    return Data(recipe, TrainingArguments(use_cpu=True), reserved=[DataSource(source=str(each)) for each in reserved])
 
 
 @either_way

@@ -6,7 +6,7 @@ from hf_mhc.app.comparison import inputs
 from hf_mhc.app.comparison.plan import Plan
 from hf_mhc.app.comparison.trial import processes
 from hf_mhc.app.data import files
-from hf_mhc.app.recipe import Source
+from hf_mhc.app.recipe import DataSource
 
 
 def check(plan: Plan) -> None:
@@ -40,7 +40,7 @@ def _check_search(plan: Plan) -> None:
             )
 
 
-def _contents(sources: Iterable[Source]) -> set[object]:
+def _contents(sources: Iterable[DataSource]) -> set[object]:
     found: set[object] = set()
     for source in sources:
         if files.is_on_hub(source):

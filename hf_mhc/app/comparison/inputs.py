@@ -13,7 +13,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from hf_mhc._upstream.transformers import optional_file
 from hf_mhc.app.data import corpus, files
-from hf_mhc.app.recipe import Recipe, Source
+from hf_mhc.app.recipe import DataSource, Recipe
 from hf_mhc.connections import registry
 from hf_mhc.core.mhc_manifolds import MANIFOLDS
 from hf_mhc.integrations.hub import model_files
@@ -35,7 +35,7 @@ def contents(recipe: Recipe) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def data(source: Source, streaming: bool = False) -> str:
+def data(source: DataSource, streaming: bool = False) -> str:
     return _data(source.model_dump_json(), streaming)
 
 
@@ -47,7 +47,7 @@ def forget() -> None:
 
 @functools.cache
 def _data(source: str, streaming: bool) -> str:
-    return corpus.identity(Source.model_validate_json(source), streaming)
+    return corpus.identity(DataSource.model_validate_json(source), streaming)
 
 
 @functools.cache

@@ -123,7 +123,7 @@ def _across_sizes(plan: Ladder, outcomes: dict[str, Outcome]) -> pandas.DataFram
     return table.reset_index(drop=True)
 
 
-def _baseline_lengths(plan: Plan, ranked: pandas.DataFrame, unit: str, paces: timing.Paces) -> lengths.Lengths:
+def _baseline_lengths(plan: Plan, ranked: pandas.DataFrame, unit: str, paces: timing.StepSeconds) -> lengths.Lengths:
     by_seed = {trial.seed: trial for trial in plan.trials if trial.method == plan.baseline}
     planned = ranked[ranked.method == plan.baseline].set_index("seed")
 

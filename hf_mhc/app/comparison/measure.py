@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from hf_mhc.app import output
-from hf_mhc.app.comparison.progress import Progress, Stopwatch, TakingTurns
+from hf_mhc.app.comparison.interleaving import Turn
+from hf_mhc.app.comparison.progress import InterleavedSteps, Progress, Stopwatch
 from hf_mhc.app.comparison.trial import Trial
-from hf_mhc.app.comparison.turns import Turn
 from hf_mhc.app.data import corpus, encoding
 from hf_mhc.app.data.sequences import Sequences
 from hf_mhc.app.training import checkpoints, evaluation
@@ -38,7 +38,7 @@ def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
     run, texts = _prepare(trial, folder, run_name=name)
     trainer, checkpoint = run.trainer, checkpoints.last_whole(checkpoints.own(folder))
     progress, device = Progress.of(checkpoint), trainer.args.device
-    trainer.add_callback(checkpoints.Keeper(folder, trial.settings, limit=1))
+    trainer.add_callback(checkpoints.CheckpointPruner(folder, trial.settings, limit=1))
     trainer.add_callback(Stopwatch(progress, device, (lambda: run.loss(texts["eval_loss"])) if follows_loss else None))
     try:
         run.train(checkpoint)
@@ -68,7 +68,7 @@ def pace(trial: Trial, steps: int, turn: Turn) -> Figures:
         turn.begin()
         with tempfile.TemporaryDirectory() as unused:
             run, _ = _prepare(trial, Path(unused), report_to="none")
-            run.trainer.add_callback(TakingTurns(progress, run.trainer.args.device, turn, steps))
+            run.trainer.add_callback(InterleavedSteps(progress, run.trainer.args.device, turn, steps))
             run.train()
     finally:
         turn.end()

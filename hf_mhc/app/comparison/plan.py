@@ -11,8 +11,8 @@ from hf_mhc.app import recipe as recipes
 from hf_mhc.app import recipe_file
 from hf_mhc.app.comparison import controls
 from hf_mhc.app.comparison.trial import SecondText, Settings, Trial, as_file_name, dotted, with_changes
-from hf_mhc.app.idle_keys import idle_keys, value_at
-from hf_mhc.app.recipe import Recipe, Section, Source
+from hf_mhc.app.ignored_keys import ignored_keys, value_at
+from hf_mhc.app.recipe import DataSource, Recipe, Section
 
 MOST_RUNS = 1000
 
@@ -50,7 +50,7 @@ class Plan:
     baseline: str
     trials: list[Trial]
     tune_rates: bool = False
-    validation: Source | None = None
+    validation: DataSource | None = None
     equal_time: bool = False
     timed_steps: int | None = None
 
@@ -80,7 +80,7 @@ def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan | Ladder:
     _refuse_too_many(max(2, len(section.methods)) * len(section.sizes), str(path))
     # An override such as tune=full may switch a part of the file off.
     in_file = recipe_file.read_values(path, ())
-    newly_idle = idle_keys(values).keys() - idle_keys(in_file)
+    newly_idle = ignored_keys(values).keys() - ignored_keys(in_file)
     switched_off = {key for key in newly_idle if value_at(in_file, key) == value_at(values, key)}
     if not section.sizes:
         return _plan(values, str(path), switched_off)
@@ -147,7 +147,7 @@ def _plan(values: Settings, where: str, switched_off: set[str]) -> Plan:
 
 def _idle(changed: dict[str, Recipe], methods: controls.Methods) -> Iterator[tuple[str, str]]:
     """The keys that have no effect in any method, or in the one that sets them, each with the end of its message."""
-    idle = {name: idle_keys(recipe.model_dump()) for name, recipe in changed.items()}
+    idle = {name: ignored_keys(recipe.model_dump()) for name, recipe in changed.items()}
     for name, own in idle.items():
         for key, remedy in own.items():
             if any(f"{each}.".startswith(f"{key}.") for each, _ in dotted(methods[name] or {})):
@@ -156,11 +156,11 @@ def _idle(changed: dict[str, Recipe], methods: controls.Methods) -> Iterator[tup
                 yield key, f". {remedy}, or remove it."
 
 
-def _validation(given: str | dict[str, Any] | None, recipe: Recipe, where: str) -> Source | None:
+def _validation(given: str | dict[str, Any] | None, recipe: Recipe, where: str) -> DataSource | None:
     if given is None:
         return None
     shared = recipe.data.model_dump(include={"subset", "template", "documents"}) | {"split": "validation"}
-    source = recipes.validate(Source, shared | ({"source": given} if isinstance(given, str) else given), where)
+    source = recipes.validate(DataSource, shared | ({"source": given} if isinstance(given, str) else given), where)
     if source.weight:
         raise ValueError(f"{where} is read whole, so it takes no weight. Remove it.")
     return source

@@ -12,7 +12,7 @@ from typing import Self
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_mhc.app.comparison.turns import Turn
+from hf_mhc.app.comparison.interleaving import Turn
 
 _FILE = "progress.json"
 _PARTS = 5  # The loss on the way is measured between so many parts of a run.
@@ -80,7 +80,7 @@ class Stopwatch(TrainerCallback):
     on_evaluate = on_save = _restart
 
 
-class TakingTurns(Stopwatch):
+class InterleavedSteps(Stopwatch):
     """Times a run's first `steps`, and lets the other processes take a step after each. Nothing is saved."""
 
     def __init__(self, progress: Progress, device: torch.device, turn: Turn, steps: int) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from hf_mhc.app import output
 from hf_mhc.app.comparison import measure, worker
+from hf_mhc.app.comparison.interleaving import Turn
 from hf_mhc.app.comparison.measure import Figures
 from hf_mhc.app.comparison.trial import FINISHED, UNFINISHED, Settings, Trial, key_of
-from hf_mhc.app.comparison.turns import Turn
 from hf_mhc.app.training import checkpoints
 
 LOGS = "logs"

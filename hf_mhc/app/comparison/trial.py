@@ -14,7 +14,7 @@ import pydantic
 
 from hf_mhc.app import recipe as recipes
 from hf_mhc.app import recipe_file
-from hf_mhc.app.recipe import Recipe, Section, Source
+from hf_mhc.app.recipe import DataSource, Recipe, Section
 
 FINISHED, UNFINISHED = "finished-runs", "unfinished-runs"
 # Part of every run's key. Raise it when the same settings come to give other figures, so that runs are made again.
@@ -33,8 +33,8 @@ class SecondText(Section):
     template: str = "{text}"
     max_rows: pydantic.PositiveInt | None = None
 
-    def as_source(self) -> Source:
-        return Source(**self.model_dump(exclude={"max_rows"}))
+    def as_source(self) -> DataSource:
+        return DataSource(**self.model_dump(exclude={"max_rows"}))
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Trial:
     second_text: SecondText | None
     folder: Path
     half: Literal["validation", "reported"] | None = None  # Of the held-out rows, where they must serve as both.
-    reserved: tuple[Source, ...] = ()  # What other runs are measured on, and this one may not train on.
+    reserved: tuple[DataSource, ...] = ()  # What other runs are measured on, and this one may not train on.
 
     @functools.cached_property
     def recipe(self) -> Recipe:

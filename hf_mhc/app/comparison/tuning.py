@@ -10,7 +10,7 @@ import pandas
 from hf_mhc.app.comparison import store
 from hf_mhc.app.comparison.plan import Plan
 from hf_mhc.app.comparison.trial import Trial
-from hf_mhc.app.recipe import Source
+from hf_mhc.app.recipe import DataSource
 
 MOST_RATES = 8
 _SEED = 1000
@@ -33,7 +33,7 @@ def tune(plan: Plan) -> dict[str, Losses]:
     return search({method: trial.rate for method, trial in firsts.items()}, loss)
 
 
-def _screening(trial: Trial, rate: float, seed: int, validation: Source | None) -> Trial:
+def _screening(trial: Trial, rate: float, seed: int, validation: DataSource | None) -> Trial:
     # Without data.eval, rows of the training data are held out.
     changes = {"training.learning_rate": rate, "data.eval": validation and [validation.model_dump()]}
     reported = tuple(trial.given.data.sources("eval"))

@@ -14,7 +14,7 @@ from multiprocessing.synchronize import Barrier
 import torch
 
 from hf_mhc.app import plugins
-from hf_mhc.app.comparison import launcher, turns
+from hf_mhc.app.comparison import interleaving, launcher
 from hf_mhc.app.comparison.measure import Figures
 from hf_mhc.app.comparison.trial import Trial, processes
 
@@ -38,7 +38,7 @@ def run(task: Task, trial: Trial) -> Figures:
 
 
 def run_in_turns(tasks: Sequence[Task]) -> list[Figures]:
-    """Each in a process of its own, all at once. Each task has its `turns.Turn`."""
+    """Each in a process of its own, all at once. Each task has its `interleaving.Turn`."""
     return _host().submit(_in_forks, tasks).result() if _can_fork() else _in_children(tasks, "spawn")
 
 
@@ -85,7 +85,7 @@ def _processes(count: int, method: str) -> ProcessPoolExecutor:
 
 
 def _begin(registered: bytes, barrier: Barrier) -> None:
-    turns.Shared.barrier = barrier
+    interleaving.Shared.barrier = barrier
     threading.Thread(target=_end_with_parent, daemon=True).start()
     sys.stdout = sys.stderr  # Standard output carries the result alone.
     plugins.restore(registered)

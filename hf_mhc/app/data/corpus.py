@@ -12,7 +12,7 @@ from datasets.fingerprint import Hasher
 from hf_mhc.app.data import files, formats
 from hf_mhc.app.data.encoding import IGNORED_LABEL, Document, Encoder
 from hf_mhc.app.data.rows import Content, Template
-from hf_mhc.app.recipe import Source
+from hf_mhc.app.recipe import DataSource
 
 HELD_OUT_STEP, MOST_HELD_OUT = 10, 500
 
@@ -35,7 +35,7 @@ def naming_the_cache() -> Iterator[None]:
         raise OSError(f"Cannot write the cache {datasets.config.HF_DATASETS_CACHE}: {error}. {remedy}") from error
 
 
-def identity(source: Source, streaming: bool = False) -> str:
+def identity(source: DataSource, streaming: bool = False) -> str:
     with naming_the_cache() if files.is_on_hub(source) else contextlib.nullcontext():
         return files.identity(source, streaming)
 
@@ -44,7 +44,7 @@ class Corpus:
     """One source, whose files have been found."""
 
     def __init__(
-        self, source: Source, replies_only: bool = False, streaming: bool = False, held_out: Sequence[Path] = ()
+        self, source: DataSource, replies_only: bool = False, streaming: bool = False, held_out: Sequence[Path] = ()
     ) -> None:
         self.source, self.template = source, Template(source.template, replies_only)
         with naming_the_cache() if files.is_on_hub(source) else contextlib.nullcontext():

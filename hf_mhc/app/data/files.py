@@ -18,7 +18,7 @@ from huggingface_hub import DatasetCard
 
 from hf_mhc.app import output
 from hf_mhc.app.data import formats
-from hf_mhc.app.recipe import Source
+from hf_mhc.app.recipe import DataSource
 
 HELD_OUT = "held out"  # One of the reasons to pass over a file.
 
@@ -34,12 +34,12 @@ class Found(NamedTuple):
     passed_over: dict[str, str]  # with the reason
 
 
-def is_on_hub(source: Source) -> bool:
+def is_on_hub(source: DataSource) -> bool:
     name = source.source
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not formats.ending(name) and not Path(name).exists()
 
 
-def find(source: Source, streaming: bool = False, held_out: Sequence[Path] = ()) -> Found:
+def find(source: DataSource, streaming: bool = False, held_out: Sequence[Path] = ()) -> Found:
     """In a folder or a glob, the files `held_out` are passed over, and so are their copies."""
     name, path, split = source.source, Path(source.source).expanduser(), source.split
     if path.is_file():
@@ -66,7 +66,7 @@ def find(source: Source, streaming: bool = False, held_out: Sequence[Path] = ())
     return Found(list(read), {str(file): reason for file, reason in reasons.items() if reason})
 
 
-def report(source: Source, found: Found) -> None:
+def report(source: DataSource, found: Found) -> None:
     """Say which files are read, and which are not."""
     read = [part for part in found.parts if isinstance(part, str) and part != source.source]
     lines = [f"Reading {source.source}" + (f", {len(read)} in all:" if len(read) > 1 else ""), *_listed(read)]
@@ -75,7 +75,7 @@ def report(source: Source, found: Found) -> None:
     print(*lines, sep="\n", file=sys.stderr)
 
 
-def identity(source: Source, streaming: bool = False) -> str:
+def identity(source: DataSource, streaming: bool = False) -> str:
     """Return a hash of the contents of local files, so that they may move, or the commit of a data set on the Hub."""
     if is_on_hub(source):
         return f"{source.source}@{datasets.load_dataset_builder(source.source, source.subset).hash}"
@@ -92,7 +92,7 @@ def digest(path: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _declared(name: str, source: Source) -> list[str]:
+def _declared(name: str, source: DataSource) -> list[str]:
     """The files that a data set's card, or their names, give to the split."""
     by_split = datasets.load_dataset_builder(name, source.subset).config.data_files
     if source.split not in by_split:
@@ -120,7 +120,7 @@ def _reason(file: Path) -> str | None:
     return None if formats.ending(file.name) else "no known format"
 
 
-def _other_splits(folder: Path, files: list[Path], source: Source) -> list[Path]:
+def _other_splits(folder: Path, files: list[Path], source: DataSource) -> list[Path]:
     card, wanted = folder / "README.md", _SPLIT_OF.get(source.split, source.split)
     has_configs = card.is_file() and b"configs:" in card.read_bytes() and DatasetCard.load(card).data.get("configs")
     if source.subset or has_configs:

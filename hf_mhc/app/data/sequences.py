@@ -21,7 +21,7 @@ _LOGGER = logging.getLogger(__name__)
 _GROUP = 1000
 
 
-class Shape(NamedTuple):
+class SequenceFormat(NamedTuple):
     max_length: int
     pack: bool = False
     isolate_documents: bool = False
@@ -34,7 +34,7 @@ def facts_of(documents: datasets.Dataset) -> np.ndarray:
 class Sequences(torch.utils.data.Dataset[Row]):
     """The documents that `order` names, in sequences of at most `max_length`. Tokens stay on disk."""
 
-    def __init__(self, documents: datasets.Dataset, shape: Shape, order: np.ndarray | None = None) -> None:
+    def __init__(self, documents: datasets.Dataset, shape: SequenceFormat, order: np.ndarray | None = None) -> None:
         self.documents, self.shape, most = documents, shape, shape.max_length
         self.order = np.arange(len(documents)) if order is None else order
         lengths, first_scored, goes_on, _ = facts_of(documents)[self.order].T
@@ -87,7 +87,7 @@ def warn_of_losses(losses: Mapping[str, int]) -> None:
         _LOGGER.warning("%(without_reply)d of %(rows)d rows are left out: their reply is cut off, or missing.", losses)
 
 
-def joined(pieces: Sequence[Document], shape: Shape) -> Row:
+def joined(pieces: Sequence[Document], shape: SequenceFormat) -> Row:
     ids = np.concatenate([piece.ids for piece in pieces])
     labels = np.concatenate([piece.ids if piece.labels is None else piece.labels for piece in pieces])
     if not shape.isolate_documents:

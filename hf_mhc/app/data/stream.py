@@ -20,7 +20,7 @@ from hf_mhc.app.data.corpus import HELD_OUT_STEP, MOST_HELD_OUT, Corpus, hash_of
 from hf_mhc.app.data.encoding import Document, Encoder
 from hf_mhc.app.data.formats import Reader
 from hf_mhc.app.data.rows import Content
-from hf_mhc.app.data.sequences import Row, Shape
+from hf_mhc.app.data.sequences import Row, SequenceFormat
 
 OTHER_ROWS_OR_BOTH = "Give other rows to train on, or name one file as both data.train and data.eval."
 
@@ -38,10 +38,12 @@ def first_rows(corpus: Corpus) -> Iterator[tuple[int | None, tuple[str, Content]
         yield (hash_of(ascii(content).encode()), (where, content)) if content else (None, None)
 
 
-class Feed:
+class SourceReader:
     """One process's endless sequences from a source that has a weight, or from all sources together."""
 
-    def __init__(self, corpora: Sequence[Corpus], encoder: Encoder, shape: Shape, rank: int, processes: int) -> None:
+    def __init__(
+        self, corpora: Sequence[Corpus], encoder: Encoder, shape: SequenceFormat, rank: int, processes: int
+    ) -> None:
         self.encoder, self.shape = encoder, shape
         self.name, self.weight = ", ".join(each.source.source for each in corpora), corpora[0].source.weight or 1
         self.files = [(corpus, part) for corpus in corpora for part in corpus.found.parts]
@@ -157,7 +159,7 @@ class Feed:
 class Stream(torch.utils.data.IterableDataset[Row]):
     """Sequences from several feeds, drawn by their weights, through a shuffle buffer."""
 
-    def __init__(self, feeds: Sequence[Feed], buffer_size: int, seed: str) -> None:
+    def __init__(self, feeds: Sequence[SourceReader], buffer_size: int, seed: str) -> None:
         self.feeds, self.buffer_size, self.draws = feeds, buffer_size, random.Random(seed)
         self.weights = [feed.weight for feed in feeds]
         self.buffers: list[list[Row]] = [[] for _ in feeds]

@@ -15,7 +15,7 @@ from hf_mhc.app import output
 RECORD = "run.json"
 
 
-class Keeper(TrainerCallback):
+class CheckpointPruner(TrainerCallback):
     """Writes each checkpoint's record, with any further `facts`, and prunes to `limit` checkpoints."""
 
     def __init__(self, folder: Path, settings: dict[str, Any], limit: int | None, **facts: object) -> None:

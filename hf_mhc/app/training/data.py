@@ -18,9 +18,9 @@ from hf_mhc.app.data import corpus, files, stream, tokenizer
 from hf_mhc.app.data.corpus import HELD_OUT_STEP, MOST_HELD_OUT, Corpus
 from hf_mhc.app.data.encoding import Encoder
 from hf_mhc.app.data.rows import Content
-from hf_mhc.app.data.sequences import Sequences, Shape, facts_of
-from hf_mhc.app.data.stream import Feed, Stream
-from hf_mhc.app.recipe import Recipe, Source
+from hf_mhc.app.data.sequences import SequenceFormat, Sequences, facts_of
+from hf_mhc.app.data.stream import SourceReader, Stream
+from hf_mhc.app.recipe import DataSource, Recipe
 from hf_mhc.app.training import checkpoints
 
 Rows = list[tuple[str, Content]]  # Each row comes after its place.
@@ -40,11 +40,11 @@ class Data:
     train: Sequences | Stream
 
     def __init__(
-        self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None, reserved: Sequence[Source] = ()
+        self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None, reserved: Sequence[DataSource] = ()
     ) -> None:
         self.section = data = recipe.data
         self.seed = args.seed if args.data_seed is None else args.data_seed
-        self.shape = Shape(data.max_length, data.pack, data.isolate_documents)
+        self.shape = SequenceFormat(data.max_length, data.pack, data.isolate_documents)
         self._most_rows = data.max_eval_rows and max(data.max_eval_rows, _MOST_COMPARED)
         record = checkpoints.record(earlier) if earlier and checkpoints.is_whole(earlier) else {}
         self._was_by_place = migrations.has_first_data_rules(record)
@@ -95,12 +95,12 @@ class Data:
 
     def lane(self, number: int, count: int, seed: str | None = None) -> Stream:
         """Open one of `count` streams that share out the rows."""
-        feeds = [Feed(group, self.encoder, self.shape, number, count) for group in self._groups]
+        feeds = [SourceReader(group, self.encoder, self.shape, number, count) for group in self._groups]
         for feed in feeds:
             feed.dropped, feed.taken = self._dropped, self._taken
         return Stream(feeds, self.section.shuffle_buffer, f"{self.seed} {number}" if seed is None else seed)
 
-    def _find_files(self, reserved: Sequence[Source]) -> None:
+    def _find_files(self, reserved: Sequence[DataSource]) -> None:
         """Open the corpora. Training passes over held-out sources, unless the user has named no others for it."""
         data, sources = self.section, self.section.sources("train")
         reading = data.loss_on == "replies", data.streaming
@@ -180,10 +180,10 @@ class Data:
         return documents, np.flatnonzero(~np.isin(_hashes(documents), list(self._dropped)))
 
 
-def _not_among(sources: Iterable[Source], corpora: Sequence[Corpus]) -> list[Source]:
+def _not_among(sources: Iterable[DataSource], corpora: Sequence[Corpus]) -> list[DataSource]:
     """Return the sources that are neither a file of these corpora nor the same split on the Hub."""
 
-    def name(source: Source) -> object:
+    def name(source: DataSource) -> object:
         is_on_hub = files.is_on_hub(source)
         return (source.source, source.subset, source.split) if is_on_hub else Path(source.source).expanduser().resolve()
 

@@ -46,7 +46,7 @@ def _train(start: Start, args: TrainingArguments, checkpoint: Path | None) -> di
     facts = {"held_out": run.data.chosen, "sequences_a_step": layout.sequences_a_step(args)}
     limit = run.recipe.training["save_total_limit"]
     run.trainer.add_callback(machines)
-    run.trainer.add_callback(checkpoints.Keeper(start.folder, start.settings, limit, **facts))
+    run.trainer.add_callback(checkpoints.CheckpointPruner(start.folder, start.settings, limit, **facts))
     if checkpoint:
         run.go_on_from(checkpoint, has_other_data)
     if run.trainer.is_world_process_zero():

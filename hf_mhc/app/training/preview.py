@@ -7,7 +7,7 @@ import peft
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_mhc.app import pretrained
-from hf_mhc.app.cluster import booking, corpus_size, layout
+from hf_mhc.app.cluster import corpus_size, estimate, layout
 from hf_mhc.app.data.encoding import IGNORED_LABEL
 from hf_mhc.app.data.sequences import Row, Sequences, warn_of_losses
 from hf_mhc.app.recipe import Recipe
@@ -57,7 +57,7 @@ def preview(recipe: Recipe, count: int) -> dict[str, Any]:
         "tokens_a_step": round(data.tokens_a_step(args)),
         "tokens_in_the_run": tokens,
         "passes_over_the_data": passes and round(passes, 2),
-        **booking.needs(recipe, args, build, tokens, length, data.longest),
+        **estimate.needs(recipe, args, build, tokens, length, data.longest),
     }
 
 

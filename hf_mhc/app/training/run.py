@@ -12,11 +12,11 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from hf_mhc.app import output, pretrained
 from hf_mhc.app.cluster import experts, layout
-from hf_mhc.app.cluster.lanes import Lanes
+from hf_mhc.app.cluster.sharded_stream import ShardedStream
 from hf_mhc.app.data import sequences
 from hf_mhc.app.data.sequences import Sequences
 from hf_mhc.app.data.stream import Stream
-from hf_mhc.app.recipe import Recipe, Source
+from hf_mhc.app.recipe import DataSource, Recipe
 from hf_mhc.app.training import evaluation, model
 from hf_mhc.app.training.data import Data
 from hf_mhc.app.training.defaults import with_defaults
@@ -62,7 +62,7 @@ class Run:
     """A recipe that is ready to train. `earlier` and `reserved` are as in `Data`."""
 
     def __init__(
-        self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None, reserved: Sequence[Source] = ()
+        self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None, reserved: Sequence[DataSource] = ()
     ) -> None:
         layout.refuse_other_launch(recipe, args)
         self.named_rates = recipe.connection_lr
@@ -84,9 +84,9 @@ class Run:
         self.use_cache = getattr(self.model.config, "use_cache", True)
         if recipe.model.mhc_enabled:
             recipe.model.mhc |= registry.in_effect(self.model.config.mhc_options)
-        train: Sequences | Stream | Lanes = data.train
+        train: Sequences | Stream | ShardedStream = data.train
         if isinstance(train, Stream):
-            train = Lanes(data.lane, args, earlier)
+            train = ShardedStream(data.lane, args, earlier)
             data.train = next(iter(train.streams.values()))
         # Trainer refuses to save the optimizer of a model that is sharded at load, which `RecipeTrainer` can.
         saves_only_model, args.save_only_model = args.save_only_model, layout.is_sharded_at_load(recipe)
@@ -131,13 +131,13 @@ class Run:
     def held_out_facts(self) -> dict[str, int]:
         """Return what a reader of the held-out loss must know of its rows, if anything. Every process calls this."""
         train = self.trainer.train_dataset
-        dropped = train.dropped_rows() if isinstance(train, Lanes) else train.losses["dropped"]
+        dropped = train.dropped_rows() if isinstance(train, ShardedStream) else train.losses["dropped"]
         facts = {"dropped_rows": dropped, "eval_loss_is_on_training_data": self.data.evaluates_on_training_data}
         return {name: value for name, value in facts.items() if value}
 
     def go_on_from(self, checkpoint: Path, has_other_data: bool = False) -> None:
         self.trainer.go_on_from(checkpoint)
-        if isinstance(lanes := self.trainer.train_dataset, Lanes) and not self.data.restarts_stream:
+        if isinstance(lanes := self.trainer.train_dataset, ShardedStream) and not self.data.restarts_stream:
             lanes.restore(checkpoint, has_other_data)
 
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:

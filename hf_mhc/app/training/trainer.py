@@ -10,7 +10,7 @@ from transformers.utils import CONFIG_NAME
 
 from hf_mhc._upstream.context_parallel import divide_sequences
 from hf_mhc.app.cluster import experts, shards
-from hf_mhc.app.cluster.lanes import Lanes
+from hf_mhc.app.cluster.sharded_stream import ShardedStream
 from hf_mhc.app.data.sequences import model_inputs
 from hf_mhc.app.training import evaluation
 
@@ -45,7 +45,7 @@ class RecipeTrainer(Trainer):
         return (loss, outputs) if return_outputs else loss
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader[Any]:
-        if not isinstance(lanes := self.train_dataset, Lanes):
+        if not isinstance(lanes := self.train_dataset, ShardedStream):
             return super().get_train_dataloader()
         # Nothing may read ahead of the saved state, as accelerate's loader does, or draw the model's random numbers.
         size = self.args.train_batch_size
@@ -58,7 +58,7 @@ class RecipeTrainer(Trainer):
             if hasattr(callback, "before_save") and self.args.should_save:
                 callback.before_save(folder)
         self.accelerator.wait_for_everyone()
-        if isinstance(self.train_dataset, Lanes):
+        if isinstance(self.train_dataset, ShardedStream):
             self.train_dataset.save(folder)
         super().save_model(output_dir, *args, **kwargs)
         if self.is_sharded_at_load and not self.args.save_only_model:

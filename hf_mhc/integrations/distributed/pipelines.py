@@ -51,11 +51,11 @@ def pipeline_stage(model: PreTrainedModel, index: int, count: int) -> nn.Module:
         )
     for number in range(len(layers)):
         if number * count // len(layers) != index:
-            layers[number] = _Elsewhere()
+            layers[number] = _OnAnotherStage()
     if index > 0:
-        decoder.embed_tokens = _Elsewhere()
+        decoder.embed_tokens = _OnAnotherStage()
     if index < count - 1:
-        decoder.norm, model.lm_head = _Elsewhere(), _Elsewhere()
+        decoder.norm, model.lm_head = _OnAnotherStage(), _OnAnotherStage()
     stages.make_stage(decoder)
     return _Stage(model, index == 0, index == count - 1)
 
@@ -75,7 +75,7 @@ def _refuse_unsplittable(model: PreTrainedModel) -> None:
         )
 
 
-class _Elsewhere(nn.Identity):
+class _OnAnotherStage(nn.Identity):
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return input
 

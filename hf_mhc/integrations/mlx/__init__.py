@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from hf_mhc.config import ValidatedConfig
 from hf_mhc.connections import is_connection_key
 from hf_mhc.core.mhc_config import PLAIN_LOAD_GUARD
-from hf_mhc.integrations.agreement import TOLERANCE, distance
+from hf_mhc.integrations.logprob_error import TOLERANCE, max_logprob_error
 from hf_mhc.integrations.mlx.model import FAMILIES, MANIFOLDS, SLIDING
 
 MODEL_FILE = "mlx_mhc.py"
@@ -119,7 +119,7 @@ def check(model: PreTrainedModel, folder: Path) -> float:
     # Only this form of attention has Gemma 2's cap on the scores.
     model.set_attn_implementation("eager")
     expected = model(input_ids=ids[:, :-1], use_cache=False).logits[:, -_NEW_TOKENS:]
-    error = distance(torch.stack(scores, 1), expected.log_softmax(-1))
+    error = max_logprob_error(torch.stack(scores, 1), expected.log_softmax(-1))
     if not error <= TOLERANCE:
         raise ValueError(
             f"In MLX, the log-probabilities are up to {error:.2g} from PyTorch's, so nothing was saved. {_ELSEWHERE}"

@@ -24,14 +24,12 @@ from hf_mhc.core.mhc_connection import connection_modules
 from hf_mhc.integrations.patching import BASE_GUARD, CHANGED, SIDECAR
 from hf_mhc.models import origin
 
-Source = str | os.PathLike[str]
-
 _SETTINGS = ("id2label", "label2id", "pad_token_id", "problem_type")
 # How many of the base's weights the sidecar has a sample of.
 _SAMPLED = 12
 
 
-def refuse_model_folder(folder: Source) -> None:
+def refuse_model_folder(folder: str | os.PathLike[str]) -> None:
     if Path(folder, CONFIG_NAME).is_file() and any(Path(folder).glob("model*.safetensors")):
         raise ValueError(
             f"{str(folder)!r} holds a whole model, and loaders cannot tell an adapter beside it from that model. "
@@ -39,7 +37,7 @@ def refuse_model_folder(folder: Source) -> None:
         )
 
 
-def set_adapter_aside(folder: Source) -> None:
+def set_adapter_aside(folder: str | os.PathLike[str]) -> None:
     """Loaders would prefer an earlier adapter to the model that has now been saved beside it."""
     if (config := Path(folder, ADAPTER_CONFIG_NAME)).is_file():
         kept = config.replace(config.with_name(f"{config.name}.replaced"))
@@ -97,7 +95,9 @@ def write_sidecar(folder: Path, base: PreTrainedModel, has_changed: bool = False
 
 
 @torch.no_grad()
-def restore_changed(base: PreTrainedModel, source: Source, kwargs: dict[str, Any], is_alone: bool) -> None:
+def restore_changed(
+    base: PreTrainedModel, source: str | os.PathLike[str], kwargs: dict[str, Any], is_alone: bool
+) -> None:
     if not read_sidecar(source, kwargs).get("has_changed_connections"):
         return
     if (path := _find(source, CHANGED, kwargs)) is None:
@@ -114,7 +114,7 @@ def restore_changed(base: PreTrainedModel, source: Source, kwargs: dict[str, Any
         parameter.copy_(value)
 
 
-def describe_base(source: Source, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def describe_base(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """If `source` is an adapter, how to load its base: the sidecar's content."""
     adapter = read_config(source, kwargs)
     if adapter is None:
@@ -135,7 +135,7 @@ def describe_base(source: Source, kwargs: dict[str, Any]) -> dict[str, Any] | No
     return found | {"base_arguments": arguments}
 
 
-def refuse_other_base(source: Source, described: dict[str, Any], base: PreTrainedModel) -> None:
+def refuse_other_base(source: str | os.PathLike[str], described: dict[str, Any], base: PreTrainedModel) -> None:
     if origin.differs_clearly(described.get("base_sample", {}), base.origin.sample):
         raise ValueError(
             f"The adapter {str(source)!r} was trained on other weights than {base.name_or_path!r} holds now. Restore "
@@ -143,12 +143,12 @@ def refuse_other_base(source: Source, described: dict[str, Any], base: PreTraine
         )
 
 
-def read_config(source: Source, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def read_config(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """PEFT's own file. None if `source` is no adapter."""
     return _read(source, ADAPTER_CONFIG_NAME, kwargs)
 
 
-def read_sidecar(source: Source, kwargs: dict[str, Any]) -> dict[str, Any]:
+def read_sidecar(source: str | os.PathLike[str], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Empty for an adapter that was trained without mHC."""
     sidecar = _read(source, SIDECAR, kwargs)
     if sidecar is not None:
@@ -171,7 +171,7 @@ def _has_changed(module: ConnectionModule) -> bool:
     return checksum != module.checksum_as_loaded
 
 
-def _find(source: Source, name: str, kwargs: dict[str, Any]) -> str | None:
+def _find(source: str | os.PathLike[str], name: str, kwargs: dict[str, Any]) -> str | None:
     """None if the file is missing. Transformers says the same when the Hub fails, so we ask for a true answer."""
     where = {key: kwargs[key] for key in HUB_ARGUMENTS if key in kwargs}
     path = optional_file(source, name, **where)
@@ -202,7 +202,7 @@ def _find(source: Source, name: str, kwargs: dict[str, Any]) -> str | None:
     return optional_file(source, name, **where)
 
 
-def _read(source: Source, name: str, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def _read(source: str | os.PathLike[str], name: str, kwargs: dict[str, Any]) -> dict[str, Any] | None:
     path = _find(source, name, kwargs)
     return None if path is None else json.loads(Path(path).read_text(encoding="utf-8"))
 

@@ -26,7 +26,7 @@ class StoredAdapter(NamedTuple):
     base: dict[str, Any]  # How to load its base.
 
 
-def find(source: loading.Source, kwargs: dict[str, Any]) -> StoredAdapter | None:
+def find(source: loading.NameOrPath, kwargs: dict[str, Any]) -> StoredAdapter | None:
     """Return the adapter that a call of `from_pretrained` is about, or None if it is about a whole model."""
     adapter, own_arguments = upstream.pop_adapter_arguments(kwargs)
     if (source := adapter or source) is None:

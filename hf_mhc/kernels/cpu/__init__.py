@@ -1,4 +1,4 @@
-"""The CPU backend: kernels that Numba compiles at first use. `hf_mhc.kernels.library` describes each function."""
+"""The CPU backend: kernels that Numba compiles at first use. `hf_mhc.kernels.ops` describes each function."""
 
 import functools
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mhc.core.mhc_reference import Formula, Source, Weights
-from hf_mhc.kernels.cpu import backward, forward, gated, pages
+from hf_mhc.core.mhc_reference import Formula, StreamsAndWrites, Weights
+from hf_mhc.kernels.cpu import backward, forward, pages, qwen4
 from hf_mhc.kernels.cpu.jobs import Kernel, most_parts, prepare
 from hf_mhc.kernels.types import Downstream, Gradients, Launch, Needs, OperandGradients, Operands, Reading
 
@@ -17,24 +17,24 @@ DTYPES, DEVICES = (torch.float32, torch.bfloat16), ("cpu",)
 _NO_FORMULA = Formula(0.0, 0, False)
 
 
-def read(source: Source, weights: Weights, out: Reading, formula: Formula, keeps: bool) -> Launch:
+def read(source: StreamsAndWrites, weights: Weights, out: Reading, formula: Formula, keeps: bool) -> Launch:
     return prepare(forward.read, formula, source, weights, out)
 
 
-def write(source: Source, out: Tensor, formula: Formula) -> Launch:
+def write(source: StreamsAndWrites, out: Tensor, formula: Formula) -> Launch:
     return pages.preferring_huge(prepare(forward.write, formula, source, has_out=True), out, -1)
 
 
-def write_backward(given: Source, out: Gradients) -> Launch:
+def write_backward(given: StreamsAndWrites, out: Gradients) -> Launch:
     return prepare(backward.write_backward, _NO_FORMULA, given, out)
 
 
-def mixing_gradient(source: Source, downstream: Downstream, out: Tensor, formula: Formula) -> Launch:
+def mixing_gradient(source: StreamsAndWrites, downstream: Downstream, out: Tensor, formula: Formula) -> Launch:
     return prepare(backward.mixing_gradient, formula, source, downstream, has_out=True)
 
 
 def read_backward(
-    source: Source, weights: Weights, downstream: Downstream, out: Gradients, formula: Formula, needs: Needs
+    source: StreamsAndWrites, weights: Weights, downstream: Downstream, out: Gradients, formula: Formula, needs: Needs
 ) -> Launch:
     room = backward.room_for_a_part(source.streams.shape[-2], source.streams.shape[-1], weights.further_rows)
     run = _with_room(backward.read_backward, formula, torch.empty, room, source, weights, downstream, out)
@@ -43,11 +43,11 @@ def read_backward(
 
 
 def norm_streams(given: Operands, out: Tensor, eps: float) -> Launch:
-    return prepare(gated.norm_streams, Formula(eps, 0, False), given, has_out=True)
+    return prepare(qwen4.norm_streams, Formula(eps, 0, False), given, has_out=True)
 
 
 def norm_streams_backward(given: Operands, out: OperandGradients, eps: float) -> Launch:
-    run = _with_room(gated.norm_streams_backward, Formula(eps, 0, False), torch.zeros, given.second.shape, given, out)
+    run = _with_room(qwen4.norm_streams_backward, Formula(eps, 0, False), torch.zeros, given.second.shape, given, out)
 
     def launch(addresses: list[int], given: Operands, out: OperandGradients) -> None:
         torch.sum(run(addresses), 0, out=out.second)
@@ -56,11 +56,11 @@ def norm_streams_backward(given: Operands, out: OperandGradients, eps: float) ->
 
 
 def gated_mean(given: Operands, out: Tensor) -> Launch:
-    return prepare(gated.gated_mean, _NO_FORMULA, given, has_out=True)
+    return prepare(qwen4.gated_mean, _NO_FORMULA, given, has_out=True)
 
 
 def gated_mean_backward(given: Operands, out: OperandGradients) -> Launch:
-    return prepare(gated.gated_mean_backward, _NO_FORMULA, given, out)
+    return prepare(qwen4.gated_mean_backward, _NO_FORMULA, given, out)
 
 
 def _with_room(

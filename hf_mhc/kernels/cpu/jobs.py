@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from hf_mhc._upstream.torch import shared_library
-from hf_mhc.core.mhc_reference import Formula, Source, Weights
+from hf_mhc.core.mhc_reference import Formula, StreamsAndWrites, Weights
 from hf_mhc.kernels.cpu.compiler import compiled, helper
 from hf_mhc.kernels.cpu.records import Fixed
 from hf_mhc.kernels.cpu.vectors import TILE, Builder, Typed, Value, emitted
@@ -46,7 +46,7 @@ def _record(kind: type) -> np.dtype:
 _CONSTANTS = {"size": Sizes, "formula": Formula}
 # A tensor is its address, or 0 if it is absent. An op's records come in the order of these sections.
 _SECTIONS: dict[str, Any] = {
-    "source": Source,
+    "source": StreamsAndWrites,
     "weights": Weights,
     "downstream": Downstream,
     "operands": Operands,
@@ -85,7 +85,7 @@ def prepare(kernel: Kernel, formula: Formula, *records: Any, has_out: bool = Fal
     """
     sections = {type(record): record for record in records}
     assert [*sections] == [kind for kind in _SECTIONS.values() if kind in sections]
-    sizes = _sizes(sections.get(Source) or Source(records[0].streams), sections.get(Weights))
+    sizes = _sizes(sections.get(StreamsAndWrites) or StreamsAndWrites(records[0].streams), sections.get(Weights))
     constants = _PACKED_CONSTANTS.pack(*sizes, *formula)[8:]
     # The counters start at 0, and so does the address of each tensor that is absent.
     fields = [each for kind in _SECTIONS.values() for each in sections.get(kind, [None] * len(kind._fields))]
@@ -110,7 +110,7 @@ def most_parts(streams: Tensor) -> int:
     return max(1, worthwhile) if _in_parallel else 1
 
 
-def _sizes(source: Source, weights: Weights | None) -> Sizes:
+def _sizes(source: StreamsAndWrites, weights: Weights | None) -> Sizes:
     def count(gates: Tensor | None) -> int:
         return 0 if gates is None else gates.shape[-1]
 

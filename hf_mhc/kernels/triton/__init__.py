@@ -1,4 +1,4 @@
-"""The Triton backend. `hf_mhc.kernels.library` describes each function.
+"""The Triton backend. `hf_mhc.kernels.ops` describes each function.
 
 No size depends on a value, and nothing waits for the GPU while a CUDA graph is captured. Beyond decoding, what is
 compiled does not depend on the number of tokens, so a check with few of them runs the code of any batch.
@@ -13,8 +13,8 @@ import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from hf_mhc.core.mhc_reference import Formula, Source, Weights
-from hf_mhc.kernels.triton import backward, forward, gated, phi
+from hf_mhc.core.mhc_reference import Formula, StreamsAndWrites, Weights
+from hf_mhc.kernels.triton import backward, forward, phi, qwen4
 from hf_mhc.kernels.triton.launcher import Kernel, planned
 from hf_mhc.kernels.triton.tiles import Constants, Shape
 from hf_mhc.kernels.types import Downstream, Gradients, Needs, OperandGradients, Operands, Reading
@@ -36,7 +36,7 @@ _counters_taken = itertools.count(0, _FEW)
 
 
 @planned
-def read(source: Source, weights: Weights, out: Reading, formula: Formula, keeps: bool) -> _Run:
+def read(source: StreamsAndWrites, weights: Weights, out: Reading, formula: Formula, keeps: bool) -> _Run:
     tokens, width, shape = _sizes(source, formula, weights)
     constants, is_dynamic = _constants(formula), weights.phi is not None
     if is_dynamic and tokens <= _FEW:
@@ -49,11 +49,11 @@ def read(source: Source, weights: Weights, out: Reading, formula: Formula, keeps
     block = max(1, _THREADS // shape.SLOTS**2)
     find_gates = Kernel(forward.find_gates, (cdiv(tokens, block),), _THREADS, tokens, width, shape, block)
 
-    def run(source: Source, weights: Weights, out: Reading) -> None:
+    def run(source: StreamsAndWrites, weights: Weights, out: Reading) -> None:
         streams, sums = source.streams, None
         if write_first:
             write_first(source, streams := torch.empty_like(streams))
-            source = Source(streams)
+            source = StreamsAndWrites(streams)
         if is_dynamic:
             sums = phi.product_in_fp32(streams.view(tokens, -1), in_pieces(weights, streams).T)
         read_rows(source, weights, constants, sums, out)
@@ -64,25 +64,25 @@ def read(source: Source, weights: Weights, out: Reading, formula: Formula, keeps
 
 
 @planned
-def write(source: Source, out: Tensor, formula: Formula) -> _Run:
+def write(source: StreamsAndWrites, out: Tensor, formula: Formula) -> _Run:
     return _write_kernel(source, formula)
 
 
 @planned
-def write_backward(given: Source, out: Gradients) -> _Run:
+def write_backward(given: StreamsAndWrites, out: Gradients) -> _Run:
     kernel = _along_rows(backward.write_backward, *_sizes(given, Formula(0.0, 0, False)))
     return lambda given, out: kernel(given, out.gates, out.update)
 
 
 @planned
-def mixing_gradient(source: Source, downstream: Downstream, out: Tensor, formula: Formula) -> _Run:
+def mixing_gradient(source: StreamsAndWrites, downstream: Downstream, out: Tensor, formula: Formula) -> _Run:
     kernel = _along_rows(backward.mixing_gradient, *_sizes(source, formula))
     return lambda source, downstream, out: kernel(source, downstream.grad_mixed, out)
 
 
 @planned
 def read_backward(
-    source: Source, weights: Weights, downstream: Downstream, out: Gradients, formula: Formula, needs: Needs
+    source: StreamsAndWrites, weights: Weights, downstream: Downstream, out: Gradients, formula: Formula, needs: Needs
 ) -> _Run:
     tokens, width, shape = sizes = _sizes(source, formula, weights)
     constants, is_dynamic, (threads, columns) = _constants(formula), weights.phi is not None, _row_tile(source.streams)
@@ -93,7 +93,7 @@ def read_backward(
     grid = (shape.SIZE + 3 + cdiv(tokens * shape.N, _THREADS) + of_phi,)
     add_up = Kernel(backward.add_up, grid, _THREADS, *sizes, _THREADS)
 
-    def run(source: Source, weights: Weights, downstream: Downstream, out: Gradients) -> None:
+    def run(source: StreamsAndWrites, weights: Weights, downstream: Downstream, out: Gradients) -> None:
         streams, new, written, phi_shares = source.streams, weights.bias.new_empty, None, None
         if out.phi is not None and source.update is not None:
             # The product needs the written streams in memory, and that of their gradient is still free.
@@ -125,14 +125,14 @@ def read_backward(
 
 @planned
 def norm_streams(given: Operands, out: Tensor, eps: float) -> _Run:
-    return _for_each_stream(gated.norm_streams, given.streams, eps)
+    return _for_each_stream(qwen4.norm_streams, given.streams, eps)
 
 
 @planned
 def norm_streams_backward(given: Operands, out: OperandGradients, eps: float) -> _Run:
     (tokens, n, width), (threads, columns) = given.streams.flatten(0, -3).shape, _row_tile(given.streams)
-    to_streams, count = _for_each_stream(gated.norm_streams_backward, given.streams, eps), min(tokens, _WEIGHT_SHARES)
-    to_weight = Kernel(gated.norm_weight_backward, (count, n, cdiv(width, columns)), threads, tokens, width, n, columns)
+    to_streams, count = _for_each_stream(qwen4.norm_streams_backward, given.streams, eps), min(tokens, _WEIGHT_SHARES)
+    to_weight = Kernel(qwen4.norm_weight_backward, (count, n, cdiv(width, columns)), threads, tokens, width, n, columns)
 
     def run(given: Operands, out: OperandGradients) -> None:
         inverse_rms, shares = given.second.new_empty(tokens, n), given.second.new_empty(count, n, width)
@@ -145,12 +145,12 @@ def norm_streams_backward(given: Operands, out: OperandGradients, eps: float) ->
 
 @planned
 def gated_mean(given: Operands, out: Tensor) -> _Run:
-    return _for_each_tile(gated.gated_mean, given.streams)
+    return _for_each_tile(qwen4.gated_mean, given.streams)
 
 
 @planned
 def gated_mean_backward(given: Operands, out: OperandGradients) -> _Run:
-    return _for_each_tile(gated.gated_mean_backward, given.streams)
+    return _for_each_tile(qwen4.gated_mean_backward, given.streams)
 
 
 def _read_few(tokens: int, width: int, shape: Shape, formula: Formula) -> _Run:
@@ -162,19 +162,19 @@ def _read_few(tokens: int, width: int, shape: Shape, formula: Formula) -> _Run:
     registers = 128 if shape.N <= 4 and width % 16 == 0 else 255
     kernel = Kernel(forward.read_few, grid, _FEW_THREADS, tokens, width, shape, *blocks, registers=registers)
 
-    def run(source: Source, weights: Weights, out: Reading) -> None:
+    def run(source: StreamsAndWrites, weights: Weights, out: Reading) -> None:
         sums = out.gates.new_empty(*grid, shape.PADDED)
         kernel(source, weights, constants, formula.iters, sums, *_take_counters(sums.device), out)
 
     return run
 
 
-def _write_kernel(source: Source, formula: Formula) -> Kernel:
+def _write_kernel(source: StreamsAndWrites, formula: Formula) -> Kernel:
     (tokens, width, shape), (threads, columns) = _sizes(source, formula), _row_tile(source.streams)
     return Kernel(forward.write, (tokens * cdiv(width, columns),), threads, tokens, width, shape, columns)
 
 
-def _sizes(source: Source, formula: Formula, weights: Weights | None = None) -> tuple[int, int, Shape]:
+def _sizes(source: StreamsAndWrites, formula: Formula, weights: Weights | None = None) -> tuple[int, int, Shape]:
     n, width = source.streams.shape[-2:]
     logits, mixes = (0, False) if weights is None else (weights.further_rows, weights.bias_res is not None)
     shape = Shape(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hf_mhc.core.mhc_reference import Source, Weights
+from hf_mhc.core.mhc_reference import StreamsAndWrites, Weights
 from hf_mhc.kernels.triton import sinkhorn
 from hf_mhc.kernels.triton.gates import MIX, POST, PRE, alpha_of, logits_of, sigmoid
 from hf_mhc.kernels.triton.tiles import (
@@ -46,7 +46,7 @@ class Work(NamedTuple):
 
 @triton.jit(do_not_specialize=["tokens"])
 def write_backward(
-    given: Source,
+    given: StreamsAndWrites,
     grad_gates: Block,
     grad_update: Block,
     tokens: Block,
@@ -71,7 +71,7 @@ def write_backward(
 
 @triton.jit(do_not_specialize=["tokens"])
 def mixing_gradient(
-    source: Source,
+    source: StreamsAndWrites,
     grad: Block,
     out: Block,
     tokens: Block,
@@ -86,7 +86,7 @@ def mixing_gradient(
 
 @triton.jit(do_not_specialize=["iters", "tokens"])
 def through_gates(
-    source: Source,
+    source: StreamsAndWrites,
     weights: Weights,
     constants: Constants,
     iters: Block,
@@ -137,7 +137,7 @@ def through_gates(
 
 @triton.jit(do_not_specialize=["tokens"])
 def through_streams(
-    source: Source,
+    source: StreamsAndWrites,
     given: Downstream,
     work: Work,
     out: Gradients,
@@ -157,7 +157,7 @@ def through_streams(
 
 @triton.jit
 def _in_one_pass(
-    source: Source,
+    source: StreamsAndWrites,
     given: Downstream,
     work: Work,
     out: Gradients,
@@ -184,7 +184,9 @@ def _in_one_pass(
 
 
 @triton.jit
-def _to_source(source: Source, given: Downstream, work: Work, out: Gradients, at: Place, S: tl.constexpr) -> Blocks:
+def _to_source(
+    source: StreamsAndWrites, given: Downstream, work: Work, out: Gradients, at: Place, S: tl.constexpr
+) -> Blocks:
     """Store the gradients of the streams and of the update. Returns the terms of that of the source's `post`."""
     width = at.width
     grad_hidden, grad_mixed = load_hidden(given.grad_hidden, width, at), load_streams(given.grad_mixed, at, S)
@@ -274,7 +276,7 @@ def _add_small(shares: Block, count: Block, index: Block, out: Gradients, S: tl.
 
 @triton.jit
 def _gate_products(
-    source: Source,
+    source: StreamsAndWrites,
     grad_mixed: Block,
     grad_hidden: Block,
     written: Block,

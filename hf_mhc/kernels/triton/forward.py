@@ -7,7 +7,7 @@ A read is a product with `phi`, then `read`, then `find_gates` if Sinkhorn's rou
 import triton
 import triton.language as tl
 
-from hf_mhc.core.mhc_reference import Source, Weights
+from hf_mhc.core.mhc_reference import StreamsAndWrites, Weights
 from hf_mhc.kernels.triton.gates import Shares, find_pre, inverse_rms_from, inverse_rms_of, store_gates
 from hf_mhc.kernels.triton.phi import load_phi
 from hf_mhc.kernels.triton.tiles import (
@@ -25,14 +25,16 @@ from hf_mhc.kernels.types import Reading
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def write(source: Source, out: Block, tokens: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def write(
+    source: StreamsAndWrites, out: Block, tokens: Block, width: Block, S: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     at = own_tile(tokens, width, COLUMNS)
     store_streams(out, at, load_source(source, at, S), S)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def read(
-    source: Source,
+    source: StreamsAndWrites,
     weights: Weights,
     constants: Constants,
     sums: Block,
@@ -83,7 +85,7 @@ def find_gates(
 
 @triton.jit(do_not_specialize=["iters", "first_counter", "tokens"])
 def read_few(
-    source: Source,
+    source: StreamsAndWrites,
     weights: Weights,
     constants: Constants,
     iters: Block,

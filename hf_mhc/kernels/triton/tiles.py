@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import triton
 import triton.language as tl
 
-from hf_mhc.core.mhc_reference import Source
+from hf_mhc.core.mhc_reference import StreamsAndWrites
 
 Block: TypeAlias = tl.tensor
 Blocks: TypeAlias = tl.tuple
@@ -155,7 +155,7 @@ def zeros(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Blo
 
 
 @triton.jit
-def load_source(source: Source, at: Place, S: tl.constexpr) -> Blocks:
+def load_source(source: StreamsAndWrites, at: Place, S: tl.constexpr) -> Blocks:
     """The streams after the source's writes."""
     x = load_streams(source.streams, at, S)
     if S.FIRST_GATES > 0:

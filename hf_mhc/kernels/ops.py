@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from hf_mhc._upstream.torch import is_watched
-from hf_mhc.core.mhc_reference import Formula, Source, Weights
+from hf_mhc.core.mhc_reference import Formula, StreamsAndWrites, Weights
 from hf_mhc.kernels.types import Downstream, Gradients, Launch, Needs, OperandGradients, Operands, Reading
 
 _LIBRARY = torch.library.Library("hf_mhc", "DEF")
@@ -29,7 +29,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 # The role of each field of a record. `_implied_shapes` says what a role looks like.
-_SOURCE = (Source, ("streams", "first_gates", "first_update", "second_gates", "second_update"))
+_SOURCE = (StreamsAndWrites, ("streams", "first_gates", "first_update", "second_gates", "second_update"))
 _WEIGHTS = (Weights, Weights._fields)
 _DOWNSTREAM = (Downstream, ("gates", "projection", "streams", "hidden", "gates", "logits"))
 _UPDATES = ("first_update", "second_update")
@@ -253,13 +253,13 @@ _SIGNATURES = {
 
 
 @op(len(Reading._fields))
-def read(backend: str, source: Source, weights: Weights, formula: Formula, keeps: bool) -> Reading:
+def read(backend: str, source: StreamsAndWrites, weights: Weights, formula: Formula, keeps: bool) -> Reading:
     """Read the streams after the source's write. Without Sinkhorn's rounds, the caller fills in the mixing matrix."""
     return _run("read", backend, (formula, keeps), source, weights)
 
 
 @op(1)
-def write(backend: str, source: Source, formula: Formula) -> Tensor:
+def write(backend: str, source: StreamsAndWrites, formula: Formula) -> Tensor:
     """Return the streams after the source's writes."""
     return _run("write", backend, (formula,), source)
 
@@ -267,12 +267,12 @@ def write(backend: str, source: Source, formula: Formula) -> Tensor:
 @op(2)
 def write_backward(backend: str, grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
     """Take the gradient of the written streams on to the gates, of which only `post` has one, and to the update."""
-    found = _run("write_backward", backend, (), Source(grad, gates, update))
+    found = _run("write_backward", backend, (), StreamsAndWrites(grad, gates, update))
     return found.gates, found.update
 
 
 @op(1)
-def mixing_gradient(backend: str, source: Source, formula: Formula, grad_mixed: Tensor) -> Tensor:
+def mixing_gradient(backend: str, source: StreamsAndWrites, formula: Formula, grad_mixed: Tensor) -> Tensor:
     """Return the gradient of the mixing matrix, `[..., n, n]`. With unit sums, each column is off by a constant."""
     downstream = Downstream._make((None, None, grad_mixed, None, None, None))
     return _run("mixing_gradient", backend, (formula,), source, downstream)
@@ -280,7 +280,7 @@ def mixing_gradient(backend: str, source: Source, formula: Formula, grad_mixed: 
 
 @op(len(Gradients._fields))
 def read_backward(
-    backend: str, source: Source, weights: Weights, formula: Formula, downstream: Downstream, needs: Needs
+    backend: str, source: StreamsAndWrites, weights: Weights, formula: Formula, downstream: Downstream, needs: Needs
 ) -> tuple[Tensor | None, ...]:
     """Return a read's gradients, in the order of `Gradients`."""
     return _run("read_backward", backend, (formula, needs), source, weights, downstream)

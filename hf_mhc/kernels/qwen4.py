@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mhc.core.mhc_reference import Formula, Origin, Route, Source
-from hf_mhc.kernels import dispatch, library, recompute, reference
+from hf_mhc.core.mhc_reference import Formula, ReadInputs, Route, StreamsAndWrites
+from hf_mhc.kernels import dispatch, ops, recompute, reference
 
 _NO_MIXING = Formula(0.0, 0, False)
 # The kernel, its backward pass, and the reference.
 _STEPS: dict[str, Any] = {
-    "norm": (library.norm_streams, library.norm_streams_backward, reference.norm_streams),
-    "mean": (library.gated_mean, library.gated_mean_backward, reference.gated_mean),
+    "norm": (ops.norm_streams, ops.norm_streams_backward, reference.norm_streams),
+    "mean": (ops.gated_mean, ops.gated_mean_backward, reference.gated_mean),
 }
 
 
@@ -27,7 +27,7 @@ def gated_mean(streams: Tensor, logits: Tensor) -> Tensor:
 def route(streams: Tensor, post: Tensor) -> Route:
     """For the write of `X + outer(post, update)`."""
     gates = torch.nn.functional.pad(post, (post.shape[-1], 0))
-    return Route(streams, gates, Origin(Source(streams), _NO_MIXING, dispatch.choose(streams, 0)))
+    return Route(streams, gates, ReadInputs(StreamsAndWrites(streams), _NO_MIXING, dispatch.choose(streams, 0)))
 
 
 def _run(step: str, streams: Tensor, second: Tensor, *constants: float) -> Tensor:
@@ -37,7 +37,7 @@ def _run(step: str, streams: Tensor, second: Tensor, *constants: float) -> Tenso
     if not torch.is_grad_enabled():
         return kernel(backend, streams, second, *constants)
     result = _Step.apply(step, backend, constants, streams, second)
-    recompute.keep_as_recipe(result, streams)
+    recompute.register_recomputation(result, streams)
     return result
 
 

@@ -16,7 +16,7 @@ from hf_mhc.app.data.sequences import Row
 from hf_mhc.app.data.stream import Stream
 
 
-class Lanes(torch.utils.data.IterableDataset[Row]):
+class ShardedStream(torch.utils.data.IterableDataset[Row]):
     """`open_lane` takes a lane's number and how many there are."""
 
     def __init__(self, open_lane: Callable[[int, int], Stream], args: TrainingArguments, earlier: Path | None) -> None:

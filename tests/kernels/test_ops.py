@@ -5,8 +5,8 @@ import weakref
 import pytest
 import torch
 
-from hf_mhc.core.mhc_reference import Formula, Source, Weights
-from hf_mhc.kernels import library
+from hf_mhc.core.mhc_reference import Formula, StreamsAndWrites, Weights
+from hf_mhc.kernels import ops
 from hf_mhc.kernels.types import Downstream, Needs
 from tests.support import kernels
 from tests.support.models import assert_same
@@ -34,13 +34,13 @@ def tensors():
     """Those of `read_backward`, which takes the most."""
     leaves = {name: leaf.detach() for name, leaf in kernels.inputs(tokens=(2, 3), width=5).items()}
     streams, weights = leaves["streams"], kernels.weights(leaves, 0)
-    hidden, gates, projection, _ = library.read("cpu", Source(streams), weights, FORMULA, True)
+    hidden, gates, projection, _ = ops.read("cpu", StreamsAndWrites(streams), weights, FORMULA, True)
     return [streams, gates, hidden, *weights[:6], gates, projection, streams.sin(), hidden.sin(), gates.sin()]
 
 
 def backward(tensors):
-    source, weights, downstream = Source(*tensors[:3]), Weights(*tensors[3:9]), Downstream(*tensors[9:], None)
-    return library.read_backward("cpu", source, weights, FORMULA, downstream, Needs(True, True))
+    source, weights, downstream = StreamsAndWrites(*tensors[:3]), Weights(*tensors[3:9]), Downstream(*tensors[9:], None)
+    return ops.read_backward("cpu", source, weights, FORMULA, downstream, Needs(True, True))
 
 
 @pytest.mark.parametrize("unfit", UNFIT)
@@ -60,32 +60,32 @@ def test_a_strided_tensor_gives_the_same_bits(tensors):
 
 def test_an_update_is_narrower_only_beside_streams_in_fp32(tensors):
     streams, gates, update = tensors[:3]
-    for unfit in (Source(streams.bfloat16(), gates, update), Source(streams, gates, update.half())):
+    for unfit in (StreamsAndWrites(streams.bfloat16(), gates, update), StreamsAndWrites(streams, gates, update.half())):
         with pytest.raises(ValueError, match="as first_update"):
-            library.write("cpu", unfit, FORMULA)
+            ops.write("cpu", unfit, FORMULA)
 
 
 def test_rows_for_later_reads_are_not_taken_for_those_of_the_mixing(tensors):
     weights = Weights(*tensors[3:9])
     for unfit in (weights._replace(phi_later=weights.phi_res), weights._replace(alpha_res=None, bias_res=None)):
         with pytest.raises(ValueError, match="need None as phi_"):
-            library.read("cpu", Source(tensors[0]), unfit, FORMULA, True)
+            ops.read("cpu", StreamsAndWrites(tensors[0]), unfit, FORMULA, True)
 
 
 def test_a_plan_is_made_once_and_keeps_no_tensor(tensors):
-    library._plan_once.cache_clear()
+    ops._plan_once.cache_clear()
     clones = [tensor.clone() for tensor in tensors]
     alive = [weakref.ref(tensor) for tensor in (*clones, *backward(clones)) if tensor is not None]
     del clones
     assert [each() for each in alive] == [None] * len(alive)
     backward(tensors)
-    assert library._plan_once.cache_info()[:2] == (1, 1)
+    assert ops._plan_once.cache_info()[:2] == (1, 1)
 
 
 def test_a_second_write_needs_a_first(tensors):
     streams, gates, update = tensors[:3]
     with pytest.raises(ValueError, match="need None as second_gates"):
-        library.write("cpu", Source(streams, None, None, gates, update), FORMULA)
+        ops.write("cpu", StreamsAndWrites(streams, None, None, gates, update), FORMULA)
 
 
 @pytest.mark.parametrize("unfit", UNFIT)
@@ -93,7 +93,7 @@ def test_an_unfit_projection_for_a_later_read_is_refused(unfit):
     leaves = kernels.grouped_inputs(tokens=(2, 3), width=5)
     weights = kernels.weights(leaves, 1)._replace(projected=UNFIT[unfit](torch.ones(2, 3, 8)))
     with pytest.raises(ValueError, match=r"Streams of shape \[2, 3, 4, 5\] need|no memory"):
-        library.read("cpu", Source(leaves["streams"]), weights, FORMULA._replace(iters=0), True)
+        ops.read("cpu", StreamsAndWrites(leaves["streams"]), weights, FORMULA._replace(iters=0), True)
 
 
 def test_what_ran_in_inference_mode_runs_outside_it():

@@ -7,7 +7,7 @@ from typing import Any
 _UNSAID = {"data.train_split": "train", "data.eval_split": "test", "data.documents": "lines"}
 
 
-def idle_keys(values: dict[str, Any]) -> dict[str, str]:
+def ignored_keys(values: dict[str, Any]) -> dict[str, str]:
     """Each dotted key, with what would give it an effect. A switch that is set to false turns its keys off."""
 
     def at(key: str) -> Any:

@@ -14,7 +14,7 @@ from transformers import TrainingArguments
 
 from hf_mhc.app.bench.measure import peak_bytes
 from hf_mhc.app.cluster import corpus_size
-from hf_mhc.app.cluster.lanes import Lanes
+from hf_mhc.app.cluster.sharded_stream import ShardedStream
 from hf_mhc.app.recipe import load_recipe
 from hf_mhc.app.training.run import Run, arguments
 from tests.support import data, models, processes
@@ -132,7 +132,8 @@ def test_other_processes_go_on_with_the_same_sequences(before, after, plain_fold
     def lanes(count, earlier=None):
         kinds = (type("Own", (TrainingArguments,), {"process_index": at, "world_size": count}) for at in range(count))
         return [
-            Lanes(found.lane, kind(per_device_train_batch_size=6 // count, use_cpu=True), earlier) for kind in kinds
+            ShardedStream(found.lane, kind(per_device_train_batch_size=6 // count, use_cpu=True), earlier)
+            for kind in kinds
         ]
 
     def steps(group):
