@@ -634,3 +634,27 @@ def test_only_methods_that_start_exactly_share_their_loss_before_training(plain_
     overrides.append(f"model.name_or_path={plain_folder}")
     plain, exact, soft = load_plan(processes.ROOT / "recipes/smollm2-135m/full.yaml", overrides).trials
     assert plain.start_settings == exact.start_settings != soft.start_settings
+
+
+def test_kept_models_evaluate_to_their_runs_losses_and_are_trained_only_where_missing(
+    recipe, made, cli, plain_folder, tmp_path
+):
+    (tmp_path / "test.txt").write_text("The tide is in. The tide is out.\nNo wind, no rain, no wind.\n")
+    data = {"train": str(tmp_path / "rows.txt"), "eval": str(tmp_path / "test.txt"), "max_length": 32}
+    path, out = recipe({"seeds": [1]}, data=data), tmp_path / "out"
+    cli("compare", path)
+    assert len(made) == 2 and not (out / "models").exists()
+    cli("compare", path, "compare.keep_models=true")
+    assert len(made) == 4
+    cli("compare", path, "compare.keep_models=true", "compare.methods={base: {model.mhc.enabled: false}, ours: {}}")
+    assert len(made) == 4 and len(list((out / "models").iterdir())) == 2
+
+    table, names = pandas.read_csv(out / "table.csv"), ("eval_loss", "copy_loss", "other_loss", "copy_share")
+    runs = pandas.read_csv(out / "runs.csv")
+    for run in runs.to_dict("records"):
+        found = json.loads(cli("evaluate", out / run["model"], "--data", data["eval"], "--max-length", 32, "--json"))
+        assert [found[name] for name in names] == pytest.approx([run[name] for name in names], rel=1e-5)
+        share = run["copy_share"]
+        assert 0 < share < 1
+        assert share * run["copy_loss"] + (1 - share) * run["other_loss"] == pytest.approx(run["eval_loss"])
+    assert table.copy_difference[1] == pytest.approx(runs.copy_loss[1] - runs.copy_loss[0])

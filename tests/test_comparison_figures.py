@@ -209,3 +209,15 @@ def test_the_streams_get_credit_only_for_what_one_stream_does_not_gain(single, s
     at_equal_time = single - several + 0.1 * math.log(1.302 / 1.2)
     assert note.endswith(ending) and f"and {abs(at_equal_time):.4f} " in note
     assert not list(report.stream_notes(pandas.concat([base, one, four]), "base", counts, ends, {"four": "tables"}))
+
+
+@pytest.mark.parametrize(("on_copies", "is_named"), [((0.7, 0.72, 0.74), True), ((0.7, -0.3, 0.2), False)])
+def test_a_method_that_is_clearly_worse_on_copies_is_named_although_its_loss_is_lower(on_copies, is_named):
+    runs = [base_run(seed, 120, copy_loss=1.0, other_loss=5.0) for seed in SEEDS]
+    for seed, run in enumerate(runs[:]):
+        runs.append(run | {"method": "new", "eval_loss": run["eval_loss"] - 0.1, "copy_loss": 1 + on_copies[seed]})
+    runs = pandas.DataFrame(runs).assign(eval_loss_in_bits=0.5)
+    table = results.with_copies(results.summarise(runs, "base"), runs, "base")
+    verdict, notes = report.verdict(table, "base", {}), " ".join(report.copy_notes(table, "base"))
+    assert "new learns more from each token" in verdict and table.other_difference.tolist() == [0, 0]
+    assert ("clearly worse on copies" in verdict) == ("the loss of new is 0.7200 higher" in notes) == is_named

@@ -93,8 +93,8 @@ def evaluate(args: argparse.Namespace) -> Result:
     if args.isolate_documents:
         refuse_leaks(model)
     tokens = _sequences(args, corpora, model, tokenizer, args.pack, args.isolate_documents)
-    loss = evaluation.mean_loss(model, tokens, args.batch_size)
-    return evaluation.figures(loss, tokens, tokenizer) | {"rows": len(tokens.order)}
+    losses = evaluation.mean_losses(model, tokens, args.batch_size)
+    return evaluation.figures(losses["eval_loss"], tokens, tokenizer) | losses | {"rows": len(tokens.order)}
 
 
 def generate(args: argparse.Namespace) -> Result:

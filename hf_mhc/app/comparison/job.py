@@ -70,7 +70,7 @@ def _compare(plan: Plan) -> Outcome:
     records = [
         {"method": trial.method, "seed": trial.seed}
         | store.untrained(trial)
-        | store.trained(trial, follows_loss=plan.is_thorough)
+        | store.trained(trial, follows_loss=plan.is_thorough, keeps_model=plan.keep_models)
         for trial in tqdm(plan.trials, desc="Runs")
     ]
     paces = timing.in_turns(plan, records)
@@ -88,7 +88,8 @@ def _compare(plan: Plan) -> Outcome:
         table = equal_time.added_to(table, ranked, plan.baseline, found.runs)
         notes += report.length_notes(ranked, plan.baseline, found)
         ends = _per_token(found.runs, runs[runs.method == plan.baseline].eval_loss_in_bits.iloc[0], unit)
-    table = results.with_each_unit(table, runs, unit)
+    table = results.with_copies(results.with_each_unit(table, runs, unit), runs, plan.baseline)
+    notes += report.copy_notes(table, plan.baseline)
     counts = {trial.method: controls.streams(trial.given) for trial in plan.first_trials}
     boundaries = {trial.method: trial.given.model.mhc.get("boundary", "mean") for trial in plan.first_trials}
     ranked_ends = None if ends is None else results.in_unit(ends, unit)

@@ -32,8 +32,11 @@ def start(trial: Trial) -> Figures:
     return figures | {"parameters": sum(each.numel() for each in plain)}
 
 
-def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
-    """Train the trial and return its figures. It goes on from the last whole checkpoint in `folder`."""
+def training(trial: Trial, folder: Path, follows_loss: bool, model_folder: Path | None = None) -> Figures:
+    """Train the trial and return its figures. Resume from the last whole checkpoint in `folder`, if there is one.
+
+    With `model_folder`, the trained model is saved there, unless the run diverged.
+    """
     name = "-".join(filter(None, (trial.recipe.training.get("run_name"), trial.name)))
     run, texts = _prepare(trial, folder, run_name=name)
     trainer, checkpoint = run.trainer, checkpoints.last_whole(checkpoints.own(folder))
@@ -43,10 +46,14 @@ def training(trial: Trial, folder: Path, follows_loss: bool) -> Figures:
     try:
         run.train(checkpoint)
         seconds = progress.seconds(trainer.state.global_step)
-        losses = {name: run.loss(tokens) for name, tokens in texts.items()}
+        losses = evaluation.mean_losses(run.model, texts["eval_loss"], trainer.args.per_device_eval_batch_size)
+        if "second_loss" in texts:
+            losses["second_loss"] = run.loss(texts["second_loss"])
     except DivergedError:
         seconds, losses = math.nan, dict.fromkeys(texts, math.nan)
     progress.note_memory(device)
+    if model_folder and math.isfinite(losses["eval_loss"]):
+        run.export(model_folder, losses)
     trainer.accelerator.wait_for_everyone()
     return losses | {
         "trained_parameters": run.trained_parameters,

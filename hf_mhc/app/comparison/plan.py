@@ -17,7 +17,7 @@ from hf_mhc.app.recipe import DataSource, Recipe, Section
 MOST_RUNS = 1000
 
 _SET_BY_COMPARE = ("seed", "data_seed", "push_to_hub", "resume_from_checkpoint")
-_SET_BY_A_SIZE = ("compare.seeds", "compare.tune_rates", "compare.timed_steps")
+_SET_BY_A_SIZE = ("compare.seeds", "compare.tune_rates", "compare.timed_steps", "compare.keep_models")
 _LENGTH_KEYS = ("max_steps", "max_tokens", "num_train_epochs")
 _BATCH_KEYS = (*_LENGTH_KEYS, "per_device_train_batch_size", "gradient_accumulation_steps")
 
@@ -33,6 +33,7 @@ class CompareSection(Section):
     validation: str | dict[str, Any] | None = None
     equal_time: bool = False
     timed_steps: Annotated[int, pydantic.Field(ge=2)] | None = None
+    keep_models: bool = False
     sizes: dict[str, dict[str, Any] | None] = pydantic.Field({})
 
     @pydantic.model_validator(mode="after")
@@ -53,6 +54,7 @@ class Plan:
     validation: DataSource | None = None
     equal_time: bool = False
     timed_steps: int | None = None
+    keep_models: bool = False
 
     @property
     def is_thorough(self) -> bool:
@@ -142,7 +144,9 @@ def _plan(values: Settings, where: str, switched_off: set[str]) -> Plan:
         for seed in section.seeds
         for name, recipe in changed.items()
     ]
-    return Plan(folder, baseline, trials, tune_rates, validation, section.equal_time, section.timed_steps)
+    return Plan(
+        folder, baseline, trials, tune_rates, validation, section.equal_time, section.timed_steps, section.keep_models
+    )
 
 
 def _idle(changed: dict[str, Recipe], methods: controls.Methods) -> Iterator[tuple[str, str]]:

@@ -16,10 +16,12 @@ _FORMATS = {"learning_rate": "{:.3g}", "tokens": "{:.0f}", "baseline_tokens": "{
 
 
 def as_text(table: pandas.DataFrame) -> str:
-    """The figures at equal time get a table of their own, since one would be too wide."""
+    """Return the table as text. The figures on copies and at equal time are set apart, or it would be too wide."""
     timed = [name for name in ("tokens", *equal_time.COLUMNS) if name in table]
+    copies = [name for name in table.columns if name.startswith(("copy_", "other_"))]
     names = [name for name in ("size", "method") if name in table]
-    parts = [table.drop(columns=[*timed, "unit"]), *([table[[*names, *timed]]] if timed else [])]
+    parts = [table.drop(columns=[*copies, *timed, "unit"])]
+    parts += [table[[*names, *columns]] for columns in (copies, timed) if columns]
     formats = {name: text.format for name, text in _FORMATS.items()} | dict.fromkeys(names, printable)
     return "\n\n".join(part.to_string(index=False, float_format="{:.4f}".format, formatters=formats) for part in parts)
 
@@ -37,6 +39,20 @@ def data_notes(runs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         yield "Every loss here is on rows of data.train, so it shows what was memorised. Give data.eval other rows."
     if dropped := max(run.get("dropped_rows", 0) for run in runs):
         yield f"{dropped:,} rows of data.train were dropped, because they are held out too."
+
+
+def copy_notes(table: pandas.DataFrame, baseline: str) -> Iterator[str]:
+    """Name each method that is clearly worse than the baseline on tokens that it could copy from its context."""
+    for _, row in table.iterrows():
+        if _is_worse_on_copies(row):
+            yield (
+                f"On tokens that can be copied from the context, the loss of {printable(row.method)} is "
+                f"{_figure(row, 'copy', 'tokens')}, so it may not have learned to copy as {printable(baseline)} has."
+            )
+
+
+def _is_worse_on_copies(row: pandas.Series) -> bool:
+    return bool(row.get("copy_low", math.nan) > 0)
 
 
 def tuning_notes(tried: dict[str, tuning.Losses]) -> Iterator[str]:
@@ -122,7 +138,7 @@ def verdict(
     row = finished.loc[finished["time_difference" if is_timed else "eval_difference"].idxmin()]
     name = printable(row.method) + (f", the best of {len(others)} methods," if len(others) > 1 else "")
     figures = _figure(row, "eval", "tokens")
-    caveats = []
+    caveats = ["it is clearly worse on copies"] if _is_worse_on_copies(row) else []
     if math.isnan(row.get("time_difference", math.nan)):
         claim = _claim(
             row, "eval", "learns more from each token", "learns less from each token", "is not shown to differ"

@@ -39,6 +39,20 @@ def with_each_unit(table: pandas.DataFrame, runs: pandas.DataFrame, unit: str) -
     return table.assign(**{name: table.method.map(means[name]) for name in losses}, unit=unit)
 
 
+def with_copies(table: pandas.DataFrame, runs: pandas.DataFrame, baseline: str) -> pandas.DataFrame:
+    """Return `table` with each method's loss on copies and on other tokens, and their differences from the baseline."""
+    for part in ("copy", "other"):
+        if f"{part}_loss" not in runs:
+            continue
+        by_seed = runs.pivot(index="seed", columns="method", values=f"{part}_loss").astype(float)
+        table = table.assign(**{f"{part}_loss": table.method.map(by_seed.mean(skipna=False))})
+        # With another tokenizer, other tokens are copies.
+        if unit_of(runs) == PER_TOKEN:
+            rows = [paired(part, by_seed[method] - by_seed[baseline]) for method in table.method]
+            table = table.join(pandas.DataFrame(rows, table.index))
+    return table
+
+
 def summarise(runs: pandas.DataFrame, baseline: str) -> pandas.DataFrame:
     """One row for each method. Differences are from the baseline's run of the same seed."""
     rows = []

@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from transformers.utils import CONFIG_NAME
+
 from hf_mhc.app import output
 from hf_mhc.app.comparison import measure, worker
 from hf_mhc.app.comparison.interleaving import Turn
@@ -15,6 +17,7 @@ from hf_mhc.app.comparison.trial import FINISHED, UNFINISHED, Settings, Trial, k
 from hf_mhc.app.training import checkpoints
 
 LOGS = "logs"
+MODELS = "models"
 
 
 def untrained(trial: Trial) -> Figures:
@@ -24,15 +27,21 @@ def untrained(trial: Trial) -> Figures:
     return _stored(path)
 
 
-def trained(trial: Trial, follows_loss: bool = False) -> Figures:
+def trained(trial: Trial, follows_loss: bool = False, keeps_model: bool = False) -> Figures:
+    """Return the figures of a trial, and train it first if they, or a model that is to be kept, are missing."""
     key = key_of(trial.settings)
     path, folder = trial.folder / FINISHED / f"{key}.json", trial.folder / UNFINISHED / key
-    if not path.is_file():
-        task = functools.partial(measure.training, trial, folder, follows_loss)
+    # A method may have been renamed since its model was saved.
+    saved = (trial.folder / MODELS).glob(f"*-{key[:8]}/{CONFIG_NAME}")
+    model = next((config.parent for config in saved), trial.folder / MODELS / trial.name)
+    has_diverged = path.is_file() and _stored(path)["eval_loss"] is None
+    if not path.is_file() or (keeps_model and not has_diverged and not (model / CONFIG_NAME).is_file()):
+        task = functools.partial(measure.training, trial, folder, follows_loss, model if keeps_model else None)
         _store(path, trial.settings, worker.run(task, trial))
     if folder.is_dir():
         _keep_only_logs(folder, trial.folder / LOGS / trial.name)
-    return {"method": trial.method, "seed": trial.seed} | _stored(path)
+    kept = {"model": f"{MODELS}/{model.name}"} if (model / CONFIG_NAME).is_file() else {}
+    return {"method": trial.method, "seed": trial.seed} | _stored(path) | kept
 
 
 def paces(trials: Sequence[Trial], steps: int) -> list[float]:

@@ -3,31 +3,51 @@
 import math
 
 import torch
+from torch.nn.functional import cross_entropy, pad
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_mhc.app.data.encoding import IGNORED_LABEL
 from hf_mhc.app.data.sequences import Row, Sequences, collate, model_inputs
+from hf_mhc.diagnostics.copies import is_copy
 
 _MOST_LOSS = 700  # Its exponential is still a finite number.
 
 
 def text_loss(model: PreTrainedModel, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    """The mean cross-entropy. A model's own loss may hold more, such as a router's balancing loss."""
-    logits, labels = model(**model_inputs(batch) | {"labels": None, "use_cache": False}).logits, batch["labels"]
-    return ForCausalLMLoss(logits[:, -labels.shape[1] :].contiguous(), labels, logits.shape[-1])
+    """Return the mean cross-entropy. A model's own loss may hold more, such as a router's balancing loss."""
+    return _token_losses(model, batch).mean()
+
+
+def _token_losses(model: PreTrainedModel, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    """Return the cross-entropy of each scored token, in one dimension."""
+    logits = model(**model_inputs(batch) | {"labels": None, "use_cache": False}).logits
+    targets = pad(batch["labels"][:, 1:], (0, 1), value=IGNORED_LABEL).flatten().to(logits.device)
+    logits = logits[:, -batch["labels"].shape[1] :].flatten(0, 1).float()
+    return cross_entropy(logits, targets, ignore_index=IGNORED_LABEL, reduction="none")[targets != IGNORED_LABEL]
 
 
 @torch.no_grad()
-def mean_loss(model: PreTrainedModel, tokens: torch.utils.data.Dataset[Row], batch_size: int = 1) -> float:
-    """Per predicted token, in nats. It does not depend on `batch_size`."""
+def mean_losses(model: PreTrainedModel, tokens: torch.utils.data.Dataset[Row], batch_size: int = 1) -> dict[str, float]:
+    """Return the loss per scored token in nats: on all, on copies and on the others. `batch_size` has no effect on it.
+
+    A part that has no token is left out.
+    """
     model.eval()
-    total, count = 0.0, 0
+    losses, copies = [], []
     for batch in tqdm(torch.utils.data.DataLoader(tokens, batch_size, collate_fn=collate), "Evaluating", leave=False):
-        count += (predicted := int((batch["labels"][:, 1:] != IGNORED_LABEL).sum()))
-        total += text_loss(model, {name: each.to(model.device) for name, each in batch.items()}).item() * predicted
-    return total / count
+        losses.append(_token_losses(model, {name: each.to(model.device) for name, each in batch.items()}).cpu())
+        is_scored = batch["labels"][:, 1:] != IGNORED_LABEL
+        copies.append(is_copy(batch["input_ids"], batch.get("position_ids"))[is_scored])
+    loss, copied = torch.cat(losses).double(), torch.cat(copies)
+    parts = {"eval_loss": loss, "copy_loss": loss[copied], "other_loss": loss[~copied]}
+    means = {name: part.mean().item() for name, part in parts.items() if len(part)}
+    return means | {"copy_share": copied.double().mean().item()}
+
+
+def mean_loss(model: PreTrainedModel, tokens: torch.utils.data.Dataset[Row], batch_size: int = 1) -> float:
+    """Return the loss per scored token, in nats."""
+    return mean_losses(model, tokens, batch_size)["eval_loss"]
 
 
 def figures(loss: float, tokens: Sequences, tokenizer: PreTrainedTokenizerBase) -> dict[str, float]:
