@@ -1,4 +1,4 @@
-"""`python -m hf_mhc`, which is how `accelerate launch` starts the command."""
+"""The entry point of `python -m hf_mhc`, through which `accelerate launch` runs the command line."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Registers the stored model type with `AutoConfig`, without the cost of importing any model."""
+"""Register the model type "mhc" with `AutoConfig`, without the cost of importing any model."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 
 class MHCConfig:
-    """Stands in for the real class, which is imported once a checkpoint has mHC."""
+    """A placeholder that forwards to the real `MHCConfig`, which is imported only when an mHC checkpoint is loaded."""
 
     model_type = "mhc"
 

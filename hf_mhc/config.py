@@ -13,7 +13,7 @@ _OLDER_SETTINGS = {"rope_theta", "torch_dtype"}
 
 
 class ValidatedConfig(BaseConfig):
-    """All of `MHCConfig` but its model classes."""
+    """The core's config with validation. `MHCConfig` adds the model classes, which this module cannot import."""
 
     @classmethod
     def default_options(cls) -> dict[str, Any]:
@@ -23,14 +23,24 @@ class ValidatedConfig(BaseConfig):
         return options.pop_options(values, self.option_values["connection"])
 
     def with_changes(self, chosen: dict[str, Any]) -> dict[str, Any]:
-        """Return the options with those that are `chosen`. What was at an old kind's default takes the new kind's."""
-        current = self.option_values
-        chosen, usual = options.validate(chosen, current["connection"]), options.defaults(current["connection"])
-        new = options.defaults(chosen.get("connection", current["connection"]))
-        return new | {name: value for name, value in current.items() if name in new and value != usual[name]} | chosen
+        """Return all options, updated with those in `chosen`.
+
+        If the kind of connection changes, an option that was at the old kind's default takes the new kind's default.
+        """
+        old_kind = self.option_values["connection"]
+        chosen = options.validate(chosen, old_kind)
+        old_defaults = options.defaults(old_kind)
+        new_defaults = options.defaults(chosen.get("connection", old_kind))
+        kept = {
+            name: value
+            for name, value in self.option_values.items()
+            if name in new_defaults and value != old_defaults[name]
+        }
+        return new_defaults | kept | chosen
 
     def set_options(self, chosen: dict[str, Any]) -> None:
-        """Change some options, and check all of them as a whole."""
+        """Update the config's options with those in `chosen`, and check that all of them fit together."""
+        # The base's own config may have mixture-of-depths turned on.
         options.validate({"use_mixture_of_depths": vars(self).get("use_mixture_of_depths", False)})
         self.option_values = registry.resolve(self.with_changes(chosen))
 
@@ -45,16 +55,16 @@ class ValidatedConfig(BaseConfig):
 
 
 def has_mhc(model: Any) -> bool:
-    """Tell whether `model` is a Transformers model with an mHC config, or shows the config of one."""
+    """Tell whether `model.config` is an mHC config, as it is for an mHC model and for a wrapper such as a PeftModel."""
     return isinstance(getattr(model, "config", None), BaseConfig)
 
 
 def is_multimodal(config: BaseConfig) -> bool:
-    """Tell whether the config has a text config within it."""
+    """Tell whether the base's config has a nested text config."""
     return hasattr(config.base_config, "text_config")
 
 
 def require_mhc(model: Any, subject: str = "This model") -> None:
-    """Raise a ValueError unless `has_mhc(model)`."""
+    """Raise a ValueError unless `has_mhc(model)`. The message calls the model `subject`."""
     if not has_mhc(model):
         raise ValueError(f"{subject} has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it.")

@@ -1,4 +1,4 @@
-"""The public config and model classes: the core's, with the kernels, validation and the integrations."""
+"""The public config and model classes. They extend the core's with fused kernels, validation and the integrations."""
 
 import os
 from pathlib import Path
@@ -22,20 +22,21 @@ from hf_mhc.models.stacks import RecomputingLayer
 class MHCConfig(ValidatedConfig):
     """The config of an mHC model: the base model's config, with each mHC option as a further attribute.
 
-    The result is an instance of the base's config class too, and has that class's name and `model_type`. Only the
-    `config.json` that it saves says "mhc". `base_config` gives the plain config, and `mhc_options` all the options.
+    An instance is also an instance of the base's config class, and has that class's name and `model_type`. Only the
+    saved `config.json` has the model type "mhc". The attribute `base_config` is the plain config, and `mhc_options` is
+    a dictionary of all the options.
 
     Args:
-        text_config: The base model's config, or its dictionary with a `model_type`.
-        base_model_name: The pretrained model that was retrofitted, for the model card.
-        **kwargs: The mHC options, and settings of the base's config.
+        text_config: The base model's config, or its dictionary with a `model_type`. The default is `LlamaConfig()`.
+        base_model_name: The name of the pretrained model that was retrofitted, for the model card.
+        **kwargs: The mHC options, such as `expansion_rate`, and overrides of the base config's settings.
     """
 
     push_to_hub = hub.push_to_hub
 
 
 class MHCPreTrainedModel(BaseModel):
-    """What `MHCModel`, `MHCForCausalLM` and the other counterparts of the Auto classes share."""
+    """The base class of `MHCModel`, `MHCForCausalLM` and the other counterparts of the Auto classes."""
 
     config_class = MHCConfig
     layer_mixin = RecomputingLayer
@@ -49,6 +50,7 @@ class MHCPreTrainedModel(BaseModel):
 
     @classmethod
     def connect(cls, model: PreTrainedModel, config: MHCConfig) -> None:
+        """Check the model, find its layers and add their connections. Then set up the integrations."""
         vllm.require_fit()
         loading.refuse_unfit(model, config)
         if config.stacks is None:
@@ -62,30 +64,39 @@ class MHCPreTrainedModel(BaseModel):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: loading.NameOrPath, *args: Any, **kwargs: Any) -> Any:
-        """Load an mHC checkpoint, retrofit a plain one, or load an adapter on its base as a PeftModel.
+        """Load a model with mHC from an mHC checkpoint, a plain checkpoint or an adapter.
+
+        An mHC checkpoint is loaded with its saved options. A plain checkpoint gets newly initialised connections, as
+        `retrofit` gives them. An adapter is loaded on top of its base, and returned as a `PeftModel`.
 
         Args:
-            pretrained_model_name_or_path: A Hub name or a folder.
-            *args: For the constructor of a subclass.
-            **kwargs: The mHC options, and the arguments of `PreTrainedModel.from_pretrained`. For a plain checkpoint
-                also `layers`, as in `retrofit`, and for an adapter `is_trainable`.
+            pretrained_model_name_or_path: The name of a repository on the Hub, or a local folder.
+            *args: Positional arguments for the constructor of a subclass.
+            **kwargs: The mHC options, and the arguments of `PreTrainedModel.from_pretrained`. A plain checkpoint also
+                takes `layers`, as `retrofit` does, and an adapter takes `is_trainable`.
+
+        Raises:
+            ValueError: If the checkpoint lacks tensors, an option contradicts the saved connections, or the model's
+                layers cannot have connections.
         """
-        source, with_report = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
+        source = pretrained_model_name_or_path
+        wants_report = kwargs.pop("output_loading_info", False)
         if adapter := adapters.find(source, kwargs):
             model, report = adapters.load(cls, adapter, *args, **kwargs)
-            return (model, report) if with_report else model
+            return (model, report) if wants_report else model
 
         layers = kwargs.pop("layers", None)
         config, has_connections = loading.resolve_config(cls, source, kwargs)
-        # A user's constructor must run, and a pipeline must be cut after the connections have taken their places.
-        is_built_whole = has_connections or cls.is_users_class() or loading.asks_for_pipeline(kwargs)
-        if is_built_whole and layers is not None:
+        # A plain checkpoint is normally loaded by its family's class, and then retrofitted. That would skip the
+        # constructor of a user's subclass, and would split a pipeline into stages before it has its connections.
+        builds_connections_first = has_connections or cls.is_users_class() or loading.asks_for_pipeline(kwargs)
+        if builds_connections_first and layers is not None:
             raise ValueError(
-                "layers= is for a plain checkpoint and a class such as MHCForCausalLM. Leave it out, or load the plain "
-                "model and pass that to hf_mhc.retrofit."
+                "layers= cannot be used with an mHC checkpoint, a subclass of your own, or pipeline parallelism. "
+                "Leave it out, or load the plain model and call hf_mhc.retrofit(model, layers=...)."
             )
         config.has_plain_base = not has_connections
-        if is_built_whole:
+        if builds_connections_first:
             model, report = loading.read(super().from_pretrained, source, config, *args, **kwargs)
         else:
             load_plain = cls.family_class(config).from_pretrained
@@ -95,7 +106,7 @@ class MHCPreTrainedModel(BaseModel):
             cls.public_class().connect(model, config)
             refuse_incomplete(source, model, report)
         origin.note(model, origin.origin_of_loaded(model, source, kwargs))
-        return (model, report) if with_report else model
+        return (model, report) if wants_report else model
 
     def save_pretrained(
         self,
@@ -105,7 +116,7 @@ class MHCPreTrainedModel(BaseModel):
         push_to_hub: bool = False,
         **kwargs: Any,
     ) -> None:
-        """Save the model, or the adapter that `add_adapter` gave it. It takes the arguments that Transformers does."""
+        """Save the model, or only the adapter that `add_adapter` gave it. The arguments are as in Transformers."""
         kwargs |= {"is_main_process": is_main_process, "state_dict": state_dict}
         if push_to_hub:
             hub.save_and_push(self, save_directory, **kwargs)
@@ -120,49 +131,63 @@ class MHCPreTrainedModel(BaseModel):
                 adapter_files.set_adapter_aside(save_directory)
 
     def add_adapter(self, adapter_config: Any, adapter_name: str | None = None) -> None:
+        """Add a PEFT adapter as Transformers does. Connections that were never trained become part of the adapter."""
         adapters.add(self, super().add_adapter, adapter_config, adapter_name)
 
     def load_adapter(self, peft_model_id: Any = None, adapter_name: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Load a PEFT adapter as Transformers does, but refuse one that is incomplete or does not fit this model."""
         return adapters.load_into(self, super().load_adapter, peft_model_id, adapter_name, *args, **kwargs)
 
     @classmethod
     def maybe_distribute_model(cls, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Distribute the model as Transformers does, and let a pipeline's stages pass the streams to each other."""
         return pipelines.pass_streams_between_stages(super().maybe_distribute_model(model, *args, **kwargs))
 
 
 class MHCModel(MHCPreTrainedModel):
-    """A backbone with mHC. It returns the family's outputs, with the streams collapsed.
+    """A backbone with mHC and without a head: the counterpart of `AutoModel`.
 
-    With `output_streams=True`, the entries of `hidden_states` between layers are the streams, `[B, S, n, C]`.
+    It returns the same outputs as the base model, with the streams collapsed into one hidden state. With
+    `output_streams=True`, the entries of `hidden_states` between layers are the streams, `[B, S, n, C]`.
     """
 
     auto_class = transformers.AutoModel
 
 
 class MHCForCausalLM(MHCPreTrainedModel):
-    """A causal language model with mHC. Its `forward` and `generate` are the base family's."""
+    """A causal language model with mHC: the counterpart of `AutoModelForCausalLM`.
+
+    Create one with `from_pretrained`, or from an `MHCConfig` to train from scratch. It is also an instance of the
+    base's class, such as `LlamaForCausalLM`, whose `forward` and `generate` it uses.
+    """
 
     auto_class = transformers.AutoModelForCausalLM
 
 
 class MHCForImageTextToText(MHCPreTrainedModel):
-    """A vision-language model with mHC. By default, only its language model has connections."""
+    """A vision-language model with mHC: the counterpart of `AutoModelForImageTextToText`.
+
+    By default, only its language model has connections.
+    """
 
     auto_class = transformers.AutoModelForImageTextToText
 
 
 class MHCForSequenceClassification(MHCPreTrainedModel):
-    """The base family's sequence classifier with mHC. With `num_labels=1`, it is a reward model."""
+    """A sequence classifier with mHC: the counterpart of `AutoModelForSequenceClassification`.
+
+    With `num_labels=1`, it is a reward model.
+    """
 
     auto_class = transformers.AutoModelForSequenceClassification
 
 
 class MHCForTokenClassification(MHCPreTrainedModel):
-    """The base family's token classifier with mHC."""
+    """A token classifier with mHC: the counterpart of `AutoModelForTokenClassification`."""
 
     auto_class = transformers.AutoModelForTokenClassification
 
 
-# The other Auto classes get theirs here, such as MHCForImageClassification and MHCForSeq2SeqLM.
+# This defines the counterparts of the other Auto classes, such as MHCForImageClassification and MHCForSeq2SeqLM.
 MODEL_CLASSES = define_model_classes(MHCPreTrainedModel)
 globals().update(MODEL_CLASSES)

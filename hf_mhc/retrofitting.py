@@ -19,7 +19,7 @@ from hf_mhc.models.stacks import RecomputingLayer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-# Several Auto classes may give the same class. These are the ones that users know it by.
+# Several Auto classes may map to the same model class. These are tried first, because users know them best.
 _PREFERRED = ("MHCForImageTextToText", "MHCForCausalLM", "MHCForSeq2SeqLM", "MHCForSpeechSeq2Seq", "MHCModel")
 
 
@@ -29,25 +29,33 @@ def retrofit(
     layers: str | Sequence[str] | None = None,
     **options: Any,
 ) -> _Model:
-    """Give a model mHC, so that it starts out computing what it did before.
+    """Add mHC connections to a model in place, initialised so that it computes what it did before.
 
-    No weight is copied: `model` itself gets the connections, and is returned. To keep a plain model as well, pass
-    `copy.deepcopy(model)`. A model whose residual cannot be followed raises a ValueError, and is left as it was.
+    No weight is copied. To keep a plain model as well, pass `copy.deepcopy(model)`.
 
     Args:
         model: A Transformers model, or any module with a list of pre-norm residual blocks.
-        example_inputs: The arguments of one call of `model`, as a tuple or a dictionary of keywords, for a trial pass
-            that finds the blocks. A Transformers model needs none.
-        layers: The names of the lists of blocks that get connections, or of modules that contain them. By default all
-            do, and in a vision-language model those of the language model.
-        **options: The mHC options.
+        example_inputs: The arguments of one call of `model`, as a tuple or a dictionary of keywords. The model is run
+            on them to find its residual blocks. A Transformers model usually needs none.
+        layers: The names of the lists of blocks that get connections, or of modules that contain such lists. By
+            default, all lists get them, and in a vision-language model only those of the language model.
+        **options: The mHC options, such as `expansion_rate` and `manifold`.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        ValueError: If an option is invalid, or the model's blocks cannot have connections. The message gives the
+            reason, and the model is left as it was.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"retrofit takes a loaded model. For {model!r}, use MHCForCausalLM.from_pretrained.")
     if any(connection_modules(model)):
         raise ValueError("This model already has mHC. Use it as it is, or load the plain base again to retrofit that.")
     if hasattr(model, "peft_config") and not isinstance(model, PreTrainedModel):
-        raise ValueError(f"retrofit takes a model, not a {type(model).__name__}. Retrofit first, then wrap it.")
+        raise ValueError(
+            f"retrofit takes a model, not a {type(model).__name__}. Retrofit the base first, then add the adapter."
+        )
     chosen = mhc_options.validate(options)
     if isinstance(model, PreTrainedModel):
         config = MHCConfig(model.config, loading.public_name(model.name_or_path), **chosen)
@@ -60,23 +68,24 @@ def retrofit(
 
     if example_inputs is None:
         raise ValueError(
-            f"A {type(model).__name__} is no Transformers model, so retrofit needs one input to find its residual "
+            f"A {type(model).__name__} is not a Transformers model, so retrofit must run it to find its residual "
             "blocks. Pass example_inputs=(x,), or a dictionary of keywords."
         )
-    typed = registry.chosen(chosen)
-    specs = discovery.module_stacks(model, typed, layers, example_inputs)
-    site = Site(typed, 0, 0, registry.EPSILON)
-    add_connections(model, specs, registry.CONNECTIONS[typed.connection], site, RecomputingLayer)
+    typed_options = registry.chosen(chosen)
+    specs = discovery.module_stacks(model, typed_options, layers, example_inputs)
+    site = Site(typed_options, 0, 0, registry.EPSILON)
+    add_connections(model, specs, registry.CONNECTIONS[typed_options.connection], site, RecomputingLayer)
     fsdp.shard_like_base(model)
     watch_optimizers(model)
     return model
 
 
 def _class_for(model: PreTrainedModel) -> Any:
-    """Return the counterpart of the Auto class that gives the model's class. Without one, the backbone's will do."""
+    """Return the mHC counterpart of the Auto class that builds the model's class, or `MHCModel` if none does."""
+    # AutoModelForPreTraining maps to the classes of other tasks too, so it is tried last.
     for name in (*_PREFERRED, *sorted(MODEL_CLASSES, key=lambda name: name == "MHCForPreTraining")):
         mhc_class = MODEL_CLASSES[name]
-        has_one = config_class_in(mhc_class.auto_class, type(model.config)) is not None
-        if has_one and isinstance(model, mhc_class.family_class(model.config)):
+        supports_family = config_class_in(mhc_class.auto_class, type(model.config)) is not None
+        if supports_family and isinstance(model, mhc_class.family_class(model.config)):
             return mhc_class
     return MODEL_CLASSES["MHCModel"]

@@ -1,5 +1,6 @@
-"""The part of the package that a checkpoint carries: a save copies the other files of this folder unchanged.
+"""The modelling code that every checkpoint carries: saving a model copies the other files of this folder unchanged.
 
-They need only PyTorch and Transformers, and import each other as `from .name import ...`, the one form that
-Transformers follows. The rest of the package subclasses them, to add fused kernels, validation and integrations.
+They need only PyTorch and Transformers. They import each other as `from .name import ...`, because Transformers follows
+only that form when it fetches remote code. The rest of the package subclasses them, to add fused kernels, validation
+and integrations.
 """

@@ -1,4 +1,9 @@
-"""The config of an mHC model: its family's config, with the mHC options beside it, and its stored form."""
+"""The config of an mHC model, and its stored form in config.json.
+
+A family is a model type of Transformers, such as Llama, and the base is the plain model without connections. In memory,
+an mHC config is the family's config with the mHC options as further attributes. In config.json, the model type is
+"mhc", the options are at the top level, and the base's config is nested.
+"""
 
 import copy
 import json
@@ -20,39 +25,49 @@ from .mhc_mixins import with_mixin
 FORMAT_VERSION = 1
 STORED_TYPE = "mhc"
 CODE_MODULE = "modeling_mhc"
-# A family's own class would find the base's config and load the base without its connections. It stops at a
-# weights file that it cannot read, and prints that file's name.
+# A plain class such as LlamaForCausalLM would find the nested config, and silently load the base without its
+# connections. This entry names a weights file that Transformers refuses, so the load fails with this text in its error.
 PLAIN_LOAD_GUARD = {"transformers_weights": "(this is an mHC checkpoint: load it with hf_mhc.MHCForCausalLM)"}
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
-# No stored tensor depends on these options, so a live model follows a change.
+# No stored tensor depends on these options, so they can be changed in the config of a model that is already built.
 ADJUSTABLE = ("gating_init", "sinkhorn_iters", "mixing_temperature", "identity_floor")
-# These decide which tensors exist, or what they mean.
+# These options decide which tensors exist, or what they mean, so they are fixed once a model is built.
 STRUCTURAL = (
-    *("connection", "channel_gains", "first_layer", "expansion_rate", "manifold", "boundary", "dynamic"),
-    *("full_prec_under_bitnet", "history_size"),
+    "connection",
+    "channel_gains",
+    "first_layer",
+    "expansion_rate",
+    "manifold",
+    "boundary",
+    "dynamic",
+    "full_prec_under_bitnet",
+    "history_size",
 )
 
 
 class BaseConfig:
-    """Goes in front of the class of a family's config. In memory, `model_type` and the class's name stay the family's.
+    """A mixin that adds the mHC options to a family's config. In memory, `model_type` and the class's name are kept.
 
-    The family's settings are the instance's `__dict__`, and what mHC adds is in slots beside it.
+    The family's settings are in the instance's `__dict__`. What mHC adds is in slots, so that the `__dict__` can be
+    shared with a plain config.
     """
 
     __slots__ = ("base_model_name", "has_plain_base", "model_class_name", "option_values", "stacks")
 
     base_model_name: str | None  # The pretrained model that was retrofitted, for the model card.
     has_plain_base: bool  # Whether the weights come from a checkpoint without connections.
-    model_class_name: str | None  # For `architectures` in the stored form. None until a model has had this config.
+    model_class_name: str | None  # Stored as `architectures`. None until a model is built from this config.
     option_values: dict[str, Any]  # A change replaces the dictionary, so copies of a config can share it.
-    stacks: list[dict[str, Any]] | None  # None stands for the layers of the language model.
+    # Which layers have connections, as stored `StackSpec`s. None means those that `decoder_stack` gives.
+    stacks: list[dict[str, Any]] | None
 
-    host_class: ClassVar[Any]
+    host_class: ClassVar[Any]  # The family's config class. Only the classes that `around` generates have it.
     # The mHC counterpart of each Auto class, by its name.
     model_classes: ClassVar[dict[str, Any]]
 
     def __new__(cls, text_config: Any = None, base_model_name: str | None = None, **kwargs: Any) -> Any:
+        # A generated class is called as its family's class would be, as in `type(config)(**settings)`.
         if hasattr(cls, "host_class"):
             return cls.from_dict({"model_type": cls.host_class.model_type} | kwargs)
         config = cls.around(_family_config(kwargs.pop("base_config", text_config)))
@@ -60,29 +75,33 @@ class BaseConfig:
         config.set_options(config.pop_options(kwargs))
         config.refuse_unknown(kwargs)
         for name, value in kwargs.items():
+            # Transformers keeps arguments such as `attn_implementation` under a leading underscore.
             setattr(config, f"_{name}" if name.endswith("_implementation") else name, value)
         return config
 
     def __init__(self, text_config: Any = None, base_model_name: str | None = None, **kwargs: Any) -> None:
-        """Do nothing, since `__new__` had to choose the class."""
+        """Do nothing: `__new__` builds the whole config, because the instance's class depends on the arguments."""
 
     @classmethod
     def around(cls, base: PreTrainedConfig, like: Any = None) -> Any:
-        """Return an mHC config that shares its settings with `base`, and has the options of the config `like`."""
-        public = cls._mixed[0] if hasattr(cls, "host_class") else cls  # type: ignore[attr-defined]
+        """Return an mHC config that shares its settings with the plain config `base`.
+
+        Its options and other mHC attributes are those of the mHC config `like`, or the defaults if that is None.
+        """
+        public = cls._made_from[0] if hasattr(cls, "host_class") else cls  # type: ignore[attr-defined]
         mixed = with_mixin(public, type(base))
-        # Transformers has made a dataclass of the new class, with methods that know nothing of mHC.
+        # Transformers turns every config subclass into a dataclass, whose generated methods would ignore mHC.
         mixed.__init__, mixed.__eq__ = public.__init__, public.__eq__
-        # An Auto class would otherwise go by the name of the config's class, and build a plain model.
-        # Its `register` will not do: in Transformers 5.17, that passes over a class that has the family's module.
+        # Map the new class to the mHC models, or an Auto class would look it up by its name and build a plain model.
+        # The public `register` cannot do this: in Transformers 5.17, it skips a class that has the family's module.
         for model_class in cls.model_classes.values():
             if config_class_in(model_class.auto_class, mixed):
                 model_class.auto_class._model_mapping._extra_content[mixed] = model_class
         config = object.__new__(mixed)
         object.__setattr__(config, "__dict__", vars(base))
-        empty = {"option_values": cls.default_options(), "has_plain_base": False}
+        defaults = {"option_values": cls.default_options(), "has_plain_base": False}
         for name in BaseConfig.__slots__:
-            object.__setattr__(config, name, empty.get(name) if like is None else getattr(like, name))
+            object.__setattr__(config, name, defaults.get(name) if like is None else getattr(like, name))
         return config
 
     @property
@@ -98,6 +117,7 @@ class BaseConfig:
         return dict(self.option_values)
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the language model's config, which for a text-only model is this mHC config itself."""
         base = self.base_config
         text = base.get_text_config(*args, **kwargs)
         return self if text is base else text
@@ -109,7 +129,7 @@ class BaseConfig:
         # TRL reads this for any architecture that it does not find in Transformers. There is no code to fetch here.
         if name == "auto_map":
             return {}
-        # A family's own class stops at this, where it would load a checkpoint without its connections.
+        # A plain class that is given this config fails on the guard, instead of loading without the connections.
         if name in PLAIN_LOAD_GUARD and self.model_class_name is not None and not self.has_plain_base:
             return PLAIN_LOAD_GUARD[name]
         if name not in BaseConfig.__slots__ and name in self.option_values:
@@ -126,81 +146,86 @@ class BaseConfig:
         return isinstance(other, BaseConfig) and self.to_diff_dict() == other.to_diff_dict()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        own = SimpleNamespace(**{name: getattr(self, name) for name in BaseConfig.__slots__})
-        return self._mixed[0].around, (copy.copy(self.base_config), own)
+        mhc_attributes = SimpleNamespace(**{name: getattr(self, name) for name in BaseConfig.__slots__})
+        return self._made_from[0].around, (copy.copy(self.base_config), mhc_attributes)
 
     # The package overrides the next six methods, to validate the options and to find kinds that users have registered.
 
     @classmethod
     def default_options(cls) -> dict[str, Any]:
-        """Return the options of a new config. A checkpoint's config names all of them, so none are needed here."""
+        """Return the default options. The core needs none, because a checkpoint's config names every option."""
         return {}
 
     def pop_options(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Take the mHC options out of `values`."""
+        """Remove the mHC options from `values`, and return them."""
         return {name: values.pop(name) for name in (*STRUCTURAL, *ADJUSTABLE, *RUN_TIME) if name in values}
 
     def with_changes(self, chosen: dict[str, Any]) -> dict[str, Any]:
-        """Return the options as they would be with those that are `chosen`."""
+        """Return all options, updated with those in `chosen`. The config itself is not changed."""
         return self.option_values | chosen
 
     def set_options(self, chosen: dict[str, Any]) -> None:
-        """Change some options."""
+        """Update the config's options with those in `chosen`."""
         self.option_values = self.with_changes(chosen)
 
     def refuse_unknown(self, settings: dict[str, Any]) -> None:
         """Raise a ValueError for a key that is neither an option nor a setting of the base."""
 
     def kind_and_options(self) -> tuple[type[BaseConnection], Any]:
-        """Return the class of the connections, and the object that their sites hold as `options`."""
-        for sort, built_in in (("connection", KINDS), ("manifold", (*MANIFOLDS, "softmax"))):
-            if self.option_values[sort] not in built_in:
+        """Return the class of the connections, and the options object that a connection reads as `site.options`."""
+        for option, built_in in (("connection", KINDS), ("manifold", (*MANIFOLDS, "softmax"))):
+            if self.option_values[option] not in built_in:
                 raise ValueError(
-                    f"This folder has no code for the {sort} {self.option_values[sort]!r}. Install hf-mhc from its "
-                    f"repository (it is not on PyPI), and run the code that registers the model's own {sort}."
+                    f"This checkpoint has no code for the {option} {self.option_values[option]!r}, which is not built "
+                    "in. Install hf-mhc from its repository (it is not on PyPI), and run the code that registers "
+                    f"that {option} before you load the model."
                 )
         return KINDS[self.option_values["connection"]], SimpleNamespace(**self.option_values)
 
     def pass_options_to(self, owner: Any) -> None:
-        """Give the connections of a stack's owner the options that may change on a live model."""
+        """Copy the `ADJUSTABLE` options to the connections of a `StackOwner`, and warn of any other change."""
         owner.mhc_followed = values = self.option_values
         changes = {name: values[name] for name in ADJUSTABLE}
         for _, module in connection_modules(owner):
             if module.follows_config:
                 module.move_to(module.site._replace(options=changed_options(module.site.options, changes)))
-        if problem := self.contradiction(owner):
+        if problem := self.describe_unfollowed_change(owner):
             warnings.warn(problem, stacklevel=1)
 
-    def contradiction(self, owner: Any) -> str | None:
-        """Say which option has been changed although the connections cannot follow, if one has."""
+    def describe_unfollowed_change(self, owner: Any) -> str | None:
+        """Return a message if an option that is fixed in the connections of `owner` has been changed in this config."""
         for name, value in vars(owner.mhc_stacks[0].site.options).items():
             if name not in (*ADJUSTABLE, *RUN_TIME) and self.option_values.get(name) != value:
                 return (
                     f"The config now says {name}={self.option_values.get(name)!r}, but the connections were built with "
-                    f"{name}={value!r}, and cannot follow. Set it back, or retrofit the plain model with it."
+                    f"{name}={value!r}, and cannot change. Set it back, or retrofit the plain model with the new value."
                 )
         return None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the family's dictionary, with what mHC adds under the key "mhc"."""
-        return dict(self.base_config.to_dict(), mhc=self._own_entries())
+        return dict(self.base_config.to_dict(), mhc=self._mhc_entries())
 
     def to_diff_dict(self) -> dict[str, Any]:
-        """Return what config.json holds: the options, and the base's config within them."""
-        base, usual = self.base_config, PreTrainedConfig().to_dict()
+        """Return the content of config.json: the mHC options, with the base's config nested among them."""
+        base = self.base_config
         values = base.to_dict()
         left_out = ("_name_or_path", "architectures", "transformers_version")
         nested = {name: value for name, value in values.items() if name not in left_out}
-        # A part's config must get no keys that its family's own file would lack.
+        # Sub-configs, such as a vision tower's, are stored exactly as the family's own config.json has them.
         if base.sub_configs:
             nested |= {name: value for name, value in base.to_diff_dict().items() if name in base.sub_configs}
         if base._auto_class is None:
             nested.pop("auto_map", None)
-        # Loaders look for the settings that every config has, such as the dtype, at the top.
-        shared = {*usual, "quantization_config"}.difference(left_out)
-        stored = {name: value for name, value in values.items() if name in shared and value != usual.get(name)}
+
+        # Loaders look for the settings that every config has, such as the dtype, at the top level.
+        common_defaults = PreTrainedConfig().to_dict()
+        common = {*common_defaults, "quantization_config"}.difference(left_out)
+        stored = {
+            name: value for name, value in values.items() if name in common and value != common_defaults.get(name)
+        }
         stored["transformers_version"] = transformers.__version__
-        stored |= self._own_entries() | {"model_type": STORED_TYPE, "format_version": FORMAT_VERSION}
+        stored |= self._mhc_entries() | {"model_type": STORED_TYPE, "format_version": FORMAT_VERSION}
         stored["base_config" if hasattr(base, "text_config") else "text_config"] = nested | PLAIN_LOAD_GUARD
         stored["auto_map"] = {"AutoConfig": f"{CODE_MODULE}.MHCConfig"}
         for name, model_class in self.model_classes.items():
@@ -208,14 +233,15 @@ class BaseConfig:
                 stored["auto_map"][model_class.auto_class.__name__] = f"{CODE_MODULE}.{name}"
         return stored
 
-    def _own_entries(self) -> dict[str, Any]:
+    def _mhc_entries(self) -> dict[str, Any]:
+        """Return the entries that mHC adds to a config's dictionary."""
         entries = self.option_values | {"base_model_name": self.base_model_name}
         if self.model_class_name is not None:
             entries["architectures"] = [self.model_class_name]
         return entries if self.stacks is None else entries | {"stacks": self.stacks}
 
     def to_json_string(self, use_diff: bool = True) -> str:
-        """Return the stored form. No other may reach a file, where it would load as a plain model."""
+        """Return the content of config.json. `use_diff` is ignored, as the other form would load as a plain model."""
         return super().to_json_string(use_diff=True)  # type: ignore[misc]
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
@@ -228,11 +254,12 @@ class BaseConfig:
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any) -> Any:
-        """Read an mHC config, or put mHC options around a plain one."""
+        """Load the config of an mHC checkpoint, or load a plain checkpoint's config and add the mHC options."""
         hub = {name: kwargs[name] for name in HUB_ARGUMENTS if name in kwargs}
         is_trusted = kwargs.pop("trust_remote_code", None)
         stored, rest = PreTrainedConfig.get_config_dict(pretrained_model_name_or_path, **kwargs)
         base = stored_base(stored) or stored
+        # The base's own config class may be remote code.
         if is_trusted and base.get("model_type") not in CONFIG_MAPPING and "AutoConfig" in base.get("auto_map", ()):
             remote = get_class_from_dynamic_module(base["auto_map"]["AutoConfig"], pretrained_model_name_or_path, **hub)
             remote.register_for_auto_class()
@@ -245,28 +272,39 @@ class BaseConfig:
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], family: Any = None, **kwargs: Any) -> Any:
-        """Read the stored form, the result of `to_dict`, or a plain config's dictionary."""
+        """Build a config from the content of config.json, the result of `to_dict`, or a plain config's dictionary.
+
+        `family` is the base's config class. By default, it is looked up by the base's model type.
+        """
         values = dict(config_dict)
         check_format(values.pop("format_version", FORMAT_VERSION))
         if (nested := stored_base(values)) is not None:
-            own = {name: value for name, value in values.items() if value is not nested}
-            own = {name: value for name, value in own.items() if name not in ("model_type", "auto_map")}
+            mhc_values = {
+                name: value
+                for name, value in values.items()
+                if value is not nested and name not in ("model_type", "auto_map")
+            }
             values = {name: value for name, value in nested.items() if name not in PLAIN_LOAD_GUARD}
         else:
-            own = dict(values.pop("mhc", {}))
-        hosted = getattr(cls, "host_class", None)
-        family = family or (hosted if getattr(hosted, "model_type", "") == values.get("model_type") else None)
+            mhc_values = dict(values.pop("mhc", {}))
+        host = getattr(cls, "host_class", None)
+        if family is None and getattr(host, "model_type", "") == values.get("model_type"):
+            family = host
         family = family or _config_class(values.get("model_type"))
 
-        first = cls.around(family.from_dict(copy.deepcopy(values)))
-        first.base_model_name, first.stacks = own.pop("base_model_name", None), own.pop("stacks", None)
-        first.model_class_name = (own.get("architectures") or [None])[0]
-        first.set_options(first.pop_options(own))
-        first.set_options(first.pop_options(kwargs))
-        first.refuse_unknown(own)
-        # The other keys at the top are the base's, as is one that a user adds to the file, such as `rope_scaling`.
-        result = family.from_dict(copy.deepcopy(values | own), **kwargs)
-        return (cls.around(result[0], first), result[1]) if isinstance(result, tuple) else cls.around(result, first)
+        # This draft collects and checks the mHC entries. The base is built again below, with the remaining keys.
+        draft = cls.around(family.from_dict(copy.deepcopy(values)))
+        draft.base_model_name = mhc_values.pop("base_model_name", None)
+        draft.stacks = mhc_values.pop("stacks", None)
+        draft.model_class_name = (mhc_values.get("architectures") or [None])[0]
+        draft.set_options(draft.pop_options(mhc_values))
+        draft.set_options(draft.pop_options(kwargs))
+        draft.refuse_unknown(mhc_values)
+        # The remaining top-level keys belong to the base, including any that a user has added, such as `rope_scaling`.
+        result = family.from_dict(copy.deepcopy(values | mhc_values), **kwargs)
+        if isinstance(result, tuple):  # The caller has asked for the unused keyword arguments too.
+            return cls.around(result[0], draft), result[1]
+        return cls.around(result, draft)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
@@ -287,13 +325,13 @@ def stored_base(stored: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def config_class_in(auto_class: Any, config_class: type) -> type | None:
-    """Return the plain class, among `config_class` and those that it extends, for which `auto_class` has a model."""
+    """Return the nearest plain class in the MRO of `config_class` for which `auto_class` has a model, or None."""
     plain = (base for base in config_class.__mro__ if not hasattr(base, "host_class"))
     return next((base for base in plain if base in auto_class._model_mapping), None)
 
 
 def check_format(version: Any) -> None:
-    """Refuse a stored format that is newer than this code."""
+    """Raise a ValueError unless this code can read the given version of the stored format."""
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise ValueError(
             f"This checkpoint has mHC format version {version!r}, and this hf-mhc reads up to version "
@@ -302,6 +340,7 @@ def check_format(version: Any) -> None:
 
 
 def _config_class(model_type: Any) -> Any:
+    """Return the Transformers config class for a base's model type."""
     if model_type not in CONFIG_MAPPING or model_type == STORED_TYPE:
         raise ValueError(
             f"The base model's type is {model_type!r}, which this version of transformers does not know. Give a "
@@ -312,6 +351,7 @@ def _config_class(model_type: Any) -> Any:
 
 
 def _family_config(base: Any) -> PreTrainedConfig:
+    """Return the plain config for the constructor's `text_config`: a config, a dictionary, or None for Llama's."""
     if base is None:
         return transformers.LlamaConfig()
     if isinstance(base, dict):
@@ -321,6 +361,6 @@ def _family_config(base: Any) -> PreTrainedConfig:
     if not isinstance(base, PreTrainedConfig):
         raise ValueError(
             f"text_config must be a config such as LlamaConfig(...), not {base!r}. "
-            "To start from a checkpoint, use MHCForCausalLM.from_pretrained."
+            "To load a checkpoint, use MHCForCausalLM.from_pretrained."
         )
     return base

@@ -1,4 +1,7 @@
-"""The names of the connections in a language model, which its checkpoint's config does not spell out."""
+"""Where the layers of a known language model are, and which connections each of them has.
+
+The config of such a model does not list its connections, so they are derived here from its model type.
+"""
 
 import inspect
 from typing import Any
@@ -8,14 +11,16 @@ from torch import nn
 from .mhc_layer import Branches, Sublayers
 from .mhc_stack import StackSpec
 
-# The attention and the FFN of these types read the same input. The layer adds their outputs in turn, or their sum.
-_IN_TURN = ("cohere", "cohere2", "cohere2_moe", "cohere_compass_text")
-_PARALLEL = dict.fromkeys((*_IN_TURN, "phi"), Branches("self_attn", "input_layernorm")) | {
+# In a parallel block, the attention and the FFN read the same input, so they share one connection. These types add the
+# two outputs to the residual one after the other. The other parallel types add their sum.
+_ADDS_BRANCHES_IN_TURN = ("cohere", "cohere2", "cohere2_moe", "cohere_compass_text")
+_PARALLEL_BRANCHES = dict.fromkeys((*_ADDS_BRANCHES_IN_TURN, "phi"), Branches("self_attn", "input_layernorm")) | {
     "codegen": Branches("attn", "ln_1"),
     "gptj": Branches("attn", "ln_1"),
     "gpt_neox": Branches("attention", "post_attention_layernorm"),
 }
-_ONE_MIXER = ("falcon_mamba", "mamba", "mamba2", "nemotron_h")
+# A layer of these types is a single sublayer: a state-space mixer, an attention or an FFN.
+_ONE_SUBLAYER = ("falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def backbone_of(model: Any) -> Any:
@@ -23,9 +28,9 @@ def backbone_of(model: Any) -> Any:
     # Llama 4's base_model_prefix names no attribute of its text model.
     if model.base_model is model and model.config.model_type.startswith("llama4"):
         return getattr(model, "model", model)
-    # DINOv3's names only its layers, which cannot take the model's input.
-    takes = inspect.signature(model.base_model.forward).parameters
-    return model if "hidden_states" in takes and model.main_input_name not in takes else model.base_model
+    # DINOv3's base_model_prefix names only its layers, which take hidden states and not the model's input.
+    parameters = inspect.signature(model.base_model.forward).parameters
+    return model if "hidden_states" in parameters and model.main_input_name not in parameters else model.base_model
 
 
 def decoder_layers_name(backbone: Any) -> str:
@@ -36,31 +41,34 @@ def decoder_layers_name(backbone: Any) -> str:
 
 
 def decoder_stack(backbone: Any, first_layer: int) -> StackSpec:
-    """Describe the stack of a backbone's language model."""
+    """Return the `StackSpec` of a backbone's language model, from the layer `first_layer` on."""
     config, name = backbone.config.get_text_config(), decoder_layers_name(backbone)
     layers = list(backbone.get_submodule(name))
     if first_layer >= len(layers):
         raise ValueError(
             f"first_layer={first_layer} leaves no layer with connections. "
-            f"This model has {len(layers)}, so use 0 to {len(layers) - 1}."
+            f"This model has {len(layers)} layers, so use 0 to {len(layers) - 1}."
         )
     sublayers = [_sublayers(config, layer) for layer in layers[first_layer:]]
-    return StackSpec(name, first_layer, config.hidden_size, sublayers, branches=_PARALLEL.get(config.model_type))
+    return StackSpec(
+        name, first_layer, config.hidden_size, sublayers, branches=_PARALLEL_BRANCHES.get(config.model_type)
+    )
 
 
 def _sublayers(config: Any, layer: nn.Module) -> Sublayers:
+    """Return, for each connection of a layer, the names of the residual additions that it covers."""
     model_type = config.model_type
-    if model_type in _IN_TURN:
+    if model_type in _ADDS_BRANCHES_IN_TURN:
         return (("attn", "ffn"),)
-    if model_type in _ONE_MIXER:
+    if model_type in _ONE_SUBLAYER:
         return (("ffn" if getattr(layer, "block_type", None) in ("mlp", "moe") else "attn",),)
-    if model_type in _PARALLEL or (
+    if model_type in _PARALLEL_BRANCHES or (
         model_type == "falcon" and (config.new_decoder_architecture or config.parallel_attn)
     ):
         return (("attn",),)
     if model_type == "longcat_flash":
         return ("attn",), ("ffn",), ("attn2",), ("ffn2", "experts")
-    # Gemma 4 may add an embedding of the layer's own.
+    # Gemma 4 may add a per-layer token embedding to the residual, as a third sublayer.
     if getattr(layer, "hidden_size_per_layer_input", 0):
         return ("attn",), ("ffn",), ("embedding",)
     return ("attn",), ("ffn",)

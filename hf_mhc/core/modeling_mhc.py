@@ -5,8 +5,8 @@ checkpoint that one release saves. To read them in order:
 
     mhc_manifolds, mhc_reference    the mathematics
     mhc_connection, mhc_kinds       the modules that hold the parameters
-    mhc_residual, mhc_layer         how a layer's own forward method comes to use them
-    mhc_stack, mhc_families         which layers have them
+    mhc_residual, mhc_layer         how a layer's residual additions are routed through the connections
+    mhc_stack, mhc_families         which layers have connections
     mhc_config, mhc_model           loading and saving
 """
 
@@ -24,10 +24,11 @@ except ImportError:
         """The config of an mHC model."""
 
     class MHCPreTrainedModel(BaseModel):
-        """What `MHCModel`, `MHCForCausalLM` and the other counterparts of the Auto classes share."""
+        """The base class of `MHCModel`, `MHCForCausalLM` and the other counterparts of the Auto classes."""
 
         config_class = MHCConfig
 
     define_model_classes(MHCPreTrainedModel)
 
+# The `auto_map` of a checkpoint's config.json names the model classes as attributes of this module.
 globals().update(MHCConfig.model_classes)

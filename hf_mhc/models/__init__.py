@@ -1,1 +1,1 @@
-"""Finding the residual blocks of a model, and loading a checkpoint so that it gets connections for them."""
+"""Finding the residual blocks of a model that get connections, and working out what a checkpoint holds."""

@@ -17,14 +17,14 @@ from hf_mhc.config import ValidatedConfig
 from hf_mhc.connections import registry
 from hf_mhc.core.mhc_config import HUB_ARGUMENTS, STORED_TYPE
 from hf_mhc.core.mhc_connection import is_connection_key
-from hf_mhc.core.mhc_model import take_settings
+from hf_mhc.core.mhc_model import apply_config_overrides
 from hf_mhc.models.families import refuse_unsuited
 
 NameOrPath = str | os.PathLike[str] | None
 
 
 def public_name(name_or_path: NameOrPath) -> str | None:
-    """Return a Hub name as it is, and of a folder only its name, since the result is published."""
+    """Return a name for the base that is safe to publish: a Hub name as it is, or a folder's name without its path."""
     if not name_or_path:
         return None
     path = Path(name_or_path)
@@ -33,7 +33,7 @@ def public_name(name_or_path: NameOrPath) -> str | None:
 
 @contextlib.contextmanager
 def naming_damage(source: NameOrPath) -> Iterator[None]:
-    """Name the damaged file, which the errors of safetensors do not."""
+    """Turn an error of safetensors, which names no file, into a ValueError that names the damaged one."""
     try:
         yield
     except SafetensorError as error:
@@ -50,17 +50,25 @@ def _is_damaged(path: Path) -> bool:
 
 
 def not_a_model(source: NameOrPath) -> ValueError:
+    """Return the error for a name or folder that holds no model."""
     return ValueError(f"{str(source)!r} has no config.json with a model_type. Give a model's Hub name or folder.")
 
 
 def asks_for_pipeline(kwargs: dict[str, Any]) -> bool:
+    """Tell whether the arguments of `from_pretrained` ask for pipeline parallelism."""
     distributed = kwargs.get("distributed_config") or {}
-    return ((distributed if isinstance(distributed, dict) else vars(distributed)).get("pp_size") or 1) > 1
+    settings = distributed if isinstance(distributed, dict) else vars(distributed)
+    return (settings.get("pp_size") or 1) > 1
 
 
 def resolve_config(model_class: Any, source: NameOrPath, kwargs: dict[str, Any]) -> tuple[Any, bool]:
-    """Return the config to load with, and whether the checkpoint has connections. Take what it uses out of `kwargs`."""
-    config_class, given = model_class.config_class, kwargs.pop("config", None)
+    """Return the mHC config to load `source` with, and whether the checkpoint has connections.
+
+    `kwargs` are the arguments of `from_pretrained`. The config, the mHC options and any overrides of the config's
+    settings are removed from it. An option that contradicts the saved connections raises a ValueError.
+    """
+    config_class = model_class.config_class
+    given = kwargs.pop("config", None)
     hub = {name: kwargs[name] for name in (*HUB_ARGUMENTS, "gguf_file") if name in kwargs}
     stored = PreTrainedConfig.get_config_dict(source, **hub)[0] if source is not None else {}
     has_connections = stored.get("model_type") == STORED_TYPE
@@ -83,15 +91,15 @@ def resolve_config(model_class: Any, source: NameOrPath, kwargs: dict[str, Any])
     else:
         raise not_a_model(source)
 
-    config = model_class.narrowed(config)
+    config = model_class.config_for_class(config)
     if saved is not None:
         registry.refuse_contradiction(source, saved.mhc_options, config.mhc_options | chosen)
         config.stacks = saved.stacks
     else:
         config.base_model_name = config.base_model_name or public_name(source)
-        # A retrofit starts exactly, unless this call asks for another start.
+        # A pretrained model gets the exact initialisation, unless this call itself passes `stream_start`.
         config.stream_start = None
-    take_settings(config, kwargs)
+    apply_config_overrides(config, kwargs)
     config.set_options(chosen)
     return config, has_connections or any(map(is_connection_key, kwargs.get("state_dict") or ()))
 
@@ -99,12 +107,15 @@ def resolve_config(model_class: Any, source: NameOrPath, kwargs: dict[str, Any])
 def read(
     load: Callable[..., Any], source: NameOrPath, config: PreTrainedConfig, *args: Any, **kwargs: Any
 ) -> tuple[Any, Any]:
-    """Call `load`, a `from_pretrained`, and return the model and its report. An error gets its cause in plain words."""
+    """Call `load`, a `from_pretrained` method, and return the model and its loading report.
+
+    A damaged file or an unknown keyword argument raises a ValueError that names it.
+    """
     try:
         with naming_damage(source):
             return load(source, *args, config=config, output_loading_info=True, **kwargs)
     except TypeError as error:
-        # What Transformers does not know, it passes to the constructor.
+        # Transformers passes unknown keyword arguments, such as a mistyped option, on to the model's constructor.
         for name in kwargs.keys() & re.findall(r"unexpected keyword argument '(\w+)'", str(error)):
             raise options.unknown("argument or mHC option", name, options.BUILT_IN) from None
         raise
@@ -115,7 +126,7 @@ def refuse_unfit(model: PreTrainedModel, config: ValidatedConfig) -> None:
     refuse_unsuited(config.model_type)
     if is_pipelined(model):
         raise ValueError(
-            "This model is one stage of a pipeline, and connections depend on all of its layers. "
+            "This model is one stage of a pipeline, but connections must be added before a model is split. "
             "Pass the distributed_config to MHCForCausalLM.from_pretrained instead."
         )
     quantization = dict(getattr(model.config, "quantization_config", None) or {})

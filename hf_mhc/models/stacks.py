@@ -1,4 +1,4 @@
-"""What the package adds to the core's layers, and how it finds them in a model."""
+"""The layer mixin that recomputes streams in the backward pass, and helpers for a model's stacks of layers."""
 
 import contextlib
 from typing import Any
@@ -11,15 +11,16 @@ from hf_mhc.kernels import recompute
 
 
 def recomputing(layer: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Return the context of a layer's call, in which autograd keeps few streams and recomputes the others."""
+    """Return the context for a layer's call, in which autograd saves few of the streams and recomputes the others."""
     is_checkpointed = getattr(layer, "gradient_checkpointing", None)
+    # Only the layers of Transformers have that attribute. For other layers, our own option decides.
     if is_checkpointed is None:
         is_checkpointed = isinstance(layer, MHCLayer) and layer.mhc_wiring.stack.site.options.checkpoint
     return recompute.around_layer(layer.training and is_checkpointed)
 
 
 class RecomputingLayer(MHCLayer):
-    """A layer whose streams are written again in the backward pass."""
+    """A layer mixin that saves memory by recomputing streams in the backward pass."""
 
     mhc_keeping = staticmethod(recomputing)
 
@@ -30,7 +31,7 @@ def decoder_of(model: nn.Module) -> StackOwner:
 
 
 def follow_config(model: nn.Module) -> None:
-    """Give the connections the options of their config that may change on a live model."""
+    """Copy the options that may change after a model is built, such as the temperature, from config to connections."""
     for owner in stack_owners(model):
         if owner.mhc_config is not None:
             owner.mhc_config.pass_options_to(owner)

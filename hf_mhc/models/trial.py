@@ -1,4 +1,8 @@
-"""A trial pass: run a model on one input, see what its blocks do to their residual, and check the exact start."""
+"""The trial pass, which finds the residual blocks of any model by running it.
+
+It runs the model on one input, and observes what each member of each list of modules does to its input. Consecutive
+residual blocks form a stack. Finally, it adds connections for a moment, and checks that the outputs stay the same.
+"""
 
 import contextlib
 import copy
@@ -20,23 +24,24 @@ from hf_mhc.core.mhc_layer import Sublayers
 from hf_mhc.core.mhc_residual import Follower, unmarked
 from hf_mhc.core.mhc_stack import CONTAINERS, StackSpec, add_connections
 
+# Calls the model on the example input, and returns its output.
 Run = Callable[[], Any]
 
-# These take channels first, and connections take them last.
-_CHANNELS_FIRST = ("conv", "batch_norm", "group_norm", "instance_norm")
+# The names of operations that take channels first begin like this. Connections need the channels on the last axis.
+_CHANNELS_FIRST_OPS = ("conv", "batch_norm", "group_norm", "instance_norm")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CHANNEL_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm, nn.PReLU)
-# Running statistics are smaller than this. A larger buffer is a weight, and is not copied.
+# A buffer with fewer elements may hold running statistics, and is copied. A larger one is taken to be a fixed weight.
 _LARGEST_STATISTIC = 1 << 20
-_NEVER_ADDS = "never adds to its input as it is, without scaling or normalising that"
-_BUILDING_BLOCK = "Blocks that cannot be followed can be built from hf_mhc.nn.HyperConnection."
+_NEVER_ADDS = "never adds to its input as it is, that is, without first scaling or normalising the input"
+_BUILD_BY_HAND = "Other blocks can be given connections by hand, with hf_mhc.nn.HyperConnection."
 
 
 def find_stacks(model: nn.Module, run: Run, scopes: list[str], first_layer: int) -> list[StackSpec]:
     """Return the stacks of residual blocks in the modules named by `scopes`, or raise a ValueError that says why not.
 
-    `run` calls the model. The model, its running statistics and the random state are left as they were.
-    A block that comes before `first_layer` in its list stays plain, so it need not be one that can be followed.
+    The model, its running statistics and the random state are left as they were. A block that comes before
+    `first_layer` in its list stays plain, so it is not refused for what it does to its residual.
     """
     try:
         with evaluating(model):
@@ -48,25 +53,32 @@ def find_stacks(model: nn.Module, run: Run, scopes: list[str], first_layer: int)
         ) from error
 
     lists = {name: each for scope in scopes for name, each in _outermost_lists(model.get_submodule(scope), scope)}
-    seen = _observe(model, run, lists)
+    observers = _observe(model, run, lists)
     specs = []
     for scope in scopes:
         found = _Findings()
         for name, container in _outermost_lists(model.get_submodule(scope), scope):
-            found.extend(_examine(name, container, seen, first_layer))
+            found.extend(_find_in_list(name, container, observers, first_layer))
         if found.problems or not found.specs:
-            raise _refusal(model, scope, found)
+            raise _refusal_error(model, scope, found)
         specs += [spec for spec in found.specs if spec not in specs]
-    _check_start(model, run, specs, expected)
+    _check_outputs_unchanged(model, run, specs, expected)
     return specs
 
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run the model eagerly and in evaluation mode, with fixed seeds and with copies of its running statistics."""
+    """Run the body eagerly, in evaluation mode, without gradients and with fixed seeds.
+
+    Afterwards, the modules' modes, their running statistics and the random state are as they were before.
+    """
     modes = {module: module.training for module in model.modules()}
-    statistics = [(module, *each) for module in modes for each in module.named_buffers(recurse=False)]
-    statistics = [each for each in statistics if each[2].numel() < _LARGEST_STATISTIC]
+    statistics = [
+        (module, name, buffer)
+        for module in modes
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.numel() < _LARGEST_STATISTIC
+    ]
     devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
@@ -88,8 +100,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _changing(model: nn.Module) -> Iterator[None]:
-    """Undo whatever is done meanwhile to the class, the attributes or the parts of any module."""
+def _undoing_changes(model: nn.Module) -> Iterator[None]:
+    """Run the body as `evaluating` does, and then undo its changes to any module's class, attributes and children."""
     before = [(module, type(module), vars(module)) for module in model.modules()]
     try:
         for module, _, attributes in before:
@@ -98,19 +110,29 @@ def _changing(model: nn.Module) -> Iterator[None]:
         with evaluating(model):
             yield
     finally:
-        for module, own_class, attributes in before:
-            module.__class__ = own_class
+        for module, original_class, attributes in before:
+            module.__class__ = original_class
             object.__setattr__(module, "__dict__", attributes)
 
 
 class _Observer(Follower):
-    """Follows the residual through one call of one module, and changes nothing."""
+    """A record of what one module does to its input during its first call. It does not change the module's result.
+
+    Attributes:
+        readers: The names of the operations that have read the residual since the last addition.
+        readers_by_addition: For each addition to the residual, the operations that read it before that addition.
+        problem: Why the module cannot have connections, as the predicate of a sentence, or None.
+        input: A copy of the module's input, or None if it was never called with a floating-point tensor.
+        output: A copy of the residual that the module returned, or None if it returned none.
+        keeps_shape: Whether any of the module's results has the shape of its input.
+    """
 
     readers: list[str]
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.readers, self.readers_by_addition = [], list[list[str]]()
+        self.readers = []
+        self.readers_by_addition: list[list[str]] = []
         self.problem: str | None = None
         self.input: Tensor | None = None
         self.output: Tensor | None = None
@@ -125,41 +147,44 @@ class _Observer(Follower):
         self.problem = self.problem or what_it_did
 
     def watch(self, forward: Callable[..., Any], input_name: str, *args: Any, **kwargs: Any) -> Any:
-        """Call `forward`, and note what it does with its first argument."""
+        """Call `forward`, and record what it does with its first argument, whose name is `input_name`."""
         hidden = args[0] if args else kwargs.get(input_name)
         if self.input is not None or not (isinstance(hidden, Tensor) and hidden.is_floating_point() and hidden.ndim):
             return forward(*args, **kwargs)
         self.input = hidden.clone()
         others = {name: value for name, value in kwargs.items() if args or name != input_name}
         output = self.run(forward, hidden, None if args else input_name, args[1:], others)
-        place, readers = self.place_in(output), ", ".join(dict.fromkeys(self.readers[-4:]))
-        plain = output._make(map(unmarked, output)) if hasattr(output, "_make") else unmarked(output)
-        self.keeps_shape = hidden.shape in [each.shape for each in _tensors_in(plain)]
-        if place is not None:
-            self.output = (plain if isinstance(plain, Tensor) else plain[place]).clone()
+        residual_index = self.place_in(output)
+        last_readers = ", ".join(dict.fromkeys(self.readers[-4:])) or "nothing"
+        plain_output = output._make(map(unmarked, output)) if hasattr(output, "_make") else unmarked(output)
+        self.keeps_shape = hidden.shape in [each.shape for each in _tensors_in(plain_output)]
+        if residual_index is not None:
+            self.output = (plain_output if isinstance(plain_output, Tensor) else plain_output[residual_index]).clone()
         elif self.additions:
             self.refuse(
-                f"loses its residual after addition number {self.additions}: it goes on through {readers or 'nothing'} "
-                "and is never added to or returned as it is, as in a post-norm block"
+                f"loses its residual after addition number {self.additions}: the sum goes on through {last_readers}, "
+                "and is neither added to again nor returned unchanged, as happens in a post-norm block"
             )
-        return plain
+        return plain_output
 
     @property
     def is_residual(self) -> bool:
-        """Tell whether the module adds to its input something that it has computed from that, with channels last."""
+        """Tell whether the module computes `x + f(x)` at least once, with the channels on the last axis."""
         return any(self.readers_by_addition) and not self.has_channels_first
 
     @property
     def has_channels_first(self) -> bool:
-        """Tell whether the residual's channels are not its last axis, by what reads it or by the module's weights."""
+        """Tell whether the residual has its channels first, judging by what reads it and by the module's weights."""
         if self.input is None or not self.additions:
             return False
-        # In a batch of vectors, the axis that a batch norm takes is also the last.
-        signs = _CHANNELS_FIRST if self.input.ndim > 2 else ("conv",)
-        if any(reader.startswith(signs) for each in self.readers_by_addition for reader in each):
+        # In a batch of vectors, the channel axis of a batch norm is also the last axis, so only a convolution counts.
+        prefixes = _CHANNELS_FIRST_OPS if self.input.ndim > 2 else ("conv",)
+        if any(reader.startswith(prefixes) for each in self.readers_by_addition for reader in each):
             return True
-        # An activation or a padding may come first. The last axis is then a length, which no weight fits.
-        parts, shape = list(self.module.modules()), self.input.shape
+        # An activation or a padding may stand between the residual and a convolution. The channels are then first if
+        # the second axis fits a convolution, and the last axis fits no other weight.
+        parts = list(self.module.modules())
+        shape = self.input.shape
         others = (part for part in parts if not isinstance(part, _CONVOLUTIONS + _CHANNEL_NORMS))
         fits_last_axis = any(
             each.shape[-1:] == shape[-1:] for part in others for each in part.parameters(recurse=False)
@@ -169,7 +194,10 @@ class _Observer(Follower):
 
     @property
     def sublayers(self) -> Sublayers:
-        """Name the additions. One that follows another without a read in between is of the same parallel block."""
+        """Return the names of the additions, grouped by connection.
+
+        Additions with no read of the residual between them belong to a parallel block, and share one connection.
+        """
         sizes: list[int] = []
         for readers in self.readers_by_addition:
             if readers or not sizes:
@@ -181,9 +209,12 @@ class _Observer(Follower):
 
 @dataclass
 class _Findings:
+    """What the trial pass has found in one part of a model."""
+
     specs: list[StackSpec] = field(default_factory=list)
+    # Why a residual block cannot have connections. Any one of these refuses the model.
     problems: list[str] = field(default_factory=list)
-    # Why a list is no stack. That is no fault, unless there is no stack at all.
+    # Why a module is not a residual block. These are reported only if no stack is found at all.
     remarks: list[str] = field(default_factory=list)
 
     def extend(self, other: "_Findings") -> None:
@@ -193,6 +224,7 @@ class _Findings:
 
 
 def _outermost_lists(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the name and module of each container in `module` that is not inside another container."""
     if isinstance(module, CONTAINERS):
         yield name, module
     else:
@@ -201,58 +233,69 @@ def _outermost_lists(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Mod
 
 
 def _members(name: str, container: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Return the modules of a list with their names. Unlike `named_children`, it has a repeated one each time."""
+    """Return the names and modules of a list's members. Unlike `named_children`, this includes every repetition."""
     return [(f"{name}.{key}".lstrip("."), each) for key, each in container._modules.items() if each is not None]
 
 
 def _observe(model: nn.Module, run: Run, lists: dict[str, nn.Module]) -> dict[nn.Module, _Observer]:
-    """Watch the members of these lists, and of lists within them. A tensor has one mark, so each depth is a pass."""
-    seen: dict[nn.Module, _Observer] = {}
+    """Run the model, and return an observer for each member of these lists and of the lists nested in them.
+
+    A tensor can be followed by only one observer at a time, so each depth of nesting takes a run of its own. A list
+    whose members are all residual blocks is not searched further.
+    """
+    observers: dict[nn.Module, _Observer] = {}
     while lists:
         members = [member for name, container in lists.items() for member in _members(name, container)]
-        # A container would call the connections that it got, so it cannot be a block.
+        # A container cannot be a block: connections would become its members, and nn.Sequential would call them.
         watched = {
-            each: _Observer(each) for _, each in members if not isinstance(each, CONTAINERS) and each not in seen
+            each: _Observer(each) for _, each in members if not isinstance(each, CONTAINERS) and each not in observers
         }
-        with _changing(model):
+        with _undoing_changes(model):
             for module, observer in watched.items():
                 input_name = next(iter(inspect.signature(module.forward).parameters), "")
                 module.forward = partial(observer.watch, module.forward, input_name)
             run()
-        seen |= watched
-        unsettled = {
-            name: each for name, each in lists.items() if not all(_is_block(seen.get(m)) for m in each.children())
+        observers |= watched
+        to_search = {
+            name: each for name, each in lists.items() if not all(_is_block(observers.get(m)) for m in each.children())
         }
-        members = [member for name, container in unsettled.items() for member in _members(name, container)]
+        members = [member for name, container in to_search.items() for member in _members(name, container)]
         lists = {name: each for member_name, member in members for name, each in _outermost_lists(member, member_name)}
-    return seen
+    return observers
 
 
 def _is_block(observer: _Observer | None) -> bool:
+    """Tell whether the observed module is a residual block that can have connections."""
     return observer is not None and observer.is_residual and observer.problem is None
 
 
-def _examine(name: str, container: nn.Module, seen: dict[nn.Module, _Observer], first_layer: int) -> _Findings:
-    """Return the stacks among the members of a list, and within them."""
-    members, found = _members(name, container), _Findings()
+def _find_in_list(
+    name: str, container: nn.Module, observers: dict[nn.Module, _Observer], first_layer: int
+) -> _Findings:
+    """Return the stacks that the members of a list form or contain, and the reasons against the other members."""
+    members = _members(name, container)
+    found = _Findings()
     within: dict[str, _Findings] = {member_name: _Findings() for member_name, _ in members}
-    if not all(_is_block(seen.get(member)) for _, member in members):
+    if not all(_is_block(observers.get(member)) for _, member in members):
         for member_name, member in members:
             for inner in _outermost_lists(member, member_name):
-                within[member_name].extend(_examine(*inner, seen, first_layer))
-    # A stage that has no downsampling looks like one long block. It is a stage if others of its class are.
-    stages = {type(each) for key, each in members if within[key].specs and not _is_block(seen.get(each))}
-    blocks = [each for _, each in members if _is_block(seen.get(each)) and type(each) not in stages]
+                within[member_name].extend(_find_in_list(*inner, observers, first_layer))
+    # A stage of a hierarchical model contains blocks. One without downsampling looks like a single long block, so it is
+    # recognised by having the class of another stage.
+    stages = {type(each) for key, each in members if within[key].specs and not _is_block(observers.get(each))}
+    blocks = [each for _, each in members if _is_block(observers.get(each)) and type(each) not in stages]
 
     previous: _Observer | None = None
     for index, (member_name, member) in enumerate(members):
-        observer, title = seen.get(member), f"{member_name} ({type(member).__name__})"
+        observer = observers.get(member)
+        title = f"{member_name} ({type(member).__name__})"
         if member in blocks:
             assert observer is not None and observer.input is not None
             if blocks.count(member) > 1:
                 found.problems.append(
-                    f"{title} is at several places of its list, and each needs connections of its own"
+                    f"{title} is at several places of its list, but each place needs connections of its own"
                 )
+            # A block continues a stack only if its input is the previous block's output, unchanged.
             if previous is not None and _is_same(previous.output, observer.input):
                 found.specs[-1] = found.specs[-1]._replace(sublayers=[*found.specs[-1].sublayers, observer.sublayers])
             else:
@@ -273,45 +316,49 @@ def _examine(name: str, container: nn.Module, seen: dict[nn.Module, _Observer], 
         else:
             found.extend(within[member_name])
             if observer.has_channels_first:
-                found.remarks.append(f"{title} has its channels first, and connections take them last")
+                found.remarks.append(f"{title} has its channels first, and connections need them on the last axis")
             elif observer.input is not None and list(member.children()):
                 found.remarks.append(f"{title} {_NEVER_ADDS}")
     return found
 
 
 def _is_same(first: Tensor | None, second: Tensor) -> bool:
+    """Tell whether two tensors have equal shapes and values. For meta tensors, only the shapes are compared."""
     if first is None or first.shape != second.shape:
         return False
     return first.is_meta or torch.allclose(first, second.to(first), rtol=0, atol=0, equal_nan=True)
 
 
-def _refusal(model: nn.Module, scope: str, found: _Findings) -> ValueError:
+def _refusal_error(model: nn.Module, scope: str, found: _Findings) -> ValueError:
+    """Return the error for a scope that cannot have connections, with the first reason found and a remedy."""
     model_type = getattr(getattr(model, "config", None), "model_type", None)
-    subject = f"This {model_type!r} model" if model_type else f"This {type(model).__name__}"
-    subject = f"{scope!r} in {subject[0].lower()}{subject[1:]}" if scope else subject
+    model_name = f"{model_type!r} model" if model_type else type(model).__name__
+    subject = f"{scope!r} in this {model_name}" if scope else f"This {model_name}"
     reason = (found.problems or found.remarks or ["it runs no list of residual blocks, such as an nn.ModuleList"])[0]
     remedy = "Connections need pre-norm blocks, which compute x + f(x) in their own forward."
     if others := [spec.layers for spec in found.specs if not reason.startswith(f"{spec.layers}.")]:
         remedy = f"To leave that list plain, name the others, as in layers={others[0]!r}."
     elif found.specs:
-        remedy = "To leave that block and those before it plain, set first_layer to the index of the next."
-    return ValueError(f"{subject} cannot have connections: {reason}. {remedy} {_BUILDING_BLOCK}")
+        remedy = "To leave that block and those before it plain, set first_layer to the index of the next block."
+    return ValueError(f"{subject} cannot have connections: {reason}. {remedy} {_BUILD_BY_HAND}")
 
 
-def _check_start(model: nn.Module, run: Run, specs: list[StackSpec], expected: list[Tensor]) -> None:
-    """Raise a ValueError unless the model's outputs stay the same with connections in these stacks."""
+def _check_outputs_unchanged(model: nn.Module, run: Run, specs: list[StackSpec], expected: list[Tensor]) -> None:
+    """Raise a ValueError unless the model still returns `expected` with new connections in these stacks."""
     names = ", ".join(dict.fromkeys(repr(spec.layers) for spec in specs))
     advice = (
         "Between blocks there are several streams, so the model must do nothing with a block's output but pass it to "
-        f"the next. Choose other blocks with layers=. {_BUILDING_BLOCK}"
+        f"the next. Choose other blocks with layers=. {_BUILD_BY_HAND}"
     )
     if not expected:
         raise ValueError(
-            "The model returns no tensor, so its exact start cannot be checked. Let it return its outputs."
+            "The model returns no tensor, so retrofit cannot check that connections leave its outputs unchanged. "
+            "Let its forward return its outputs."
         )
     try:
-        with _changing(model):
-            add_connections(model, specs, Streams, Site(registry.chosen({"expansion_rate": 3}), 0, 0, registry.EPSILON))
+        with _undoing_changes(model):
+            site = Site(registry.chosen({"expansion_rate": 3}), width=0, position=0, eps=registry.EPSILON)
+            add_connections(model, specs, Streams, site)
             actual = _tensors_in(run())
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
@@ -323,12 +370,17 @@ def _check_start(model: nn.Module, run: Run, specs: list[StackSpec], expected: l
             tolerance = max(1e-3, 4 * torch.finfo(old.dtype).eps) * old.nan_to_num(0, 0, 0).abs().max().item()
             if not torch.allclose(new, old, rtol=0, atol=tolerance, equal_nan=True):
                 error_size = (new - old).nan_to_num().abs().max().item()
-                raise ValueError(f"With connections in {names}, the outputs move by {error_size:.2g}. {advice}")
+                raise ValueError(f"With connections in {names}, the outputs change by {error_size:.2g}. {advice}")
 
 
 def _tensors_in(output: Any) -> list[Tensor]:
+    """Return every tensor in a model's output, however it is nested in tuples, lists, mappings and dataclasses."""
     if isinstance(output, Tensor):
         return [output]
-    if isinstance(output, Mapping) or hasattr(output, "__dataclass_fields__"):
-        output = list((output if isinstance(output, Mapping) else vars(output)).values())
-    return [tensor for each in output for tensor in _tensors_in(each)] if isinstance(output, tuple | list) else []
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    elif hasattr(output, "__dataclass_fields__"):
+        output = list(vars(output).values())
+    if not isinstance(output, tuple | list):
+        return []
+    return [tensor for each in output for tensor in _tensors_in(each)]
