@@ -1,6 +1,6 @@
-"""Every option, once. The config, the recipe keys, the flags and the manual's table are made from these models.
+"""The definition of every option. The config, the recipe keys, the flags and the manual's table are made from it.
 
-Nothing here needs PyTorch, so that `--help` and a mistyped key are answered at once.
+Nothing here imports PyTorch, so that `--help` and a mistyped key are answered at once.
 """
 
 import difflib
@@ -14,63 +14,91 @@ from pydantic.fields import FieldInfo
 
 
 class Options(pydantic.BaseModel):
-    """The options that every kind of connection has. A kind adds its own as the fields of a subclass."""
+    """The options that every kind of connection has, as a pydantic model.
+
+    A kind declares further options as the fields of a subclass. Each field needs a default.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
     connection: str = Field(
         "streams", description="the kind of connection: streams, grouped, history, or a registered one"
     )
-    channel_gains: bool = Field(False, description="a gain for each channel that a sublayer reads and writes")
-    first_layer: int = Field(0, ge=0, description="the first layer with connections; those before it stay plain")
-    checkpoint: bool = Field(False, description="recompute each layer in the backward pass")
+    channel_gains: bool = Field(False, description="learn a gain for each channel of every sublayer's input and output")
+    first_layer: int = Field(
+        0, ge=0, description="the index of the first layer with connections; earlier layers stay plain"
+    )
+    checkpoint: bool = Field(
+        False, description="use activation checkpointing: recompute each layer in the backward pass"
+    )
 
 
-_MANIFOLD = "what constrains the mixing: sinkhorn, permutations, simplex, identity, unconstrained, or a registered one"
-_STREAM_START = "blocks gives each stream its own block of layers; unset, the streams start equal"
-_BOUNDARY = "how the streams begin and end; tables gives each an embedding of its own"
-Temperature = Annotated[float, Field(gt=0, description="divides the mixing logits")]
-Floor = Annotated[float, Field(ge=0, le=1, description="on the simplex, the least share of the own or latest state")]
+_MANIFOLD = (
+    "the constraint on the matrix that mixes the streams: sinkhorn, permutations, simplex, identity, unconstrained, "
+    "or a registered one"
+)
+_GATING_INIT = "the initial value of alpha, the scale of the token-dependent logits; ten times this with blocks"
+_STREAM_START = (
+    "the initialisation: equal (also if unset) computes what the plain model does; "
+    "with blocks, each block of consecutive sublayers writes mostly to its own stream"
+)
+_MIXING_INIT = "the initial diagonal of Sinkhorn's logits; if unset, it is 2, or 8 with blocks"
+_BOUNDARY = (
+    "how the streams begin and end: mean copies the embedding and averages the streams; "
+    "learned adds a projection at both ends; tables adds a token embedding for each stream"
+)
+_FLOOR = "the least weight of a stream's own value on the simplex manifold, or of the latest state in a history"
+Temperature = Annotated[float, Field(gt=0, description="the temperature that divides the mixing logits")]
+Floor = Annotated[float, Field(ge=0, le=1, description=_FLOOR)]
 
 
 class StreamOptions(Options):
-    expansion_rate: int = Field(4, ge=1, le=32, description="the number of streams; 2 by default for grouped")
+    """The options of the kind "streams"."""
+
+    expansion_rate: int = Field(4, ge=1, le=32, description="the number of residual streams; 2 by default for grouped")
     manifold: str = Field("sinkhorn", description=_MANIFOLD)
-    sinkhorn_iters: int = Field(20, ge=1, le=1000, description="the rounds of Sinkhorn's normalisation")
-    gating_init: float = Field(0.01, gt=0, description="the start of alpha; ten times this with blocks")
+    sinkhorn_iters: int = Field(20, ge=1, le=1000, description="the number of Sinkhorn-Knopp iterations")
+    gating_init: float = Field(0.01, gt=0, description=_GATING_INIT)
     stream_start: Literal["equal", "blocks"] | None = Field(None, description=_STREAM_START)
-    mixing_init: float | None = Field(
-        None, ge=0, le=20, description="the diagonal of Sinkhorn's first logits; unset, 2, or 8 with blocks"
-    )
+    mixing_init: float | None = Field(None, ge=0, le=20, description=_MIXING_INIT)
     boundary: Literal["mean", "learned", "tables"] = Field("mean", description=_BOUNDARY)
-    dynamic: bool = Field(True, description="whether a connection depends on the token")
-    full_prec_under_bitnet: bool = Field(True, description="false makes phi ternary, in a BitNet model")
+    dynamic: bool = Field(
+        True, description="compute the read, write and mixing weights for each token; false makes them static"
+    )
+    full_prec_under_bitnet: bool = Field(
+        True, description="in a BitNet model, keep the projection phi in full precision; false makes it ternary"
+    )
     mixing_temperature: Temperature = 1.0
     identity_floor: Floor = 0.1
 
 
 class GroupedOptions(StreamOptions):
+    """The options of the kind "grouped"."""
+
     expansion_rate: int = Field(2, ge=1, le=32, description="the number of streams")
     manifold: Literal["identity"] = Field("identity", description="the streams do not mix")
 
 
 class HistoryOptions(Options):
+    """The options of the kind "history"."""
+
     history_size: int = Field(4, ge=1, le=64, description="the number of states that a history connection mixes")
-    manifold: str = Field("simplex", description="simplex, or softmax")
+    manifold: str = Field("simplex", description="what makes the states' weights sum to 1: simplex or softmax")
     mixing_temperature: Temperature = 1.0
     identity_floor: Floor = 0.1
 
 
 KINDS: dict[str, type[Options]] = {"streams": StreamOptions, "grouped": GroupedOptions, "history": HistoryOptions}
-# Every config names all of these, whatever its kind.
+# Every config has all of these options, whatever its kind of connection.
 BUILT_IN: dict[str, FieldInfo] = StreamOptions.model_fields | {
     "history_size": HistoryOptions.model_fields["history_size"]
 }
+# This key is accepted only so that turning it on can be refused with a reason. No config stores it as an option.
 _DEPTH_ROUTING = "use_mixture_of_depths"
 
 
 def fields(kind: Any = None) -> dict[str, FieldInfo]:
-    """The options that a config of this kind has."""
+    """Return the pydantic field of each option that a config of this kind has. None gives the built-in options."""
     if kind is None:
         return BUILT_IN
     if not isinstance(kind, str) or kind not in KINDS:
@@ -80,20 +108,28 @@ def fields(kind: Any = None) -> dict[str, FieldInfo]:
 
 
 def defaults(kind: Any = None) -> dict[str, Any]:
-    return {name: field.default for name, field in fields(kind).items()} | ({"connection": kind} if kind else {})
+    """Return the default of each option that a config of this kind has."""
+    values = {name: field.default for name, field in fields(kind).items()}
+    if kind:
+        values["connection"] = kind
+    return values
 
 
 def names(kind: Any = None) -> list[str]:
-    """What counts as an option among other arguments."""
+    """Return the names of the keyword arguments that count as mHC options for this kind."""
     return [*fields(kind), _DEPTH_ROUTING]
 
 
 def validate(chosen: Mapping[str, Any], kind: str | None = None) -> dict[str, Any]:
-    """Check each option by itself, and return those that a config stores."""
-    known, valid = fields(chosen.get("connection", kind)), {}
+    """Check the name, type and limits of each option, and return the options to store.
+
+    `kind` applies if `chosen` names no connection. `registry.resolve` checks that the options fit together.
+    """
+    known = fields(chosen.get("connection", kind))
+    valid = {}
     for name, value in chosen.items():
         if name in known:
-            valid[name] = _checked(name, known[name], value)
+            valid[name] = _validate_value(name, known[name], value)
         elif name != _DEPTH_ROUTING:
             raise unknown("mHC option", name, known)
         elif value:
@@ -105,18 +141,18 @@ def validate(chosen: Mapping[str, Any], kind: str | None = None) -> dict[str, An
 
 
 def pop_options(kwargs: dict[str, Any], kind: str | None = None) -> dict[str, Any]:
-    """Take the mHC options out of `kwargs`, validated."""
+    """Remove the mHC options from `kwargs`, and return them validated."""
     return validate({name: kwargs.pop(name) for name in names(kwargs.get("connection", kind)) if name in kwargs}, kind)
 
 
 def schema(field: FieldInfo) -> dict[str, Any]:
-    """The field's type and limits, as JSON Schema. Of an optional one, those of a value that is set."""
+    """Return the field's type and limits as JSON Schema. For an optional field, they describe the non-null values."""
     found = _adapter(field).json_schema()
     return found["anyOf"][0] if found.get("anyOf", [])[1:] == [{"type": "null"}] else found
 
 
 def allowed(field: FieldInfo) -> str:
-    """The values of an option, in words."""
+    """Describe the values that an option takes, as in "a whole number from 1 to 32"."""
     limits = schema(field)
     if "enum" in limits or "const" in limits:
         return " or ".join(map(str, limits.get("enum") or [limits["const"]]))
@@ -126,12 +162,12 @@ def allowed(field: FieldInfo) -> str:
     return " ".join([nouns.get(limits.get("type", ""), str(field.annotation)), *words])
 
 
-def unknown(kind: str, name: Any, known: Iterable[str]) -> ValueError:
-    """The error for a name that does not exist, with the nearest one that does."""
+def unknown(what: str, name: Any, known: Iterable[str]) -> ValueError:
+    """Return the error for an unknown name, which suggests the closest known name or else lists them all."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name), choices, n=1)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Use one of: {', '.join(choices)}."
-    return ValueError(f"Unknown {kind} {name!r}. {remedy}")
+    return ValueError(f"Unknown {what} {name!r}. {remedy}")
 
 
 @functools.cache
@@ -139,7 +175,7 @@ def _adapter(field: FieldInfo) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(field.rebuild_annotation(), config=Options.model_config)
 
 
-def _checked(name: str, field: FieldInfo, value: Any) -> Any:
+def _validate_value(name: str, field: FieldInfo, value: Any) -> Any:
     try:
         return _adapter(field).validate_python(value)
     except pydantic.ValidationError:
