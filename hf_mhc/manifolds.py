@@ -1,4 +1,7 @@
-"""The manifolds as functions, and users' own manifolds by name. The built-in classes are in the core."""
+"""The projections onto the manifolds as functions, and the registration of users' manifolds.
+
+The classes of the built-in manifolds are in `core/mhc_manifolds.py`.
+"""
 
 from dataclasses import dataclass
 
@@ -14,10 +17,14 @@ BUILT_IN = frozenset(MANIFOLDS)
 
 
 def sinkhorn(logits: Tensor, iters: int = 20) -> Tensor:
-    """Normalise `exp(logits)`, of shape `[..., n, n]`, by `iters` rounds of rows and then columns.
+    """Return the approximately doubly stochastic matrices that Sinkhorn-Knopp iteration makes of `exp(logits)`.
 
-    Columns sum to 1, and row sums approach 1 with the rounds. The result is fp32 or wider. The backward pass
-    keeps only `logits`, and gives the exact gradient of the truncated iteration.
+    The columns sum to 1, and the row sums approach 1 as `iters` grows. The result is in fp32 or wider. Autograd saves
+    only `logits`, and the backward pass gives the exact gradient of the truncated iteration.
+
+    Args:
+        logits: Square matrices, `[..., n, n]`.
+        iters: The number of rounds, each of which normalises the rows and then the columns.
     """
     options.validate({"sinkhorn_iters": iters})
     if logits.ndim < 2 or logits.shape[-1] != logits.shape[-2]:
@@ -26,9 +33,14 @@ def sinkhorn(logits: Tensor, iters: int = 20) -> Tensor:
 
 
 def simplex(logits: Tensor, temperature: float = 1.0, floor: float = 0.0) -> Tensor:
-    """Return the point of the simplex nearest to `logits / temperature`, whose last entry is at least `floor`.
+    """Return the Euclidean projection of `logits / temperature` onto the probability simplex, along the last axis.
 
-    It works along the last axis, and the result is fp32 or wider. The gradient is analytic.
+    Unlike a softmax, it can give exact zeros. The result is in fp32 or wider, and its gradient is analytic.
+
+    Args:
+        logits: The values to project, `[..., k]`.
+        temperature: The divisor of the logits. A lower one gives more zeros.
+        floor: The least value of the result's last entry, from 0 to 1.
     """
     options.validate({"mixing_temperature": temperature, "identity_floor": floor})
     if logits.ndim == 0 or logits.shape[-1] == 0:
@@ -39,11 +51,14 @@ def simplex(logits: Tensor, temperature: float = 1.0, floor: float = 0.0) -> Ten
 
 
 def register_manifold(name: str, manifold: type[Manifold]) -> None:
-    """Make `manifold=name` available in this process. It runs with the fused kernels as it is.
+    """Register a manifold, so that the option `manifold=name` selects it in this process.
+
+    It works with the fused kernels, and needs no kernel of its own. A checkpoint stores the name but not the code, so
+    register the manifold wherever such a model is loaded.
 
     Args:
-        name: What configs and recipes call it.
-        manifold: A subclass of `Manifold`.
+        name: The name by which configs and recipes select it.
+        manifold: A subclass of `Manifold`. If it is a dataclass, each field must have the name of an mHC option.
     """
     if not (isinstance(manifold, type) and issubclass(manifold, Manifold)):
         raise ValueError(f"register_manifold takes a subclass of hf_mhc.Manifold, not {manifold!r}.")
@@ -56,7 +71,7 @@ def register_manifold(name: str, manifold: type[Manifold]) -> None:
 
 
 def named(name: str) -> type[Manifold]:
-    """Return the manifold of this name, or say how to register it."""
+    """Return the manifold of this name, or raise a ValueError that says how to register it."""
     if name not in MANIFOLDS:
         remedy = "If it is a manifold of your own, register it first with hf_mhc.register_manifold, or pass --plugin."
         raise ValueError(f"{options.unknown('manifold', name, MANIFOLDS)} {remedy}")
@@ -65,7 +80,7 @@ def named(name: str) -> type[Manifold]:
 
 @dataclass(frozen=True)
 class SinkhornWithEps(Sinkhorn):
-    """Sinkhorn as models with hyper-connections of their own have it, with an epsilon in each step."""
+    """Sinkhorn's iteration with an epsilon added in each step, as in models with native hyper-connections."""
 
     eps: float
     unit_sums = False
@@ -73,8 +88,10 @@ class SinkhornWithEps(Sinkhorn):
     def forward(self, logits: Tensor, n: int) -> Tensor:
         rows, columns = -1, -2
         matrix = logits.unflatten(-1, (n, n)).softmax(rows) + self.eps
-        for axis in (columns, *(rows, columns) * (self.sinkhorn_iters - 1)):
+        later_rounds = (rows, columns) * (self.sinkhorn_iters - 1)
+        for axis in (columns, *later_rounds):
             matrix = matrix / (matrix.sum(axis, keepdim=True) + self.eps)
         return matrix
 
+    # The analytic gradient of `Sinkhorn` does not account for the epsilon, so autograd derives this one.
     backward = Manifold.backward

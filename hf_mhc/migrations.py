@@ -1,4 +1,7 @@
-"""What stored data needs in order to open in a later release. Recipes read it before PyTorch is imported."""
+"""Conversions that let recipes, stopped runs and checkpoints from earlier releases load in this one.
+
+Recipes use this module before PyTorch is imported, so it imports PyTorch only inside functions.
+"""
 
 import json
 import logging
@@ -12,36 +15,40 @@ if TYPE_CHECKING:
     from torch import nn
 
 _LOGGER = logging.getLogger(__name__)
-_HIDDEN_RECORD, _MARKER, _STATE = ".written.json", ".unfinished.json", "trainer_state.json"
+_LEGACY_RECORD = ".written.json"  # What checkpoints had before `run.json`.
+_UNFINISHED_MARKER = ".unfinished.json"  # Holds the settings of a run that has not finished.
+_TRAINER_STATE = "trainer_state.json"
 
 
 def data_section(values: dict[str, Any]) -> dict[str, Any]:
-    """Drop the key `version`, which saved recipes hold."""
+    """Return a recipe's `data` section without the obsolete key `version`, which saved recipes may hold."""
     if values.get("version") == 1:
-        _LOGGER.warning("data.version is ignored: the data is read by today's rules. Remove the key.")
+        _LOGGER.warning("data.version is ignored: this release reads data in only one way. Remove the key.")
     return {name: value for name, value in values.items() if name != "version"}
 
 
 def values_of_stored_runs(path: Path, in_file: dict[str, Any], output_dir: str) -> list[dict[str, Any]]:
-    """Return the values that runs have stored, whose keys must still load even if they have no effect.
+    """Return the recipe values that runs have stored. Their keys must still load, even those that have no effect.
 
-    They are those of the recipe at `path`, if a finished run saved it, and those of a stopped run in `output_dir`.
+    These are the settings of a stopped run in `output_dir`, and `in_file`, the content of the recipe at `path`, if a
+    finished run saved that recipe.
     """
-    stopped = _read(Path(output_dir, _MARKER))
+    stopped = _read_json(Path(output_dir, _UNFINISHED_MARKER))
     return [stopped, in_file] if path.with_name("metrics.json").is_file() else [stopped]
 
 
 def run_settings(stored: dict[str, Any], data_defaults: dict[str, Any], chat_template: str | None) -> dict[str, Any]:
-    """Fill in the settings that a stopped run did not store."""
+    """Return a stopped run's settings, with the keys filled in that its release did not store."""
     if "data" not in stored:
         return stored
     return {"chat_template": chat_template} | stored | {"data": data_defaults | data_section(stored["data"])}
 
 
 def identified_data(stored: dict[str, Any]) -> list[str]:
-    """Return the keys of `data` whose contents a run's settings record as today's do, so that a change shows.
+    """Return which of "train" and "eval" the stored settings identify as this release does, so that a change shows.
 
-    Before settings held the chat template, they knew a stream only by its start, and Hub data only by its name.
+    Settings without a chat template are from a release that identified streamed data only by its beginning, and Hub
+    data only by its name.
     """
     if "chat_template" in stored:
         return ["train", "eval"]
@@ -55,34 +62,39 @@ def identified_data(stored: dict[str, Any]) -> list[str]:
 
 
 def checkpoint_record(checkpoint: Path) -> dict[str, Any]:
-    """Return the record of a checkpoint from before `run.json`. The first checkpoints had none at all."""
-    return {"data_version": 1} | _read(checkpoint / _HIDDEN_RECORD)
+    """Return the record of a checkpoint that has no `run.json`. The oldest checkpoints have no record at all."""
+    return {"data_version": 1} | _read_json(checkpoint / _LEGACY_RECORD)
 
 
 def has_first_data_rules(record: dict[str, Any]) -> bool:
-    """Return whether a checkpoint's run cut long texts, and held out rows by their places."""
+    """Tell whether a checkpoint's run used data version 1, which truncated long texts and held out rows by position."""
     return record.get("data_version") == 1
 
 
 def announce_data_rules(checkpoint: Path, record: dict[str, Any]) -> None:
+    """Warn that the data's order may change, if the checkpoint's run used data version 1."""
     if has_first_data_rules(record):
         _LOGGER.warning(
             "%r has no record of how its data was read. The run keeps its weights, optimizer, step and held-out rows, "
-            "and reads the rest of its data by today's rules, so the order of the data may change.",
+            "and reads the rest of its data as this release does, so the order of the data may change.",
             str(checkpoint),
         )
 
 
 def held_out_by_place(hashes: Sequence[int | None], is_streamed: bool) -> list[int]:
-    """Return the hashes of the rows that such a run held out, of a stream's first rows or of all the shuffled rows."""
+    """Return the hashes of the rows that a run of data version 1 held out.
+
+    That is every tenth of a stream's first rows, or else the first tenth of the shuffled rows, from 1 to 500 of them.
+    """
     chosen = hashes[::10] if is_streamed else hashes[: min(max(len(hashes) // 10, 1), 500)]
     return list(dict.fromkeys(each for each in chosen if each is not None))
 
 
 def stream_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Convert the state of such a run's stream. It keeps its place, but not the rows that it had read ahead.
+    """Return the state of a data stream in the present form, converting it if it is from data version 1.
 
-    Those were cut to length, and may be copies of held-out rows.
+    A converted state keeps its position, but drops the rows that it had read ahead. Those were truncated, and may be
+    copies of held-out rows.
     """
     if all("read" in feed for feed in state["feeds"]):
         return state
@@ -93,13 +105,15 @@ def stream_state(state: dict[str, Any]) -> dict[str, Any]:
 def default_rates(
     checkpoint: Path, rules: Sequence[Mapping[str, float]], learning_rate: float, named: Mapping[str, float]
 ) -> dict[str, float]:
-    """Return the connections' default rates in a checkpoint's schedule, where they differ from today's.
+    """Return the connections' default learning rates that a checkpoint was trained with, where they have since changed.
+
+    The checkpoint does not name its defaults, so this takes the rule that explains most of its scheduler's rates.
 
     Args:
-        checkpoint: One that Trainer wrote.
-        rules: The rates by role under each rule that has been the default, with today's first.
-        learning_rate: The base's rate. If the checkpoint has another, the user has asked for new rates.
-        named: The rates that the run's recipe gave.
+        checkpoint: A checkpoint folder that Trainer wrote.
+        rules: The rates by role under each rule that has been the default, with the present rule first.
+        learning_rate: The base model's rate. If the checkpoint has another, the user wants new rates, and none is kept.
+        named: The rates that the run's recipe gave explicitly.
     """
     import torch
 
@@ -117,34 +131,41 @@ def default_rates(
 
 
 def sequences_a_step(checkpoint: Path, training: dict[str, Any]) -> int:
-    """Count a step's sequences, for a checkpoint that does not record them. Each process saved a random state."""
+    """Return the number of sequences in one optimizer step, for a checkpoint that does not record it."""
+    # Each process saved its own random state.
     processes = max(1, len(list(checkpoint.glob("rng_state*.pth"))))
-    batch = _read(checkpoint / _STATE)["train_batch_size"]
+    batch = _read_json(checkpoint / _TRAINER_STATE)["train_batch_size"]
     return int(processes * batch * training.get("gradient_accumulation_steps", 1))
 
 
 def start_options(checkpoint: Path, used: Container[str]) -> dict[str, Any]:
-    """Return how the connections of a model from scratch began. Before these were options, they began equal."""
-    stored = _read(checkpoint / "config.json")
-    start = {"stream_start": "equal", "mixing_init": 2.0} if stored else {}
-    return {name: stored.get(name, value) for name, value in start.items() if name in used}
+    """Return the options with which a from-scratch run initialised its connections, limited to the names in `used`.
+
+    A checkpoint from before these options existed was initialised with equal streams.
+    """
+    stored = _read_json(checkpoint / "config.json")
+    legacy_defaults = {"stream_start": "equal", "mixing_init": 2.0} if stored else {}
+    return {name: stored.get(name, value) for name, value in legacy_defaults.items() if name in used}
 
 
 def has_earlier_muon_groups(optimizer_state: dict[str, Any]) -> bool:
-    """Only PyTorch's Muon, which ours once held, wrote this key."""
+    """Tell whether a Muon state is from a release that wrapped PyTorch's Muon, which alone writes `adjust_lr_fn`."""
     return any("adjust_lr_fn" in group for group in optimizer_state["param_groups"])
 
 
 def earlier_muon_matrices(model: "nn.Module") -> "set[nn.Parameter]":
-    """In such a state, Muon has every weight of two dimensions but embeddings and the heads that it knew by name."""
+    """Return the weights that such a release gave to Muon: all matrices but embeddings and heads of a known name."""
     from torch import nn
 
     heads = ("lm_head", "embed_out", "score", "classifier")
-    ends = [m for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name.rpartition(".")[2] in heads]
-    return {p for p in model.parameters() if p.ndim == 2} - {p for module in ends for p in module.parameters()}
+    excluded = [
+        m for name, m in model.named_modules() if isinstance(m, nn.Embedding) or name.rpartition(".")[2] in heads
+    ]
+    return {p for p in model.parameters() if p.ndim == 2} - {p for module in excluded for p in module.parameters()}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
+    """Return the content of a JSON file, or an empty dictionary if the file is missing or damaged."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError):

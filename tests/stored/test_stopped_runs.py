@@ -37,7 +37,7 @@ def test_it_goes_on_with_its_weights_optimizer_and_step_and_says_what_changes(na
     log = json.loads(Path(name, "checkpoint-6/trainer_state.json").read_text())["log_history"]
     assert [entry["step"] for entry in log] == [3, 4, 5, 6]
     assert {int(each["step"]) for each in torch.load(f"{name}/checkpoint-6/optimizer.pt")["state"].values()} == {6}
-    assert "reads the rest of its data by today's rules" in caplog.text
+    assert "reads the rest of its data as this release does" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["streamed", "whole"])
