@@ -16,6 +16,11 @@ def is_watched() -> bool:
     return bool(torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack())
 
 
+def apply_function(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` without its loop over the arguments, which only `torch.func` needs."""
+    return function.apply if torch.compiler.is_compiling() else super(torch.autograd.Function, function).apply
+
+
 def is_exporting() -> bool:
     """In PyTorch 2.11, the public function also says yes under `torch.compile`."""
     return torch.compiler._is_exporting_flag

@@ -48,7 +48,7 @@ class Streams(BaseConnection):
 
     def __init__(self, site: Site, device: torch.device | None = None) -> None:
         super().__init__(site, device)
-        self.weight_names = [(index, name) for index, name in enumerate(_STORED_AS) if name in self._parameters]
+        self.weight_dtypes = [torch.float32 if name in self._parameters else None for name in _STORED_AS]
 
     def move_to(self, site: Site) -> None:
         self.site, self.manifold = site, create_manifold(site.options)
@@ -137,14 +137,21 @@ class Streams(BaseConnection):
 
         Of n streams, the first n rows give `pre`, the next n `post`, and those with `_res` the mixing logits.
         """
-        stored = self._parameters  # Attribute lookup on a module is slow enough to show in decoding.
-        found: list[Tensor | None] = [None] * len(Weights._fields)
-        for index, name in self.weight_names:
-            if (weight := stored[name] if name in stored else getattr(self, name)) is None:
-                raise ValueError(f"A connection's {name} is None. Restore it, or set the option that goes without it.")
-            # DeepSpeed may have cast it.
-            found[index] = weight if weight.dtype is torch.float32 else widen(weight)
-        return Weights(*found)  # type: ignore[arg-type]
+        # Attribute lookup on a module is slow enough to show in decoding.
+        found: list[Any] = [*map(self._parameters.get, _STORED_AS)]
+        if [getattr(weight, "dtype", None) for weight in found] != self.weight_dtypes:
+            # DeepSpeed casts the parameters, and a parametrisation replaces them by properties.
+            expected = zip(_STORED_AS, self.weight_dtypes, strict=True)
+            found = [None if dtype is None else self._widened(name) for name, dtype in expected]
+        return Weights(*found)
+
+    def _widened(self, name: str) -> Tensor:
+        if (weight := getattr(self, name)) is None:
+            raise ValueError(
+                f"The parameter {name} of an mHC connection has been set to None. Restore it. For connections "
+                "without it, build the model with dynamic=False or manifold='identity'."
+            )
+        return widen(weight)
 
 
 class GroupedStreams(Streams):

@@ -78,7 +78,7 @@ class Follower:
 
 
 class Mark:
-    """What is known of a marked tensor."""
+    """What is known of a marked tensor: whose residual it is, after which addition, and what its value is."""
 
     was_added_to_in_place = False
 
@@ -97,6 +97,17 @@ class Mark:
         residual: Any = like.view_as(like) if marked_class is None else like.as_subclass(marked_class)
         residual.mhc_mark = self
         return residual
+
+    def read(self, reader: Any) -> Tensor:
+        """Return the marked tensor's value as an ordinary tensor, for the operation `reader`."""
+        follower = self.follower
+        if follower.readers is not None and self.age == follower.additions:
+            follower.readers.append(getattr(reader, "__name__", ""))
+        # Gradients are off inside a custom autograd function. Autograd links that function to the tensor as it was
+        # before the addition, so it would get a wrong gradient.
+        if self.was_added_to_in_place and follower.is_running and follower.had_grad and not torch.is_grad_enabled():
+            follower.refuse("gives the residual to a custom autograd function after add_. Write x = x + update")
+        return self.like if self.value is self.like and not self.steps else self.tensor()
 
     def tensor(self) -> Tensor:
         """Return the marked tensor's value, as an ordinary tensor."""
@@ -125,7 +136,7 @@ class _Intercepting(torch.overrides.TorchFunctionMode):
 
 
 def after_steps(values: Tensor, steps: tuple[Step, ...]) -> Tensor:
-    """Apply each step in turn."""
+    """Return `values` after each clamp or scaling of `steps`."""
     for function, args, kwargs in steps:
         values = function(values, *args, **kwargs)
     return values
@@ -136,18 +147,11 @@ def unmarked(value: Any, reader: Any = None) -> Any:
     if not isinstance(value, Tensor):
         return type(value)([unmarked(each, reader) for each in value]) if type(value) in (tuple, list) else value
     mark = getattr(value, "mhc_mark", None)
-    if mark is None:
-        return value
-    follower = mark.follower
-    if follower.readers is not None and mark.age == follower.additions:
-        follower.readers.append(getattr(reader, "__name__", ""))
-    # Such a function is linked to the tensor as it was before the addition, and would get a wrong gradient.
-    if mark.was_added_to_in_place and follower.is_running and follower.had_grad and not torch.is_grad_enabled():
-        follower.refuse("gives the residual to a custom autograd function after add_. Write x = x + update")
-    return mark.like if mark.value is mark.like and not mark.steps else mark.tensor()
+    return value if mark is None else mark.read(reader)
 
 
 def _live_mark(value: Any) -> Any:
+    """Return the mark of `value`, or None unless it is a residual of a layer that is still running."""
     # The compiler cannot look for an attribute of a symbolic size.
     mark = getattr(value, "mhc_mark", None) if isinstance(value, Tensor) else None
     return mark if mark is not None and mark.age >= 0 and mark.follower.is_running else None
@@ -165,6 +169,7 @@ def _effect_of(func: Any) -> tuple[str, bool]:
 
 
 def _intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operation on marked tensors: through its handler if it continues the residual, or else on their values."""
     effect, is_in_place = _effect_of(func)
     mark = getattr(args[0], "mhc_mark", None) if args and isinstance(args[0], Tensor) else None
     if effect == "describes" and mark is not None:
@@ -185,12 +190,14 @@ def _intercept(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _add(func: Any, is_in_place: bool, input: Any, other: Any, *, alpha: Any = 1) -> Tensor | None:
     """Handle `input + alpha * other`, where either may be the residual."""
-    first, second = _live_mark(input), _live_mark(other)
+    first = _live_mark(input)
     if not isinstance(other, Tensor):
         # Python's `sum` begins by adding to 0.
         return input if first is not None and other == 0 else None
+    is_other_marked = hasattr(other, "mhc_mark")
+    second = _live_mark(other) if is_other_marked else None
     if first is not None and (second is None or first.age >= second.age):
-        update = unmarked(other, func)
+        update = unmarked(other, func) if is_other_marked else other
         mark = _after_addition(first, update if alpha == 1 else update * alpha)
     elif second is not None and alpha == 1 and isinstance(input, Tensor):
         # A tensor that is added to in place gets a mark below, which must not reach the streams.
@@ -205,6 +212,7 @@ def _add(func: Any, is_in_place: bool, input: Any, other: Any, *, alpha: Any = 1
 
 
 def _addcmul(func: Any, is_in_place: bool, input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Tensor | None:
+    """Handle `input + value * tensor1 * tensor2`, where `input` may be the residual."""
     if _live_mark(input) is None:
         return None
     return _add(func, is_in_place, input, unmarked(tensor1, func) * unmarked(tensor2, func), alpha=value)
@@ -213,8 +221,9 @@ def _addcmul(func: Any, is_in_place: bool, input: Any, tensor1: Any, tensor2: An
 def _after_addition(mark: Mark, update: Tensor) -> Mark | None:
     """Hand an update to the follower, and return the result's mark. None means that this is no residual addition."""
     follower, like = mark.follower, mark.like
-    if update.shape != like.shape:
-        if torch.broadcast_shapes(update.shape, like.shape) != like.shape:
+    shape = like.shape
+    if update.shape != shape:
+        if torch.broadcast_shapes(update.shape, shape) != shape:
             return None
         update = update.expand_as(like)
     if mark.steps:
@@ -230,7 +239,7 @@ def _after_addition(mark: Mark, update: Tensor) -> Mark | None:
     value = follower.add(like, update)
     follower.additions += 1
     if isinstance(value, Tensor):
-        like = value = value if value.shape == like.shape else value.reshape(like.shape)
+        like = value = value if value.shape == shape else value.reshape(shape)
     return Mark(follower, follower.additions, like, value)
 
 
@@ -260,8 +269,9 @@ def _keep_mark(func: Any, is_in_place: bool, residual: Any = None, *args: Any, *
 
 def _scale(func: Any, is_in_place: bool, input: Any, other: Any) -> Tensor | None:
     """Handle a scaling of the layer's result by one number. Any earlier product, as in a norm, only reads."""
-    residual, factor = (input, other) if is_in_place or _live_mark(input) is not None else (other, input)
-    mark = _live_mark(residual)
+    residual, factor, mark = input, other, _live_mark(input)
+    if mark is None and not is_in_place:
+        residual, factor, mark = other, input, _live_mark(other)
     if mark is None or mark.follower.expected_additions not in (None, mark.age):
         return None
     return _with_step(torch.mul, is_in_place, residual, factor)
@@ -272,7 +282,7 @@ def _clamp(func: Any, is_in_place: bool, input: Any, *args: Any, **kwargs: Any) 
 
 
 def _with_step(function: Any, is_in_place: bool, residual: Any, *args: Any, **kwargs: Any) -> Tensor | None:
-    """Note a step that treats all elements of the residual alike, so that each stream can take it too."""
+    """Record a step that treats all elements of the residual alike, so that it can be applied to each stream."""
     mark = _live_mark(residual)
     if mark is None:
         return None
@@ -284,6 +294,7 @@ def _with_step(function: Any, is_in_place: bool, residual: Any, *args: Any, **kw
     return Mark(mark.follower, mark.age, mark.like, mark.value, steps).on_new_tensor()
 
 
+# A handler returns the marked result, or None if the operation only reads the residual after all.
 _HANDLERS: dict[str, Callable[..., Tensor | None]] = {
     "adds": _add,
     "adds a product": _addcmul,
@@ -293,20 +304,20 @@ _HANDLERS: dict[str, Callable[..., Tensor | None]] = {
 }
 
 
-def _direct(func: Any) -> Any:
+def _method(func: Any) -> Any:
     """Return a method that does what `_intercept` would for `func`, which must not work in place."""
     handler = _HANDLERS.get(_effect_of(func)[0])
 
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = None if handler is None else handler(func, False, self, *args, **kwargs)
-        return func(unmarked(self, func), *args, **kwargs) if result is None else result
+        return func(self.mhc_mark.read(func), *args, **kwargs) if result is None else result
 
     return method
 
 
 class _EagerResidual(Residual):
-    """Takes what most norms and additions do past `__torch_function__`, whose dispatch would show in decoding."""
+    """A marked tensor whose commonest operations bypass `__torch_function__`, which is slow enough to show."""
 
     dtype = property(lambda self: self.mhc_mark.like.dtype)
     shape = property(lambda self: self.mhc_mark.like.shape)
-    __add__, __mul__, to, float, pow = map(_direct, (Tensor.add, Tensor.mul, Tensor.to, Tensor.float, Tensor.pow))
+    __add__, __mul__, to, float, pow = map(_method, (Tensor.add, Tensor.mul, Tensor.to, Tensor.float, Tensor.pow))

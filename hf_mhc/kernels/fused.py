@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from hf_mhc._upstream.torch import has_saved_tensor_hooks, is_watched
+from hf_mhc._upstream.torch import apply_function, has_saved_tensor_hooks, is_watched
 from hf_mhc.core.mhc_manifolds import Manifold
 from hf_mhc.core.mhc_reference import Formula, ReadInputs, Route, StreamsAndWrites, Unwritten, Weights, without_autocast
 from hf_mhc.kernels import ops, recompute, reference
@@ -49,7 +49,7 @@ def read(
             # With `dynamic=True` the constants are symbols, on which the compiler fails inside an autograd function.
             formula = Formula._make([guard_scalar(each) for each in formula])
         settings = _Settings(backend, formula, manifold)
-        skip, hidden, gates, *later = _Read.apply(settings, skip, *source[:3], *weights)
+        skip, hidden, gates, *later = apply_function(_Read)(settings, skip, *source[:3], *weights)
         recompute.register_recomputation(hidden, source.streams)
         return hidden, Route(skip, gates, ReadInputs(source, formula, backend), *later)
     hidden, gates, _, for_later = _read(backend, source, weights, formula, manifold, False)
@@ -67,7 +67,7 @@ def write(state: Unwritten) -> Tensor:
     # Checkpointing stops its second pass at the last tensor that is saved, which a function does only after its
     # `forward`. So the launch comes after the function there, and a layer's last write is not repeated.
     saves_first = not is_watched() and has_saved_tensor_hooks() and type(skip) is Tensor
-    written = _Write.apply(backend, None if saves_first else formula, skip, *source)
+    written = apply_function(_Write)(backend, None if saves_first else formula, skip, *source)
     if saves_first:
         with torch.no_grad():
             written.data = ops.write(backend, source, formula)

@@ -1,7 +1,8 @@
-"""The kernels as `torch.ops.hf_mhc.*`. Each op is planned once for each kind of input, and then only launched.
+"""The kernels as the custom ops `torch.ops.hf_mhc.*`. An op is planned once for each kind of input, then only launched.
 
-Kernels work on raw memory, so they get only contiguous tensors whose class, shape, dtype and device have been checked.
-Those are read at each call, and are the key to the plan: the check's verdict, the results to allocate, and the launch.
+An op takes and returns records, which are named tuples of tensors. Kernels work on raw memory, so they get only
+contiguous tensors whose class and form (shape, dtype and device) have been checked. Each call reads those, and uses
+them as the key to a cached plan, which says what to allocate and what to launch.
 
 A backend is a module, imported at first use, with a function of the same name for each op. That function gets meta
 tensors in place of the op's inputs and results, then the op's constants, and returns a `Launch`.
@@ -12,7 +13,7 @@ import importlib
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from types import ModuleType, NoneType
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_type_hints
 
 import torch
@@ -36,7 +37,8 @@ _UPDATES = ("first_update", "second_update")
 
 _Shape = tuple[int, ...]
 _Form = tuple[_Shape, torch.dtype, torch.device]
-_class_and_form = operator.attrgetter("__class__", "shape", "dtype", "device")
+_form_of = operator.attrgetter("shape", "dtype", "device")
+_is_present = functools.partial(operator.is_not, None)
 
 
 class _Signature(NamedTuple):
@@ -51,13 +53,13 @@ class _Signature(NamedTuple):
 class _Plan(NamedTuple):
     """What is decided once for one kind of input."""
 
-    allocators: tuple[Callable[[], Tensor] | None, ...]
+    allocators: tuple[Callable[[], Tensor | None], ...]  # One for each field of the result.
     result: Callable[[Sequence[Any]], Any]
     launch: Launch | None  # None where there is nothing to compute.
 
 
 class _TensorSubclass(Exception):
-    """Such a tensor may have no memory of its own, so it must go through PyTorch's dispatcher."""
+    """Signals an input such as a DTensor, which may have no memory of its own and must go through the dispatcher."""
 
 
 def op(results: int) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
@@ -99,52 +101,74 @@ def _is_record(kind: type) -> bool:
 
 
 def _take(kind: Any, values: Iterator[Any]) -> Any:
+    """Return the next argument of type `kind` from a flat list, in which a record takes one value for each field."""
     return kind(*itertools.islice(values, len(kind._fields))) if _is_record(kind) else next(values)
 
 
 @functools.cache
 def backend_module(name: str) -> ModuleType:
+    """Import and return the backend "cpu" or "triton"."""
     return importlib.import_module(f"hf_mhc.kernels.{name}")
 
 
 def _run(name: str, backend: str, constants: tuple[Any, ...], *records: Any) -> Any:
-    """Find the op's plan for these records, allocate the result, and launch."""
-    tensors: tuple[Tensor | None, ...] = sum(records, ())
-    forms = [None if tensor is None else _class_and_form(tensor) for tensor in tensors]
+    """Find the op's plan for these records, allocate the result, and launch.
+
+    This runs for every op, so it loops with `map` and `filter`, which take a third of the time of comprehensions.
+    """
+    fields = sum(records, ())
+    inputs = [*filter(_is_present, fields)]
     # The sizes of fake tensors may be symbols, which have no hash.
-    allocators, make_result, launch = (_plan_once if backend else _plan)(name, backend, constants, *forms)
-    outputs = [allocate and allocate() for allocate in allocators]
+    plan = _plan_once if backend else _plan
+    allocators, make_result, launch = plan(name, backend, constants, (*map(type, fields),), *map(_form_of, inputs))
+    outputs = [*map(operator.call, allocators)]
     result = make_result(outputs)
-    if launch:
-        present = [tensor for tensor in (*tensors, *outputs) if tensor is not None]
-        addresses = [*map(Tensor.data_ptr, present)]
-        if not all(addresses):
-            raise ValueError("A connection's tensor has no memory. Call the model as a whole, so that it is gathered.")
-        if not all(map(Tensor.is_contiguous, present)):
-            records = tuple(map(_contiguous, records))
-            addresses = [tensor.data_ptr() for tensor in (*sum(records, ()), *outputs) if tensor is not None]
-        launch(addresses, *records, result)
+    if launch is None:
+        return result
+    if not all(map(Tensor.is_contiguous, inputs)):
+        _addresses_of(inputs)
+        records = tuple(map(_contiguous, records))
+        inputs = [*filter(_is_present, sum(records, ()))]
+    inputs += filter(_is_present, outputs)
+    launch(_addresses_of(inputs), *records, result)
     return result
+
+
+def _addresses_of(tensors: list[Tensor]) -> list[int]:
+    """Return where each tensor's values are, and raise a ValueError if a tensor's memory has been freed."""
+    addresses = [*map(Tensor.data_ptr, tensors)]
+    if 0 in addresses:
+        raise ValueError(
+            "A tensor of an mHC connection has no memory, as when FSDP or ZeRO has not gathered its parameters. "
+            "Call the whole model, not one of its parts."
+        )
+    return addresses
 
 
 def _contiguous(record: Any) -> Any:
     return record._make([tensor if tensor is None else tensor.contiguous() for tensor in record])
 
 
-def _plan(name: str, backend: str, constants: tuple[Any, ...], *given: Any) -> _Plan:
-    """Check an op's inputs, given as each one's class and form, and prepare its launch. The streams come first."""
+def _plan(name: str, backend: str, constants: tuple[Any, ...], classes: tuple[Any, ...], *present: _Form) -> _Plan:
+    """Check an op's inputs and prepare its launch, from each field's class and the forms of those that are not None."""
     signature, kernels = _SIGNATURES[name], backend_module(backend) if backend else None
     roles = [role for _, of_record in signature.inputs for role in of_record]
-    forms = [each and each[1:] for each in given]
+    remaining = iter(present)
+    forms = [None if each is NoneType else next(remaining) for each in classes]
     iters = constants[0].iters if constants and isinstance(constants[0], Formula) else 0
     implied = _checked_forms(list(zip(roles, forms, strict=True)), iters, backend)
-    if kernels and any(each[0].__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in given if each):
+    tensor_classes = [each for each in classes if each is not NoneType]
+    if kernels and any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in tensor_classes):
         raise _TensorSubclass
 
     results = [implied.get(role) for role in signature.result_roles(*constants)]
     has_values = all(implied["streams"][0])
     new = torch.empty if not kernels or has_values else torch.zeros  # A sum over no tokens is zero.
-    allocators = tuple(form and functools.partial(new, *form[0], dtype=form[1], device=form[2]) for form in results)
+    # Calling `NoneType` returns None.
+    allocators = tuple(
+        NoneType if form is None else functools.partial(new, *form[0], dtype=form[1], device=form[2])
+        for form in results
+    )
     if not (kernels and has_values):
         return _Plan(allocators, signature.result, None)
     examples = (form and torch.empty(form[0], dtype=form[1], device="meta") for form in (*forms, *results))
@@ -177,8 +201,8 @@ def _checked_forms(given: list[tuple[str | None, _Form | None]], iters: int, bac
         if form != implied.get(role):
             raise ValueError(
                 f"Streams of shape {list(shape)} need {_described(implied.get(role))} as {role}, not "
-                f"{_described(form)}. Keep each layer whole and on one device, and let nothing cast what passes "
-                "between its connections."
+                f"{_described(form)}. Keep all modules of a layer on one device, and remove any hook or wrapper that "
+                "changes the dtype of a connection's inputs or outputs."
             )
     return implied
 
@@ -254,7 +278,7 @@ _SIGNATURES = {
 
 @op(len(Reading._fields))
 def read(backend: str, source: StreamsAndWrites, weights: Weights, formula: Formula, keeps: bool) -> Reading:
-    """Read the streams after the source's write. Without Sinkhorn's rounds, the caller fills in the mixing matrix."""
+    """Read the streams after the source's write. Without Sinkhorn iterations, the caller fills in the mixing matrix."""
     return _run("read", backend, (formula, keeps), source, weights)
 
 
@@ -266,7 +290,7 @@ def write(backend: str, source: StreamsAndWrites, formula: Formula) -> Tensor:
 
 @op(2)
 def write_backward(backend: str, grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-    """Take the gradient of the written streams on to the gates, of which only `post` has one, and to the update."""
+    """Return the gradients of the gates and of the update, from that of the written streams. Only `post` has one."""
     found = _run("write_backward", backend, (), StreamsAndWrites(grad, gates, update))
     return found.gates, found.update
 
