@@ -1,7 +1,7 @@
-"""The interface of a kind of connection: what the core calls, and what the package asks beyond that."""
+"""The interface of a kind of connection, with the methods that validation and the diagnostics add to the core's."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,22 @@ from hf_mhc import options
 from hf_mhc.core.mhc_connection import BaseConnection, Role, connection_modules
 
 Figures = dict[str, Tensor]
-# From `[B, S, ...]` to `[tokens, ...]`, without padding.
+# A function that turns `[B, S, ...]` into `[tokens, ...]`, and leaves the padding out.
 Select = Callable[[Tensor], Tensor]
+
+
+class Mappings(NamedTuple):
+    """One connection's coefficients for each token. It turns the streams X into `H_res @ X + outer(post, F(pre @ X))`.
+
+    Attributes:
+        pre: The read gates, `[..., n]`: how much of each stream the sublayer F reads.
+        post: The write gates, `[..., n]`: how much of the sublayer's output each stream gets.
+        H_res: The mixing matrix, `[..., n, n]`. Entry `[i, j]` is the weight of old stream j in new stream i.
+    """
+
+    pre: Tensor
+    post: Tensor
+    H_res: Tensor
 
 
 class Connection(BaseConnection):
@@ -26,8 +40,8 @@ class Connection(BaseConnection):
         state = kind.settle(state)               # at the end of each layer
         hidden = kind.exit(state)
 
-    A subclass needs those four methods and `start`. Only `read` may use the parameters, because sharding, offloading
-    and adapters put them in place for that call alone.
+    A subclass needs `enter`, `read`, `write`, `exit` and `start`. Only `read` may use the parameters, because sharding,
+    offloading and adapters put them in place for that call alone.
 
     Attributes:
         Options: A subclass of `hf_mhc.Options`, with the kind's own options as fields with defaults.
@@ -39,7 +53,7 @@ class Connection(BaseConnection):
 
     @classmethod
     def starts_exactly(cls, options: Any) -> bool:
-        """Tell whether the model starts out computing what the plain one does. `check_connection` tests the claim."""
+        """Tell whether the model computes what the plain one does at initialisation. `check_connection` tests this."""
         return False
 
     @classmethod
@@ -47,8 +61,19 @@ class Connection(BaseConnection):
         """Return the options that have no effect beside the others. Raise a ValueError if some contradict."""
         return set()
 
+    def mappings(self, hidden: Tensor, pending: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each token's `pre`, `post` and `H_res` for `record_mappings`, given the two results of `read`."""
+        raise NotImplementedError
+
     def measure(self, hidden: Tensor, pending: Any, select: Select, carried: Any) -> tuple[Figures, Any]:
-        """Return figures for `inspect`, from what `read` returned, and what is `carried` to the next sublayer."""
+        """Return the figures that `inspect` shows for this sublayer, and a value for the next sublayer's call.
+
+        Args:
+            hidden: The first result of `read`.
+            pending: The second result of `read`.
+            select: Turns a tensor `[B, S, ...]` into `[tokens, ...]`, and leaves the padding out.
+            carried: The value that the previous sublayer's call returned, or None in the first sublayer.
+        """
         moves = [(getattr(self, name).cpu() - value).abs().max() for name, value in self.initial_values().items()]
         norm = select(hidden).float().norm(dim=1).mean()
         return {"movement": torch.stack([torch.tensor(0.0), *moves]).max(), "stream_norms": norm[None]}, None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_mhc import kernels, manifolds
 from hf_mhc.connections import figures
-from hf_mhc.connections.base import Connection, Figures, Select
+from hf_mhc.connections.base import Connection, Figures, Mappings, Select
 from hf_mhc.connections.registry import register_connection
 from hf_mhc.core import mhc_reference as reference
 from hf_mhc.core.mhc_kinds import GroupedStreams, Streams, tempered
@@ -19,7 +19,7 @@ from hf_mhc.options import GroupedOptions, StreamOptions
 class StreamConnection(Streams, Connection):
     """The built-in kind "streams". A subclass, registered under a name of its own, runs on the same kernels.
 
-    It may add options, change `start` and `boundaries`, compute the `weights` from other parameters, or wrap `read`.
+    It may add options, override `start` and `boundaries`, compute the `weights` from other parameters, or wrap `read`.
     Within a layer, the state is not yet a tensor: `settle` makes it one.
     """
 
@@ -31,7 +31,8 @@ class StreamConnection(Streams, Connection):
     def unused(cls, options: StreamOptions) -> set[str]:
         if options.manifold == "softmax" and "softmax" not in MANIFOLDS:
             raise ValueError(
-                f"manifold='softmax' is for connection='history'. Set that, or use {', '.join(MANIFOLDS)}."
+                "manifold='softmax' is for connection='history'. "
+                f"Set that option too, or use one of these manifolds: {', '.join(MANIFOLDS)}."
             )
         manifold = manifolds.named(options.manifold)
         if options.expansion_rate > manifold.most_streams:
@@ -40,25 +41,35 @@ class StreamConnection(Streams, Connection):
                 f"Use at most {manifold.most_streams} streams, or manifold='sinkhorn'."
             )
         unused = {"sinkhorn_iters", "mixing_init", "identity_floor"} - set(manifold_options(manifold))
-        unused |= set() if options.dynamic else {"gating_init", "full_prec_under_bitnet"}
-        return unused if manifold.has_temperature else unused | {"mixing_temperature"}
+        if not options.dynamic:
+            unused |= {"gating_init", "full_prec_under_bitnet"}
+        if not manifold.has_temperature:
+            unused.add("mixing_temperature")
+        return unused
 
     @classmethod
     def starts_exactly(cls, options: StreamOptions) -> bool:
         if options.stream_start == "blocks":
             return False
-        manifold, n = create_manifold(options), options.expansion_rate
+        manifold = create_manifold(options)
+        n = options.expansion_rate
         return manifold.unit_sums or torch.allclose(manifold(manifold.start(n), n).sum(0), torch.ones(n))
+
+    def mappings(self, hidden: Tensor, pending: Route) -> Mappings:
+        return figures.mappings_of(pending)
 
     def measure(self, hidden: Tensor, pending: Route, select: Select, carried: Tensor | None) -> tuple[Figures, Tensor]:
         found, product = figures.of_streams(pending, select, carried)
-        return found | {"movement": figures.movement(select(pending.gates).float(), self._start_gates())}, product
+        current = Mappings(*(select(each).float() for each in figures.mappings_of(pending)))
+        return found | figures.since_initialisation(current, self._initial_mappings()), product
 
-    def _start_gates(self) -> Tensor:
-        start = self.initial_values()
-        weights = tempered(Weights(None, None, start["bias"], None, None, start.get("bias_res")), self.temperature)
+    def _initial_mappings(self) -> Mappings:
+        """Return the coefficients that the initial biases give. They hold for every token, because `phi` is 0 then."""
+        initial = self.initial_values()
+        weights = Weights(None, None, initial["bias"], None, None, initial.get("bias_res"))
         streams = torch.ones(self.site.options.expansion_rate, 1, device="cpu")
-        return reference.read(streams, weights, self.formula, self.manifold)[1]
+        _, gates = reference.read(streams, tempered(weights, self.temperature), self.formula, self.manifold)
+        return figures.mappings(gates, len(streams))
 
 
 class GroupedConnection(GroupedStreams, StreamConnection):

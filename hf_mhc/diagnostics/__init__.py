@@ -9,6 +9,8 @@ from torch import Tensor
 
 from hf_mhc import native
 from hf_mhc.core.mhc_stack import execution_device
+from hf_mhc.diagnostics.ablation import ablate
+from hf_mhc.diagnostics.mappings import record_mappings
 from hf_mhc.diagnostics.record import Recorder
 from hf_mhc.diagnostics.report import Report
 from hf_mhc.models.trial import evaluating
@@ -34,7 +36,7 @@ def inspect(
     if attention_mask is not None:
         keywords["attention_mask"] = attention_mask
     is_native = native.is_native(getattr(getattr(model, "config", None), "model_type", ""))
-    with native.fused_meanwhile(model) if is_native else contextlib.nullcontext():
+    with native.temporarily_fused(model) if is_native else contextlib.nullcontext():
         with Recorder(model) as recorder, evaluating(model):
             for batch in _batches(model, inputs, attention_mask is not None):
                 _run(model, recorder.language_model, batch, keywords)
@@ -83,4 +85,4 @@ def _run(model: Any, language_model: Any, batch: Any, keywords: dict[str, Any]) 
     model(*map(placed, args), **{name: placed(value) for name, value in kwargs.items()})
 
 
-__all__ = ["Recorder", "Report", "inspect"]
+__all__ = ["Recorder", "Report", "ablate", "inspect", "record_mappings"]

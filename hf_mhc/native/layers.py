@@ -64,7 +64,7 @@ def fuse(model: _Model) -> _Model:
 
 
 @contextlib.contextmanager
-def fused_meanwhile(model: nn.Module) -> Iterator[None]:
+def temporarily_fused(model: nn.Module) -> Iterator[None]:
     """Fuse a model, and afterwards leave it as it was."""
     changed = _fuse(model)
     try:
