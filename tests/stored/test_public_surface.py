@@ -1,4 +1,8 @@
-"""What programs may rely on. A release may add lines to public-surface.txt, or optional arguments to a line."""
+"""What programs may rely on, which is what the manual shows.
+
+A release may add lines to public-surface.txt, or optional arguments to a line. To write the file again, run
+`python -m tests.stored.test_public_surface`.
+"""
 
 import dataclasses
 import inspect
@@ -11,12 +15,31 @@ from hf_mhc.app.arguments import build_parser
 from hf_mhc.app.comparison import plan
 from hf_mhc.diagnostics.report import Report
 
+PUBLISHED = Path(__file__).with_name("public-surface.txt")
+
+# Users subclass these classes. Only the members that the manual describes are public, each where it is introduced.
+MEMBERS = {
+    "ConnectionModule": ["needs_token_ids", "resized", "roles", "start"],
+    "Connection": [
+        *["Options", "enter", "read", "write", "exit"],
+        *["add", "boundaries", "measure", "settle", "starts_exactly", "unused", "write_in_turn"],
+    ],
+    "StreamConnection": ["weights"],
+    "Manifold": ["backward", "forward", "has_temperature", "most_streams", "rate_factor", "start", "unit_sums"],
+    "Options": [],  # Its fields are listed as options.
+}
+METHODS = {
+    "from_pretrained": hf_mhc.MHCForCausalLM.from_pretrained,
+    "hf_mhc.nn.HyperConnection.forward": hf_mhc.nn.HyperConnection.forward,
+    "hf_mhc.nn.HyperConnection.mappings": hf_mhc.nn.HyperConnection.mappings,
+}
 SECTIONS = {
     "": recipe.Recipe,
     "model.": recipe.ModelSection,
     "data.": recipe.DataSection,
     "data.train[].": recipe.DataSource,
     "temperature_schedule.": recipe.ScheduleSection,
+    "training.parallelism_config.": recipe.Parallelism,
     "compare.": plan.CompareSection,
     "compare.second_text.": plan.SecondText,
 }
@@ -27,19 +50,26 @@ def signature(function):
     return inspect.Signature([p for p in parameters if p.name != "self"])
 
 
-def surface():
-    for module in (hf_mhc, hf_mhc.manifolds):
+def python_names():
+    for module in (hf_mhc, hf_mhc.manifolds, hf_mhc.nn):
         for name in module.__all__:
-            member = getattr(module, name)
-            if name in ("Connection", "ConnectionModule", "Manifold", "Options", "Role", "Site", "StreamConnection"):
-                ours = [base for base in member.__mro__ if base.__module__.startswith("hf_mhc.")]
-                own = sorted({*(each for base in ours for each in vars(base)), *getattr(member, "model_fields", ())})
-                yield " ".join([f"hf_mhc.{name}:", *(each for each in own if not each.startswith(("_", "model_")))])
-            elif callable(member):
-                yield f"{module.__name__}.{name}{signature(member.__init__ if inspect.isclass(member) else member)}"
-    yield f"from_pretrained{signature(hf_mhc.MHCForCausalLM.from_pretrained)}"
-    yield from (f"Report.{field.name}" for field in dataclasses.fields(Report))
-    yield from (f"Report.{name}" for name in vars(Report) if not name.startswith("_") and name != "text")
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if name in MEMBERS:
+                yield path
+                for member in MEMBERS[name]:
+                    found = getattr(value, member)
+                    yield f"{path}.{member}{signature(found) if inspect.isroutine(found) else ''}"
+            elif hasattr(value, "_fields"):
+                yield f"{path}: {' '.join(value._fields)}"
+            elif callable(value):
+                yield f"{path}{signature(value.__init__ if inspect.isclass(value) else value)}"
+    yield from (f"{name}{signature(method)}" for name, method in METHODS.items())
+    report = {*(field.name for field in dataclasses.fields(Report)), *vars(Report)}
+    yield from (f"Report.{name}" for name in report if not name.startswith("_"))
+
+
+def surface():
+    yield from python_names()
     yield from (f"option {name} = {value!r}" for name, value in options.defaults().items())
     yield from (f"recipe {prefix}{key}" for prefix, section in SECTIONS.items() for key in section.model_fields)
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
@@ -49,4 +79,8 @@ def surface():
 
 
 def test_it_is_as_published():
-    assert sorted(surface()) == sorted(Path(__file__).with_name("public-surface.txt").read_text().splitlines())
+    assert sorted(surface()) == sorted(PUBLISHED.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    PUBLISHED.write_text("".join(f"{line}\n" for line in sorted(surface())))
