@@ -12,6 +12,7 @@ nav:
   - index.md
   - tutorial.md
   - results.md
+  - status.md
   - How to:
       - models.md
       - other-models.md

@@ -1,6 +1,6 @@
-# A Llama of about 125M parameters from random weights, on one GPU with bf16, streaming FineWeb-Edu.
+# A Llama of about 125M parameters from random weights, on one GPU in bf16, with FineWeb-Edu as a streaming dataset.
 # This recipe has not been run in full, only at a tiny size, and its learning rate is a guess.
-# The connections, their start and their rates are the defaults.
+# The connections have the default options and learning rates.
 model:
   config:
     model_type: llama
@@ -21,9 +21,9 @@ data:
   max_length: 1024
 training:
   output_dir: out/llama-125m
-  # Twenty tokens for each parameter, in steps of 262,144.
+  # Twenty tokens for each parameter, at 262,144 tokens a step.
   max_tokens: 2_500_000_000
-  # If memory runs out, halve the first and double the second.
+  # If memory runs out, halve the batch size and double the accumulation steps.
   per_device_train_batch_size: 8
   gradient_accumulation_steps: 32
   bf16: true

@@ -1,6 +1,6 @@
-# A Llama of about 1B parameters from random weights, on two machines of eight GPUs, streaming FineWeb-Edu.
+# A Llama of about 1B parameters from random weights, on two machines of eight GPUs, trained on FineWeb-Edu.
 # This recipe has not been run in full, only at a tiny size on CPUs, and its learning rate is a guess.
-# On each machine, with its number, 0 or 1, and the address of the first:
+# Run this on each machine. NUMBER is 0 or 1, and ADDRESS is the address of machine 0.
 #   accelerate launch --config_file recipes/launch/two-machines.yaml --machine_rank NUMBER --main_process_ip ADDRESS \
 #     -m hf_mhc train recipes/llama-1b/pretraining.yaml
 model:
@@ -25,11 +25,11 @@ data:
   max_eval_rows: 200
 training:
   output_dir: out/llama-1b
-  # Each machine holds one copy of the model, in eight shards, so that only gradients cross the network.
+  # Each machine holds one replica of the model, in eight shards, so that only gradients cross the network.
   parallelism_config: {dp_replicate_size: 2, dp_shard_size: 8}
-  # Twenty tokens for each parameter, in steps of 1,048,576.
+  # Twenty tokens for each parameter, at 1,048,576 tokens a step.
   max_tokens: 20_000_000_000
-  # If memory runs out, halve the first and double the second.
+  # If memory runs out, halve the batch size and double the accumulation steps.
   per_device_train_batch_size: 4
   gradient_accumulation_steps: 4
   bf16: true

@@ -1,5 +1,5 @@
-# For `hf-mhc compare`, on one GPU: do connections add to LoRA in a larger model?
-# This recipe has not been run, and its rate is a guess. For 8B, set model.name_or_path=Qwen/Qwen3-8B-Base.
+# For `hf-mhc compare`, on one GPU: do connections improve on LoRA alone in a larger model?
+# This recipe has not been run, and its learning rate is a guess. For 8B, set model.name_or_path=Qwen/Qwen3-8B-Base.
 model:
   name_or_path: Qwen/Qwen3-1.7B-Base
   dtype: bfloat16

@@ -1,4 +1,4 @@
-# For `hf-mhc compare`: do connections add to LoRA on GSM8K (Cobbe et al., 2021)?
+# For `hf-mhc compare`: do connections improve on LoRA alone on GSM8K (Cobbe et al., 2021)?
 model:
   name_or_path: HuggingFaceTB/SmolLM2-135M
   mhc:

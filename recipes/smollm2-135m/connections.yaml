@@ -1,4 +1,4 @@
-# The base is frozen, and only the connections train.
+# The base model is frozen, and only the connections train.
 model:
   name_or_path: HuggingFaceTB/SmolLM2-135M
   mhc:

@@ -1,4 +1,4 @@
-# A small Llama from random weights, with Muon. The connections' start and rates are the defaults.
+# A small Llama from random weights, with Muon. The connections have the default options and learning rates.
 model:
   config:
     model_type: llama
