@@ -9,7 +9,7 @@ import triton.language as tl
 
 from hf_mhc.core.mhc_manifolds import Identity, Permutations
 from hf_mhc.kernels import Formula, qwen4
-from hf_mhc.kernels.triton.tiles import Place, load_hidden, token_block
+from hf_mhc.kernels.triton.tiles import Tile, load_hidden, token_block
 from hf_mhc.manifolds import SinkhornWithEps
 from tests.support import kernels, triton_compiler
 
@@ -102,7 +102,7 @@ def wasteful(streams, out, tokens, width):
     """A value for each thread, a sum over all warps for each token, and more live values than there are registers."""
     kept = tl.load(out + tl.arange(0, 1 << 16))
     for token in range(tokens):
-        kept *= tl.sum(load_hidden(streams, width, Place(token_block(token, 1), tokens, tl.arange(0, 256), width)))
+        kept *= tl.sum(load_hidden(streams, width, Tile(token_block(token, 1), tokens, tl.arange(0, 256), width)))
     tl.store(out + tl.arange(0, 1 << 16), kept)
 
 

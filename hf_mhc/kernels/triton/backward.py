@@ -1,6 +1,13 @@
-"""The backward kernels. That of a read is `through_gates`, two products, `through_streams` and `add_up`.
+"""The backward kernels.
 
-None uses atomics, so a run repeats to the bit.
+The backward pass of a read has these steps:
+
+1. `through_gates` computes the gradient of each token's logits.
+2. Two calls of `torch.mm` take that on to `phi`, and through `phi` to the streams.
+3. `through_streams` completes the gradient of the streams.
+4. `add_up` reduces the partial sums that the other steps have left.
+
+No kernel here uses atomics, so repeated runs are bit-identical.
 """
 
 from typing import NamedTuple
@@ -15,13 +22,13 @@ from hf_mhc.kernels.triton.tiles import (
     Block,
     Blocks,
     Constants,
-    Place,
-    load_each,
+    Tile,
     load_hidden,
+    load_per_token,
     load_source,
     load_streams,
     load_tile,
-    own_tile,
+    program_tile,
     store_hidden,
     store_pieces,
     store_streams,
@@ -34,19 +41,19 @@ from hf_mhc.kernels.types import Downstream, Gradients
 
 
 class Work(NamedTuple):
-    """What the kernels of one backward pass hand to each other."""
+    """The scratch tensors that the kernels of one backward pass hand to each other. One that is not needed is None."""
 
-    factors: Block  # [tokens, PIECES, PADDED], in the streams' dtype: the gradient of `phi @ vec(X)`
-    multiples: Block  # [tokens]: of X, through the RMS
-    notes: Block  # Sinkhorn's sums
-    small_shares: Block  # [SIZE + 3, tokens]: of the gradients of the biases, then of the three alphas
-    post_shares: Block  # [tiles of a row, tokens, N]
-    grad_projected: Block  # [tokens, 2N]: what a later read has in place of `factors`
+    grad_product: Block  # [tokens, PIECES, PADDED], in the streams' dtype: the gradient of `phi @ vec(X)`
+    rms_multiples: Block  # [tokens]: the streams' gradient through the RMS is this multiple of X
+    sinkhorn_sums: Block  # [tokens, 2 * iters * SLOTS]: the row and column sums of Sinkhorn's rounds
+    small_partials: Block  # [SIZE + 3, tokens]: each token's term of the gradients of the biases and the three alphas
+    post_partials: Block  # [tiles of a row, tokens, N]: each tile's term of the gradient of the source's `post`
+    grad_projected: Block  # [tokens, 2N]: the gradient of `weights.projected`, in a grouped layer's later read
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def write_backward(
-    given: StreamsAndWrites,
+    inputs: StreamsAndWrites,
     grad_gates: Block,
     grad_update: Block,
     tokens: Block,
@@ -54,19 +61,23 @@ def write_backward(
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The given streams are the gradient of the written ones."""
+    """Compute and store the gradients of a write's `post` and of its update. A program covers one token.
+
+    `inputs` has the write's gates and update, and in place of the streams the gradient of the written streams. The
+    other gates get zeros, since the backward pass of the read differentiates the mixing.
+    """
     t, k = token_block(tl.program_id(0), 1), tl.arange(0, 2 * S.SLOTS * max(2, S.SLOTS))
     grad_post = zeros(S.N, 1, COLUMNS // S.VECTOR)
     for first in range(0, width, COLUMNS):
-        at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
-        grad, update = load_streams(given.streams, at, S), load_hidden(given.update, width, at)
+        tile = Tile(t, tokens, first + tl.arange(0, COLUMNS), width)
+        grad, update = load_streams(inputs.streams, tile, S), load_hidden(inputs.update, width, tile)
         total, sums = tl.zeros_like(update), ()
         for i in tl.static_range(S.N):
-            total += load_each(given.gates + S.N + i, S.FIRST_GATES, at) * grad[i]
+            total += load_per_token(inputs.gates + S.N + i, S.FIRST_GATES, tile) * grad[i]
             sums += (grad_post[i] + thread_sums(grad[i] * update, S),)
         grad_post = sums
-        store_hidden(grad_update, width, at, total)
-    store_tile(grad_gates, S.FIRST_GATES, Place(t, tokens, k, S.FIRST_GATES), _side_by_side(grad_post, k - S.N, S.N))
+        store_hidden(grad_update, width, tile, total)
+    store_tile(grad_gates, S.FIRST_GATES, Tile(t, tokens, k, S.FIRST_GATES), _sums_as_columns(grad_post, k - S.N, S.N))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -79,9 +90,14 @@ def mixing_gradient(
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Store the gradient of the mixing matrix, for a manifold that runs in PyTorch. A program covers one token.
+
+    It loads the source and `grad`, the gradient of the mixed streams, and takes the dot product of each pair of
+    streams.
+    """
     t, k = token_block(tl.program_id(0), 1), tl.arange(0, S.SLOTS * S.SLOTS)
     _, mix_terms = _gate_products(source, grad, None, None, t, tokens, width, S, COLUMNS)
-    store_tile(out, S.N * S.N, Place(t, tokens, k, S.N * S.N), _side_by_side(mix_terms, k, S.N * S.N))
+    store_tile(out, S.N * S.N, Tile(t, tokens, k, S.N * S.N), _sums_as_columns(mix_terms, k, S.N * S.N))
 
 
 @triton.jit(do_not_specialize=["iters", "tokens"])
@@ -90,7 +106,7 @@ def through_gates(
     weights: Weights,
     constants: Constants,
     iters: Block,
-    given: Downstream,
+    downstream: Downstream,
     work: Work,
     written: Block,
     out: Gradients,
@@ -99,46 +115,64 @@ def through_gates(
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """From the gradients of what a read returned to those of its logits. It also stores the written streams."""
+    """Take the gradients of a read's results back through the gates, to the logits. A program covers one token.
+
+    It passes over the source once, for the gradients of `pre` and of the mixing matrix. It then differentiates the
+    sigmoids and Sinkhorn's rounds, and stores what follows for the later steps in `work`. If `written` is not None, it
+    stores the source's written streams there, for the product that gives the gradient of `phi`.
+    """
     t, i = token_block(tl.program_id(0), 1), tl.arange(0, S.SLOTS)
-    grad_mixed = given.grad_mixed if S.SINKHORN else None
+    grad_mixed = downstream.grad_mixed if S.SINKHORN else None
     if S.ONE_PASS and out.streams is not None:
-        pre_terms = _in_one_pass(source, given, work, out, t, tokens, width, S, COLUMNS)
+        pre_terms = _in_one_pass(source, downstream, work, out, t, tokens, width, S, COLUMNS)
     else:
-        products = _gate_products(source, grad_mixed, given.grad_hidden, written, t, tokens, width, S, COLUMNS)
+        products = _gate_products(source, grad_mixed, downstream.grad_hidden, written, t, tokens, width, S, COLUMNS)
         pre_terms, mix_terms = products
 
-    gates = Place(t, tokens, i, S.N)
-    share = sigmoid(_logits(weights, given, gates, PRE, S))
-    grad = load_tile(given.grad_gates, S.GATES, gates) + _side_by_side(pre_terms, i, S.N)
-    through_rms = _onward(
-        weights, given, work, gates, grad * share * (1 - share) * (0.0 if S.READS_WHOLE else 1.0), PRE, S
+    gate_tile = Tile(t, tokens, i, S.N)
+    gate = sigmoid(_logits(weights, downstream, gate_tile, PRE, S))
+    grad = load_tile(downstream.grad_gates, S.GATES, gate_tile) + _sums_as_columns(pre_terms, i, S.N)
+    through_rms = _store_section_gradients(
+        weights, downstream, work, gate_tile, grad * gate * (1 - gate) * (0.0 if S.READS_WHOLE else 1.0), PRE, S
     )
-    share = sigmoid(_logits(weights, given, gates, POST, S))
-    grad = load_tile(given.grad_gates + S.N, S.GATES, gates)
-    through_rms += _onward(weights, given, work, gates, grad * share * (1 - share) * constants.post_scale, POST, S)
+    gate = sigmoid(_logits(weights, downstream, gate_tile, POST, S))
+    grad = load_tile(downstream.grad_gates + S.N, S.GATES, gate_tile)
+    through_rms += _store_section_gradients(
+        weights, downstream, work, gate_tile, grad * gate * (1 - gate) * constants.post_scale, POST, S
+    )
     if S.SINKHORN:
         entry, exists = sinkhorn.entries(S)
-        mix = Place(t, tokens, tl.where(exists, entry, S.LOGITS), S.LOGITS)
-        grad_mix = load_tile(given.grad_gates + 2 * S.N, S.GATES, mix) + _side_by_side(mix_terms, mix.c, S.LOGITS)
-        notes, logits = work.notes + t * (2 * S.SLOTS) * iters, _logits(weights, given, mix, MIX, S)
-        grad_logits = sinkhorn.backward(logits, grad_mix, notes, iters, constants.sinkhorn_eps, S)
-        through_rms += _onward(weights, given, work, mix, tl.where(exists[None, :], grad_logits, 0.0), MIX, S)
+        mix_tile = Tile(t, tokens, tl.where(exists, entry, S.LOGITS), S.LOGITS)
+        grad_mix = load_tile(downstream.grad_gates + 2 * S.N, S.GATES, mix_tile) + _sums_as_columns(
+            mix_terms, mix_tile.columns, S.LOGITS
+        )
+        sinkhorn_sums, logits = (
+            work.sinkhorn_sums + t * (2 * S.SLOTS) * iters,
+            _logits(weights, downstream, mix_tile, MIX, S),
+        )
+        grad_logits = sinkhorn.backward(logits, grad_mix, sinkhorn_sums, iters, constants.sinkhorn_eps, S)
+        through_rms += _store_section_gradients(
+            weights, downstream, work, mix_tile, tl.where(exists[None, :], grad_logits, 0.0), MIX, S
+        )
     elif S.LOGITS > 0:
-        outside = Place(t, tokens, tl.arange(0, S.ROWS), S.LOGITS)
-        through_rms += _onward(weights, given, work, outside, load_tile(given.grad_logits, S.LOGITS, outside), MIX, S)
+        # These logits' gradient is given: by a manifold that runs in PyTorch, or by a grouped layer's later reads.
+        extra_tile = Tile(t, tokens, tl.arange(0, S.ROWS), S.LOGITS)
+        through_rms += _store_section_gradients(
+            weights, downstream, work, extra_tile, load_tile(downstream.grad_logits, S.LOGITS, extra_tile), MIX, S
+        )
     if weights.phi is not None:
-        inverse_rms = load_each(given.projection + S.SIZE, S.SIZE + 1, gates)
+        inverse_rms = load_per_token(downstream.projection + S.SIZE, S.SIZE + 1, gate_tile)
         multiple = -through_rms[:, None] * inverse_rms * inverse_rms / (S.N * width)
-        tl.store(work.multiples + t[:, None], multiple, (t < tokens)[:, None])
-        padding, stride = Place(t, tokens, S.SIZE + tl.arange(0, 8), S.PADDED), S.PIECES * S.PADDED
-        store_pieces(work.factors, stride, S.PADDED, padding, tl.zeros((1, 8), tl.float32), S)
+        tl.store(work.rms_multiples + t[:, None], multiple, (t < tokens)[:, None])
+        # The matrix products also read the padding after the logits, so it must be zero.
+        padding, stride = Tile(t, tokens, S.SIZE + tl.arange(0, 8), S.PADDED), S.PIECES * S.PADDED
+        store_pieces(work.grad_product, stride, S.PADDED, padding, tl.zeros((1, 8), tl.float32), S)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def through_streams(
     source: StreamsAndWrites,
-    given: Downstream,
+    downstream: Downstream,
     work: Work,
     out: Gradients,
     tokens: Block,
@@ -146,19 +180,25 @@ def through_streams(
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Finish the streams' gradient in place. With a `phi`, it holds the part that came through the projection."""
-    at = own_tile(tokens, width, COLUMNS)
-    post_terms = _to_source(source, given, work, out, at, S)
+    """Complete and store the gradients of the source's streams and update. A program covers COLUMNS of one token.
+
+    With a `phi`, `out.streams` already holds the part of the gradient that came through it. If the source has a write,
+    the program also stores its tile's term of the gradient of that write's `post`.
+    """
+    tile = program_tile(tokens, width, COLUMNS)
+    post_terms = _store_source_gradients(source, downstream, work, out, tile, S)
     if S.FIRST_GATES > 0:
-        tile = tl.program_id(0) % tl.cdiv(width, COLUMNS)
+        tile_index = tl.program_id(0) % tl.cdiv(width, COLUMNS)
         for j in tl.static_range(S.N):
-            tl.store(work.post_shares + (tile.to(tl.int64) * tokens + at.t) * S.N + j, tl.sum(post_terms[j], 1))
+            tl.store(
+                work.post_partials + (tile_index.to(tl.int64) * tokens + tile.rows) * S.N + j, tl.sum(post_terms[j], 1)
+            )
 
 
 @triton.jit
 def _in_one_pass(
     source: StreamsAndWrites,
-    given: Downstream,
+    downstream: Downstream,
     work: Work,
     out: Gradients,
     t: Block,
@@ -167,53 +207,59 @@ def _in_one_pass(
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> Blocks:
-    """The work of `through_streams` too. Returns the gradient of `pre`, as `_gate_products` does."""
+    """Do the work of `through_streams` for one token, and return the terms of `pre`'s gradient from the same pass."""
     pre_terms, grad_post = zeros(S.N, 1, COLUMNS // S.VECTOR), zeros(S.N, 1, COLUMNS // S.VECTOR)
     for first in range(0, width, COLUMNS):
-        at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
-        x, incoming = load_source(source, at, S), load_hidden(given.grad_hidden, width, at)
-        post_terms, pre_sums, post_sums = _to_source(source, given, work, out, at, S), (), ()
+        tile = Tile(t, tokens, first + tl.arange(0, COLUMNS), width)
+        x, grad_input = load_source(source, tile, S), load_hidden(downstream.grad_hidden, width, tile)
+        post_terms, pre_sums, post_sums = _store_source_gradients(source, downstream, work, out, tile, S), (), ()
         for j in tl.static_range(S.N):
-            pre_sums += (pre_terms[j] + thread_sums(x[j] * incoming, S),)
+            pre_sums += (pre_terms[j] + thread_sums(x[j] * grad_input, S),)
             post_sums += (grad_post[j] + thread_sums(post_terms[j], S),)
         pre_terms, grad_post = pre_sums, post_sums
     if S.FIRST_GATES > 0:
         i = tl.arange(0, S.SLOTS)
-        store_tile(work.post_shares, S.N, Place(t, tokens, i, S.N), _side_by_side(grad_post, i, S.N))
+        store_tile(work.post_partials, S.N, Tile(t, tokens, i, S.N), _sums_as_columns(grad_post, i, S.N))
     return pre_terms
 
 
 @triton.jit
-def _to_source(
-    source: StreamsAndWrites, given: Downstream, work: Work, out: Gradients, at: Place, S: tl.constexpr
+def _store_source_gradients(
+    source: StreamsAndWrites, downstream: Downstream, work: Work, out: Gradients, tile: Tile, S: tl.constexpr
 ) -> Blocks:
-    """Store the gradients of the streams and of the update. Returns the terms of that of the source's `post`."""
-    width = at.width
-    grad_hidden, grad_mixed = load_hidden(given.grad_hidden, width, at), load_streams(given.grad_mixed, at, S)
-    if work.factors is not None:
-        x, so_far, multiple = (
-            load_source(source, at, S),
-            load_streams(out.streams, at, S),
-            load_each(work.multiples, 1, at),
+    """Store one tile of the gradients of the source's streams and update. Return the terms of its `post`'s gradient.
+
+    The streams' gradient is the sum of those through `pre @ X`, through `phi`, through the RMS and through the mixing.
+    """
+    width = tile.width
+    grad_hidden, grad_mixed = (
+        load_hidden(downstream.grad_hidden, width, tile),
+        load_streams(downstream.grad_mixed, tile, S),
+    )
+    if work.grad_product is not None:
+        x, through_phi, multiple = (
+            load_source(source, tile, S),
+            load_streams(out.streams, tile, S),
+            load_per_token(work.rms_multiples, 1, tile),
         )
     grad_x = ()
     for j in tl.static_range(S.N):
-        values = load_each(given.gates + j, S.GATES, at) * grad_hidden
-        if work.factors is not None:
-            values += so_far[j] + multiple * x[j]
+        values = load_per_token(downstream.gates + j, S.GATES, tile) * grad_hidden
+        if work.grad_product is not None:
+            values += through_phi[j] + multiple * x[j]
         if not S.MIXES:
             values += grad_mixed[j]
         for i in tl.static_range(S.N if S.MIXES else 0):
-            values += load_each(given.gates + (2 + j) * S.N + i, S.GATES, at) * grad_mixed[i]
+            values += load_per_token(downstream.gates + (2 + j) * S.N + i, S.GATES, tile) * grad_mixed[i]
         grad_x += (values,)
-    post_terms = zeros(S.N, 1, at.c.shape[0])
+    post_terms = zeros(S.N, 1, tile.columns.shape[0])
     if S.FIRST_GATES > 0:
-        update, grad_update, post_terms = load_hidden(source.update, width, at), tl.zeros_like(grad_hidden), ()
+        update, grad_update, post_terms = load_hidden(source.update, width, tile), tl.zeros_like(grad_hidden), ()
         for j in tl.static_range(S.N):
-            grad_update += load_each(source.gates + S.N + j, S.FIRST_GATES, at) * grad_x[j]
+            grad_update += load_per_token(source.gates + S.N + j, S.FIRST_GATES, tile) * grad_x[j]
             post_terms += (grad_x[j] * update,)
-        store_hidden(out.update, width, at, grad_update)
-    store_streams(out.streams, at, grad_x, S)
+        store_hidden(out.update, width, tile, grad_update)
+    store_streams(out.streams, tile, grad_x, S)
     return post_terms
 
 
@@ -221,49 +267,63 @@ def _to_source(
 def add_up(
     work: Work,
     post_count: Block,
-    phi_shares: Block,
+    phi_partials: Block,
     out: Gradients,
     tokens: Block,
     width: Block,
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Sum the shares. The first programs take a small weight each, the next `post`, and the rest `phi`."""
-    index, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
-    first_of_phi = S.SIZE + 3 + tl.cdiv(tokens * S.N, COLUMNS)
+    """Add up the partial sums, and store the gradients of the biases, the alphas, the source's gates and `phi`.
+
+    Each of the first SIZE + 3 programs sums one element of a bias or an alpha over the tokens. Each of the next sums
+    COLUMNS elements of `post` over the tiles. Each of the rest sums 8 * COLUMNS elements of `phi` over the pieces.
+    """
+    index, offsets = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    first_phi_program = S.SIZE + 3 + tl.cdiv(tokens * S.N, COLUMNS)
     if index < S.SIZE + 3:
-        _add_small(work.small_shares + index * tokens, tokens, index, out, S)
-    elif index < first_of_phi:
-        if work.post_shares is not None:
-            own = (index - (S.SIZE + 3)) * COLUMNS + lanes
-            grad_post = _add_rows(work.post_shares, post_count, own, tokens * S.N)
-            places, exists = out.gates + own // S.N * S.FIRST_GATES + own % S.N, own < tokens * S.N
+        _add_small(work.small_partials + index * tokens, tokens, index, out, S)
+    elif index < first_phi_program:
+        if work.post_partials is not None:
+            flat_index = (index - (S.SIZE + 3)) * COLUMNS + offsets
+            grad_post = _add_rows(work.post_partials, post_count, flat_index, tokens * S.N)
+            pointers, exists = (
+                out.gates + flat_index // S.N * S.FIRST_GATES + flat_index % S.N,
+                flat_index < tokens * S.N,
+            )
+            # In rows of N, `post` is the second row of a token's gates. The other rows get zeros.
             for row in tl.static_range(S.FIRST_GATES // S.N):
-                tl.store(places + row * S.N, grad_post if row == 1 else 0.0, exists)
-    elif phi_shares is not None:
-        wide = (index - first_of_phi) * (8 * COLUMNS) + tl.arange(0, 8 * COLUMNS)
-        whole, of_phi = S.SIZE * S.N * width, 2 * S.N * S.N * width
-        grad_phi = _add_rows(phi_shares, S.PIECES, wide, S.PADDED * S.N * width)
-        tl.store(out.phi + wide, grad_phi, wide < of_phi)
+                tl.store(pointers + row * S.N, grad_post if row == 1 else 0.0, exists)
+    elif phi_partials is not None:
+        phi_index = (index - first_phi_program) * (8 * COLUMNS) + tl.arange(0, 8 * COLUMNS)
+        total_size, phi_size = S.SIZE * S.N * width, 2 * S.N * S.N * width
+        grad_phi = _add_rows(phi_partials, S.PIECES, phi_index, S.PADDED * S.N * width)
+        tl.store(out.phi + phi_index, grad_phi, phi_index < phi_size)
         if S.LOGITS > 0:
-            further = out.phi_res if S.MIXES else out.phi_later
-            tl.store(further + wide - of_phi, grad_phi, (wide >= of_phi) & (wide < whole))
+            grad_extra_phi = out.phi_res if S.MIXES else out.phi_later
+            tl.store(
+                grad_extra_phi + phi_index - phi_size, grad_phi, (phi_index >= phi_size) & (phi_index < total_size)
+            )
 
 
 @triton.jit
-def _add_rows(shares: Block, count: Block, c: Block, length: Block) -> Block:
+def _add_rows(partials: Block, count: Block, c: Block, length: Block) -> Block:
+    """Return the sum of the columns `c` over the rows of a matrix `[count, length]`."""
     total = tl.zeros(c.shape, tl.float32)
     for row in range(count):
-        total += tl.load(shares + tl.cast(row, tl.int64) * length + c, c < length, 0.0)
+        total += tl.load(partials + tl.cast(row, tl.int64) * length + c, c < length, 0.0)
     return total
 
 
 @triton.jit
-def _add_small(shares: Block, count: Block, index: Block, out: Gradients, S: tl.constexpr) -> None:
-    """The shares of an alpha that the connection lacks were never written, and go nowhere."""
-    lanes, sums = tl.arange(0, 2048), tl.zeros((2048,), tl.float32)
+def _add_small(partials: Block, count: Block, index: Block, out: Gradients, S: tl.constexpr) -> None:
+    """Sum `count` values, and store the total as the gradient of the bias or alpha element number `index`.
+
+    If the connection lacks that alpha, its values were never written, and the meaningless total is not stored.
+    """
+    offsets, sums = tl.arange(0, 2048), tl.zeros((2048,), tl.float32)
     for first in range(0, count, 2048):
-        sums += tl.load(shares + first + lanes, first + lanes < count, 0.0)
+        sums += tl.load(partials + first + offsets, first + offsets < count, 0.0)
     total = tl.sum(sums)
     tl.store(out.bias + index, total, index < 2 * S.N)
     if S.MIXES:
@@ -286,23 +346,29 @@ def _gate_products(
     S: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[Blocks, Blocks]:
-    """The gradients of `pre` and of the mixing matrix, with each entry still to be summed along its tile."""
+    """Pass over the tokens' columns, and return the terms of the gradients of `pre` and of the mixing matrix.
+
+    Each entry is a dot product of a stream with `grad_hidden`, or with a stream of `grad_mixed`, and is returned as a
+    block of per-thread sums for `_sums_as_columns`. Either gradient may be None. If `written` is not None, the source's
+    written streams are stored there.
+    """
     pre_terms, mix_terms = (
         zeros(S.N, t.shape[0], COLUMNS // S.VECTOR),
         zeros(S.N * S.N, t.shape[0], COLUMNS // S.VECTOR),
     )
     for first in range(0, width, COLUMNS):
-        at = Place(t, tokens, first + tl.arange(0, COLUMNS), width)
-        x = load_source(source, at, S)
+        tile = Tile(t, tokens, first + tl.arange(0, COLUMNS), width)
+        x = load_source(source, tile, S)
         if grad_hidden is not None:
-            incoming, pre_sums = load_hidden(grad_hidden, width, at), ()
+            grad_input, pre_sums = load_hidden(grad_hidden, width, tile), ()
             for j in tl.static_range(S.N):
-                pre_sums += (pre_terms[j] + thread_sums(x[j] * incoming, S),)
+                pre_sums += (pre_terms[j] + thread_sums(x[j] * grad_input, S),)
             pre_terms = pre_sums
         if grad_mixed is not None:
-            grad, mix_sums = load_streams(grad_mixed, at, S), ()
+            grad, mix_sums = load_streams(grad_mixed, tile, S), ()
             for j in tl.static_range(S.N):
                 for i in tl.static_range(S.N):
+                    # With unit sums, the write mixes the differences from stream 0, so that stream's weights get zero.
                     if S.UNIT_SUMS and j == 0:
                         mix_sums += (mix_terms[i],)
                     else:
@@ -311,56 +377,66 @@ def _gate_products(
                         )
             mix_terms = mix_sums
         if written is not None:
-            store_streams(written, at, x, S)
+            store_streams(written, tile, x, S)
     return pre_terms, mix_terms
 
 
 @triton.jit
-def _projected(weights: Weights, given: Downstream, at: Place, SECTION: tl.constexpr, S: tl.constexpr) -> Block:
+def _projected(weights: Weights, downstream: Downstream, tile: Tile, SECTION: tl.constexpr, S: tl.constexpr) -> Block:
+    """Load a section of the forward pass's `phi @ vec(X) / rms(X)`, or return zeros for a static connection."""
     if weights.phi is not None:
-        values = load_tile(given.projection + SECTION * S.N, S.SIZE + 1, at)
+        values = load_tile(downstream.projection + SECTION * S.N, S.SIZE + 1, tile)
     elif weights.projected is not None:
-        values = load_tile(weights.projected + SECTION * S.N, 2 * S.N, at)
+        values = load_tile(weights.projected + SECTION * S.N, 2 * S.N, tile)
     else:
-        values = tl.zeros((at.t.shape[0], at.c.shape[0]), tl.float32)
+        values = tl.zeros((tile.rows.shape[0], tile.columns.shape[0]), tl.float32)
     return values
 
 
 @triton.jit
-def _logits(weights: Weights, given: Downstream, at: Place, SECTION: tl.constexpr, S: tl.constexpr) -> Block:
-    return logits_of(weights, _projected(weights, given, at, SECTION, S), at.c, at.c < at.width, SECTION, S)
+def _logits(weights: Weights, downstream: Downstream, tile: Tile, SECTION: tl.constexpr, S: tl.constexpr) -> Block:
+    """Recompute a section's logits from the saved projection."""
+    return logits_of(
+        weights, _projected(weights, downstream, tile, SECTION, S), tile.columns, tile.columns < tile.width, SECTION, S
+    )
 
 
 @triton.jit
-def _onward(
+def _store_section_gradients(
     weights: Weights,
-    given: Downstream,
+    downstream: Downstream,
     work: Work,
-    at: Place,
+    tile: Tile,
     grad_logits: Block,
     SECTION: tl.constexpr,
     S: tl.constexpr,
 ) -> Block:
-    """Store what follows from the gradient of a section's logits. Returns its part of that of the RMS."""
-    small, stride = work.small_shares + tl.program_id(0), tl.num_programs(0).to(tl.int64)
-    tl.store(small + (SECTION * S.N + at.c) * stride, tl.sum(grad_logits, 0), at.c < at.width)
-    grad_alpha = grad_logits * _projected(weights, given, at, SECTION, S)
+    """Store the gradients of a section's biases, alpha and projection in `work`, given that of its logits.
+
+    Return the section's term of the gradient of `log(1 / rms(X))`.
+    """
+    small, stride = work.small_partials + tl.program_id(0), tl.num_programs(0).to(tl.int64)
+    tl.store(small + (SECTION * S.N + tile.columns) * stride, tl.sum(grad_logits, 0), tile.columns < tile.width)
+    grad_alpha = grad_logits * _projected(weights, downstream, tile, SECTION, S)
     if weights.alpha is not None:
         tl.store(small + (S.SIZE + SECTION) * stride, tl.sum(grad_alpha))
     if weights.projected is not None:
-        store_tile(work.grad_projected + SECTION * S.N, 2 * S.N, at, grad_logits * alpha_of(weights, SECTION))
+        store_tile(work.grad_projected + SECTION * S.N, 2 * S.N, tile, grad_logits * alpha_of(weights, SECTION))
     if weights.phi is not None:
-        alpha, inverse_rms = alpha_of(weights, SECTION), load_each(given.projection + S.SIZE, S.SIZE + 1, at)
-        factors = grad_logits * alpha * inverse_rms
-        store_pieces(work.factors + SECTION * S.N, S.PIECES * S.PADDED, S.PADDED, at, factors, S)
+        alpha, inverse_rms = (
+            alpha_of(weights, SECTION),
+            load_per_token(downstream.projection + S.SIZE, S.SIZE + 1, tile),
+        )
+        grad_product = grad_logits * alpha * inverse_rms
+        store_pieces(work.grad_product + SECTION * S.N, S.PIECES * S.PADDED, S.PADDED, tile, grad_product, S)
         grad_alpha *= alpha
     return tl.sum(grad_alpha, 1)
 
 
 @triton.jit
-def _side_by_side(values: Blocks, k: Block, COUNT: tl.constexpr) -> Block:
-    """The tile whose column is the sum of `values[k]`, and 0 where there is no such entry."""
-    tile = tl.zeros((values[0].shape[0], k.shape[0]), tl.float32)
+def _sums_as_columns(values: Blocks, k: Block, COUNT: tl.constexpr) -> Block:
+    """Return a tile whose column `m` is the row sums of `values[k[m]]`, or 0 where `k[m]` is outside `range(COUNT)`."""
+    result = tl.zeros((values[0].shape[0], k.shape[0]), tl.float32)
     for index in tl.static_range(COUNT):
-        tile = tl.where((k == index)[None, :], tl.sum(values[index], 1)[:, None], tile)
-    return tile
+        result = tl.where((k == index)[None, :], tl.sum(values[index], 1)[:, None], result)
+    return result
