@@ -1,36 +1,45 @@
-"""What goes in and out of the kernels, beside the records of the core's reference."""
+"""The named tuples that the kernels take and return, beyond those of `core/mhc_reference.py`.
+
+There are n streams X of width C, and R logits beyond the 2n of `pre` and `post`.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
-# Runs one op's kernels. It gets the addresses of the tensors that are present, in the order of the records, and then
-# the records of the op's inputs and of its result.
+# A function that runs one op's kernels. Its first argument lists the addresses of the input and result tensors that are
+# not None, in order. The others are the named tuples of the op's inputs, and its result.
 Launch = Callable[..., None]
 
 
 class Reading(NamedTuple):
+    """The results of a read."""
+
     hidden: Tensor  # [..., C]: the sublayer's input
-    gates: Tensor
-    # A backend may shift each row of Sinkhorn's logits here.
+    gates: Tensor  # [..., 2n or 2n + n * n]: `pre`, `post` and, if the streams mix, the transpose of H_res
+    # Kept for the backward pass. A backend may shift each row of Sinkhorn's logits in it, which changes no result.
     projection: Tensor | None  # [..., 2n + R + 1]: `phi @ vec(X) / rms(X)`, then `1 / rms(X)`
-    later: Tensor | None  # [..., R]: the projection's part for later reads
+    later: Tensor | None  # [..., R]: the projection's part for the later reads of a grouped layer
 
 
 class Downstream(NamedTuple):
-    """What the backward pass of a read starts from."""
+    """The inputs of a read's backward pass: what the read saved, and the gradients of its results."""
 
     gates: Tensor
     projection: Tensor | None
-    grad_mixed: Tensor  # of `H_res @ X`, which is that of the written streams
+    grad_mixed: Tensor  # The gradient of `H_res @ X`, which equals that of the written streams.
     grad_hidden: Tensor
     grad_gates: Tensor
-    grad_logits: Tensor | None  # [..., R], from a manifold outside the kernels, or that of `Reading.later`
+    grad_logits: Tensor | None  # [..., R]: of the mixing logits if PyTorch runs the manifold, or of `Reading.later`
 
 
 class Gradients(NamedTuple):
-    """The results of a backward pass: for the source as written, for its write, and for each field of `Weights`."""
+    """The results of a backward pass. A gradient that does not exist or is not needed is None.
+
+    `streams` is the gradient of the streams after the source's write, and `gates` and `update` are those of that write.
+    The other fields are the gradients of the fields of `Weights`.
+    """
 
     streams: Tensor | None = None
     gates: Tensor | None = None
@@ -46,22 +55,22 @@ class Gradients(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """Which gradients are wanted."""
+    """Which of the costly gradients a read's backward pass must compute."""
 
-    source: bool
-    phi: bool
+    source: bool  # Those of the streams, and of the source's write.
+    phi: bool  # Those of `phi`, `phi_res` and `phi_later`.
 
 
 class Operands(NamedTuple):
-    """What a kernel of the gated read takes."""
+    """The inputs of a kernel of Qwen4's gated read."""
 
     streams: Tensor  # [..., n, C]
-    second: Tensor  # the norm's weight `[n, C]` in fp32, or the gates' logits, which are like the streams
-    grad: Tensor | None = None  # of the result, in the backward pass
+    second: Tensor  # the norm's weight `[n, C]` in fp32, or the gates' logits, in the streams' shape and dtype
+    grad: Tensor | None = None  # the gradient of the result, in the backward pass
 
 
 class OperandGradients(NamedTuple):
-    """The results of a backward kernel of the gated read."""
+    """The results of a backward kernel of Qwen4's gated read: the gradients of its two operands."""
 
     streams: Tensor
     second: Tensor

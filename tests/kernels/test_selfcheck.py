@@ -87,8 +87,8 @@ FAULTS = {
     "decoding": ("read", lambda *given: len(given[-1].hidden) < 16 and given[-1].gates.mul_(1.01)),
     "gradient of the streams": ("write_backward", lambda *given: given[-1].update[0, 0].fill_(torch.nan)),
     "gradient of phi_res": ("read_backward", lambda *given: given[-1].phi_res[-1].neg_()),
-    "gradient of the biases and gains": ("read_backward", lambda *given: given[-1].alpha_res.zero_()),
-    "gradient of phi: .* other bits": (
+    "gradient of the biases and scales": ("read_backward", lambda *given: given[-1].alpha_res.zero_()),
+    "gradient of phi: .* not bit-identical": (
         "read_backward",
         lambda *given: given[-1].phi.mul_(1 + 1e-6 * (next(TURNS) % 3)),
     ),
