@@ -17,12 +17,13 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("output_dir")
 parser.add_argument("--model", default="google/vit-base-patch16-224")
 parser.add_argument("--steps", type=int, default=60)
-parser.add_argument("--held-out", type=int, default=100, help="the number of images for the accuracy")
+parser.add_argument("--held-out", type=int, default=100, help="the number of images held out to measure the accuracy")
 args = parser.parse_args()
 
 torch.manual_seed(0)
 names = {digit: str(digit) for digit in range(10)}
 model = AutoModelForImageClassification.from_pretrained(args.model, id2label=names, ignore_mismatched_sizes=True)
+# This is the only step that mHC adds. Trainer gives the connections their own learning rates.
 model = hf_mhc.retrofit(model)
 
 digits = load_digits()
