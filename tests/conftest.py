@@ -1,3 +1,5 @@
+"""Fixtures for all tests: seeds, tiny saved models, and the command line."""
+
 import contextlib
 import gc
 import json
@@ -26,8 +28,8 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def quick_collections():
-    """Each run of a Trainer collects garbage, which takes up to a second with all the libraries' objects in view."""
+def fast_garbage_collection():
+    """Hide existing objects from the garbage collector. Each Trainer run collects, which would take up to a second."""
     gc.freeze()
     yield
     gc.unfreeze()
@@ -35,19 +37,22 @@ def quick_collections():
 
 @pytest.fixture(scope="session")
 def plain_folder(tmp_path_factory):
-    """A tiny Llama with a tokenizer. Tests only read it."""
+    """Return the folder of a tiny plain Llama with a tokenizer. Tests must not write to it."""
     return models.save(models.plain(), tmp_path_factory.mktemp("models") / "plain")
 
 
 @pytest.fixture(scope="session")
 def moved_folder(tmp_path_factory):
-    """`models.moved()`, saved with a tokenizer. Tests only read it."""
+    """Return the folder of `models.moved()` with a tokenizer. Tests must not write to it."""
     return models.save(models.moved(), tmp_path_factory.mktemp("models") / "moved")
 
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    """The command, run in the checkout. Returns its output, or with a `status` its errors."""
+    """Return a function that runs `hf-mhc` in the checkout, and asserts its exit status.
+
+    The function returns the command's stdout, or its stderr if the expected `status` is not 0.
+    """
     monkeypatch.chdir(processes.ROOT)
 
     def call(*arguments, status=0):
@@ -60,11 +65,13 @@ def cli(capsys, monkeypatch):
 
 @pytest.fixture
 def train(cli, plain_folder, tmp_path):
+    """Return a function that trains a shipped recipe at a tiny size, and returns its metrics, or else its stderr."""
+
     def call(recipe, *overrides, status=0):
         source = "tokenizer" if "scratch" in recipe else "name_or_path"
         small = ["training.max_steps=12", "data.max_length=48", "training.use_cpu=true"]
-        places = [f"model.{source}={plain_folder}", f"training.output_dir={tmp_path / 'out'}"]
-        output = cli("train", f"recipes/{recipe}.yaml", *small, *places, "--json", *overrides, status=status)
+        paths = [f"model.{source}={plain_folder}", f"training.output_dir={tmp_path / 'out'}"]
+        output = cli("train", f"recipes/{recipe}.yaml", *small, *paths, "--json", *overrides, status=status)
         return output if status else json.loads(output)
 
     return call
@@ -72,7 +79,7 @@ def train(cli, plain_folder, tmp_path):
 
 @pytest.fixture
 def own_registries():
-    """What a test registers is removed after it."""
+    """Remove, after the test, any kinds of connection and manifolds that it has registered."""
     with contextlib.ExitStack() as stack:
         for table in plugins._tables():
             stack.enter_context(mock.patch.dict(table))

@@ -1,3 +1,5 @@
+"""The projection onto the simplex, against a general solver and its defining properties."""
+
 import numpy as np
 import pytest
 import scipy.optimize

@@ -1,3 +1,5 @@
+"""Sinkhorn's iteration, against worked examples and its known properties."""
+
 import math
 
 import pytest

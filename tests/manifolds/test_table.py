@@ -1,4 +1,4 @@
-"""What holds for every manifold of the table."""
+"""Properties that every manifold in `MANIFOLDS` must have."""
 
 import pytest
 import torch

@@ -17,11 +17,12 @@ BOUNDARIES = pytest.mark.parametrize("boundary", ["tables", "learned"])
 
 
 def grouped(boundary):
-    """Its streams do not mix, so a layer that writes nothing changes nothing."""
+    """Return a model with grouped connections. Its streams do not mix, so a layer that writes zeros changes nothing."""
     return models.moved(connection="grouped", boundary=boundary)
 
 
 def silence(layer):
+    """Make both sublayers of a layer return zeros."""
     layer.self_attn.o_proj.weight.data.zero_()
     layer.mlp.down_proj.weight.data.zero_()
 
@@ -32,7 +33,7 @@ def reloaded(model, folder):
 
 
 @torch.no_grad()
-def uncached(model, ids=IDS):
+def uncached_logits(model, ids=IDS):
     return model(ids, use_cache=False).logits
 
 
@@ -42,27 +43,27 @@ def test_the_trained_boundaries_go_to_the_new_first_and_last_layers(boundary, si
     model = grouped(boundary)
     silence(model.model.layers[silent])
     expected, ends = (
-        uncached(model),
+        uncached_logits(model),
         {p for name, p in model.named_parameters() if "entry_hc" in name or "exit_hc" in name},
     )
     model.model.layers = nn.ModuleList(model.model.layers[index] for index in order)
     model.config.num_hidden_layers = len(order)
     assert ends <= set(model.parameters())
-    assert_near(uncached(model), expected)
-    assert_near(uncached(reloaded(model, tmp_path)), expected)
+    assert_near(uncached_logits(model), expected)
+    assert_near(uncached_logits(reloaded(model, tmp_path)), expected)
 
 
 def test_early_exit_uses_the_learned_exit_and_leaves_the_keys_as_they_were():
     model = grouped("learned")
     silence(model.model.layers[2])
-    expected, keys = uncached(model), list(model.state_dict())
+    expected, keys = uncached_logits(model), list(model.state_dict())
     model.config.num_hidden_layers = 2
-    assert_near(uncached(model), expected)
+    assert_near(uncached_logits(model), expected)
     model.config.num_hidden_layers = 3
     assert list(model.state_dict()) == keys
 
 
-class Passing(nn.Module):
+class PassThrough(nn.Module):
     def __init__(self, inner):
         super().__init__()
         self.inner = inner
@@ -71,7 +72,7 @@ class Passing(nn.Module):
         return self.inner(*args, **kwargs)
 
 
-class Skipped(Passing):
+class SkippingWrapper(PassThrough):
     def forward(self, hidden, *args, **kwargs):
         return hidden
 
@@ -82,16 +83,16 @@ def test_a_wrapper_that_passes_the_call_on_changes_nothing(boundary, places):
     model = grouped(boundary)
     expected = logits(model)
     for place in places:
-        model.model.layers[place] = Passing(model.model.layers[place])
+        model.model.layers[place] = PassThrough(model.model.layers[place])
     assert_same(logits(model), expected)
 
 
 @pytest.mark.parametrize(("place", "message"), [(0, "first layer"), (2, "last layer")])
 def test_a_wrapper_that_skips_the_layer_with_a_boundary_is_refused(place, message):
     model = grouped("learned")
-    model.model.layers[place] = Skipped(model.model.layers[place])
+    model.model.layers[place] = SkippingWrapper(model.model.layers[place])
     with pytest.raises(ValueError, match=message):
-        uncached(model)
+        uncached_logits(model)
 
 
 def as_plain_tuples(value):

@@ -1,4 +1,4 @@
-"""Every causal type in Transformers is exact, trains, reloads and generates, or else is refused by name."""
+"""Every causal type in Transformers is initialised exactly, trains, reloads and generates, or else is refused."""
 
 import copy
 import re
@@ -30,8 +30,8 @@ def generated(model, **settings):
     return torch.stack(model.generate(IDS, attention_mask=torch.ones_like(IDS), do_sample=False, **settings).logits)
 
 
-def realigned(model):
-    """Loaded weights lie where their file puts them, and BLAS rounds thin products by their operands' alignment."""
+def with_aligned_weights(model):
+    """Copy each weight to new memory. Loaded weights have their file's alignment, on which BLAS's rounding depends."""
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()
     return model.requires_grad_(False)
@@ -46,7 +46,7 @@ def test_a_supported_type(model_type, tmp_path):
     assert_near(logits(model), logits(plain))
     assert_near(generated(model), generated(plain))
 
-    # A residual in fp32 is read to fp32's precision, as the next test has it.
+    # A residual that is kept in fp32 is not bit-identical, only close. The next test covers that case.
     residual = {"residual_in_fp32": False} if hasattr(plain.config, "residual_in_fp32") else {}
     half = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.bfloat16, **residual)
     assert_same(logits(retrofit(copy.deepcopy(half))), logits(half))
@@ -64,7 +64,7 @@ def test_a_supported_type(model_type, tmp_path):
     model.save_pretrained(tmp_path / "out")
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert_same(loaded.state_dict(), model.state_dict())
-    assert_same(logits(realigned(loaded)), logits(realigned(model)))
+    assert_same(logits(with_aligned_weights(loaded)), logits(with_aligned_weights(model)))
     assert_near(generated(loaded), generated(loaded, use_cache=False))
 
 

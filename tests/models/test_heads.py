@@ -1,3 +1,5 @@
+"""Sequence and token classifiers with mHC load, save and take adapters."""
+
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 

@@ -1,3 +1,5 @@
+"""Checkpoints load as they were saved, and one that is incomplete or contradicts its options is refused."""
+
 import json
 import logging
 import shutil

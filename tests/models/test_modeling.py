@@ -1,3 +1,5 @@
+"""An mHC language model computes what its base does at initialisation, and behaves as a Transformers model does."""
+
 import copy
 import functools
 import pickle
@@ -13,6 +15,7 @@ from tests.support.models import FAMILIES, IDS, assert_near, assert_same, logits
 
 
 def mixing_matrices(model):
+    """Run the model, and return the H_res of each connection."""
     found = []
     for name, module in model.named_modules():
         if name.endswith("_hc"):

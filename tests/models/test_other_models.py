@@ -40,12 +40,12 @@ every_type = pytest.mark.parametrize("model_type", HEADS)
 
 
 def tiny(model_type):
-    """A plain model with a head, and inputs for which it returns a loss."""
+    """Return a plain model with a head, and inputs for which it returns a loss."""
     auto = getattr(transformers, HEADS[model_type])
     if transformers.CONFIG_MAPPING[model_type] not in auto._model_mapping:
         pytest.skip("This Transformers has no such head for the type.")
     if model_type == "swin":
-        plain, inputs = sweep.livened(auto.from_config(transformers.SwinConfig(**SWIN))).eval(), {}
+        plain, inputs = sweep.perturbed(auto.from_config(transformers.SwinConfig(**SWIN))).eval(), {}
         inputs["pixel_values"] = torch.randn(1, 3, 32, 32)
     else:
         plain, inputs = sweep.tiny(model_type, auto)
@@ -251,7 +251,7 @@ def test_a_model_from_a_config_and_one_that_needs_token_ids():
 
 @pytest.mark.parametrize("model_type", ["modernbert", "t5"])
 def test_stacks_are_found_without_weights_for_a_checkpoint_that_names_none(model_type, tmp_path):
-    """Checkpoints whose layers a user had to describe, in an earlier release, are like this."""
+    """Earlier releases saved no `stacks` for models whose layers the user had to describe."""
     model, inputs = moved(model_type)
     model.save_pretrained(tmp_path)
     stored = json.loads((tmp_path / "config.json").read_text())

@@ -1,3 +1,5 @@
+"""Real pretrained checkpoints compute what their bases do after a retrofit, and work with the commands."""
+
 import pytest
 import torch
 from PIL import Image

@@ -1,4 +1,4 @@
-"""A layer's own forward runs, however it spells its additions. One that cannot be followed is refused by name."""
+"""A layer's own forward runs, however it writes its residual additions. One that loses its residual is refused."""
 
 import copy
 import types
@@ -47,6 +47,8 @@ SPELLINGS = {
 
 
 class Spelled(LlamaDecoderLayer):
+    """A Llama layer whose residual additions are spelled by the function `add`."""
+
     add = staticmethod(torch.add)
 
     def forward(self, hidden, **kwargs):
@@ -55,6 +57,7 @@ class Spelled(LlamaDecoderLayer):
 
 
 def spelled(add, model=None):
+    """Return a plain Llama whose layers add to their residual with `add`."""
     model = model or models.plain()
     for layer in model.model.layers:
         layer.__class__, layer.add = Spelled, add
@@ -143,7 +146,7 @@ def test_one_odd_layer_among_usual_ones_is_refused():
 
 
 class FusedNorm(torch.autograd.Function):
-    """As Liger's and the Hub's kernels do, it works on its input's memory, out of sight of autograd."""
+    """An RMS norm that reads its input's memory directly, unseen by autograd, as Liger's and the Hub's kernels do."""
 
     @staticmethod
     def forward(ctx, hidden, weight):

@@ -27,7 +27,7 @@ from tests.support.models import IDS, assert_near, assert_same
 
 TEXT = {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}
 GROUPED = {"connection": "grouped", "expansion_rate": 2, "channel_gains": True}
-# A parallel block, three sublayers, layers that return tuples, experts, and images between the layers.
+# These cover a parallel block, three sublayers, layers that return tuples, experts, and images added between layers.
 UNUSUAL = [
     ("cohere", {}),
     ("cohere", GROUPED),
@@ -41,7 +41,7 @@ SAME = [*models.VARIANTS, "ternary", "classifier", "text of llama4", *(f"{name} 
 
 
 class Cases:
-    """Saves models, and notes what to do with each and what must come of it."""
+    """A collection of saved models, each with a job for the process without the package, and its expected result."""
 
     def __init__(self, folder):
         self.folder, self.jobs, self.expected, self.found = folder, {}, {}, {}

@@ -17,7 +17,7 @@ from tests.support import families, models, training
 from tests.support.models import IDS, assert_near, assert_same
 
 
-class Valuing:
+class ValueHeadMixin:
     def __init__(self, config, weight=1.0):
         super().__init__(config)
         self.weight, self.value_head = weight, nn.Linear(config.hidden_size, 1)
@@ -35,28 +35,30 @@ class Valuing:
         return output
 
 
-class WithValues(Valuing, MHCForCausalLM):
+class WithValues(ValueHeadMixin, MHCForCausalLM):
     pass
 
 
-class PlainWithValues(Valuing, LlamaForCausalLM):
+class PlainWithValues(ValueHeadMixin, LlamaForCausalLM):
     pass
 
 
 class Declared(MHCForCausalLM, PlainWithValues):
+    """A subclass that names both the mHC class and a plain class as its bases."""
+
     pass
 
 
-class Pooling:
+class PoolingMixin:
     def forward(self, ids):
         return super().forward(ids, output_hidden_states=True).hidden_states[1].mean(1)
 
 
-class Pooled(Pooling, MHCModel):
+class Pooled(PoolingMixin, MHCModel):
     pass
 
 
-class PlainPooled(Pooling, LlamaModel):
+class PlainPooled(PoolingMixin, LlamaModel):
     pass
 
 

@@ -1,3 +1,5 @@
+"""Threads that generate with one model at the same time do not affect each other."""
+
 import gc
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,4 +1,4 @@
-"""What holds for every kind of connection."""
+"""Properties that every kind of connection must have."""
 
 import copy
 import pickle

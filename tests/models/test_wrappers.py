@@ -1,4 +1,4 @@
-"""Every supported vision-language type is exact, trains, reloads and generates with an image. Others are refused."""
+"""Every supported vision-language type is initialised exactly, trains, reloads and generates with an image."""
 
 import copy
 
@@ -39,7 +39,7 @@ def generated(model, inputs, **settings):
 )
 def test_a_supported_wrapper(model_type, tmp_path):
     if model_type in ("fuyu", "llama4", "paligemma", "video_llava"):
-        pytest.importorskip("transformers", "5.27")  # Earlier, their images and prefixes come in other forms.
+        pytest.importorskip("transformers", "5.27")  # Older versions take their images and prefixes in other forms.
     plain = wrappers.plain(model_type)
     plain.save_pretrained(tmp_path / "plain")
     inputs, model = wrappers.inputs(plain), MHCForImageTextToText.from_pretrained(tmp_path / "plain")

@@ -27,7 +27,7 @@ def test_timms_vit():
 
     expected = model.forward_head(model.norm(by_hand(seen[0], sublayers_of(model.blocks, branches))))
     assert_same_function(model, model(IMAGES), expected)
-    # Dropping a path and checkpointing are timm's own.
+    # This uses timm's own stochastic depth and activation checkpointing.
     results = []
     for is_checkpointed in (False, True):
         model.train().set_grad_checkpointing(is_checkpointed)

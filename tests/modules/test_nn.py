@@ -1,4 +1,4 @@
-"""The building block."""
+"""The building blocks of `hf_mhc.nn`."""
 
 import pytest
 import torch

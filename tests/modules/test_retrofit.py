@@ -1,4 +1,4 @@
-"""`retrofit` on modules that are no Transformers models, against the same blocks wired by hand."""
+"""`retrofit` on modules that are not Transformers models, against the same blocks wired by hand."""
 
 import copy
 import random
@@ -26,7 +26,7 @@ from tests.support.modules import (
 )
 
 
-def connected(model):
+def names_with_connections(model):
     return [name for name, module in model.named_modules() if module in models.layers_with_connections(model)]
 
 
@@ -75,7 +75,7 @@ def test_any_leading_axes_in_a_root_sequential(shape):
     x = noise(*shape)
     stem, head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 3)
     model = exact_then_moved(plain(nn.Sequential, stem, MLPBlock(), MLPBlock(), head), (x,))
-    assert connected(model) == ["1", "2"]
+    assert names_with_connections(model) == ["1", "2"]
     # The axes may differ from the example's.
     for each in (x, noise(2, 4, WIDTH)):
         assert_same_function(model, model(each), model[3](by_hand(model[0](each), sublayers_of([model[1], model[2]]))))
@@ -107,7 +107,7 @@ def test_a_slice_of_a_root_sequential_runs():
 def test_layers_chooses_a_stack():
     x = noise(2, 6, WIDTH)
     model = exact_then_moved(plain(modules.Staged), {"x": x}, layers="late")
-    assert connected(model) == ["late.0", "late.1"]
+    assert names_with_connections(model) == ["late.0", "late.1"]
     between = model.early[1](model.early[0](x)).reshape(2, 3, -1)
     assert_same_function(model, model(x), by_hand(between, sublayers_of(model.late)))
     with pytest.raises(ValueError, match="Did you mean 'late'"):
@@ -136,7 +136,7 @@ def test_pytorchs_encoder(case, is_training):
 
     expected = by_hand(x, sublayers_of(model.layers, branches))
     assert_same_function(model, model(x, src_key_padding_mask=padding), expected)
-    # Without gradients, a plain layer in evaluation mode takes a fused path that would pass the connections over.
+    # Without gradients, a plain layer in evaluation mode takes a fused path that would bypass the connections.
     with torch.no_grad():
         assert_near(model(x, src_key_padding_mask=padding), expected)
 
@@ -177,7 +177,7 @@ class ActivatedFirst(Convolutional):
 
 
 class Host(nn.Module):
-    """Has running statistics and random numbers in front of its blocks, and does `between` after each."""
+    """A model with running statistics and random numbers before its blocks, which calls `between` after each block."""
 
     def __init__(self, block, between=None):
         super().__init__()

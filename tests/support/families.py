@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from tests.support import models
 
 LAYERS = 4
-# Each is set where the type's config has it.
+# Each of these is set if the type's config has a field of that name.
 SIZES = {
     "vocab_size": models.VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1,
     "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": LAYERS, "max_position_embeddings": 64,
@@ -28,7 +28,15 @@ SIZES = {
     "attention_out_multiplier": 0.9,
 }  # fmt: skip
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
-_WITH_MROPE = "cosmos3_edge_text glm4v_text glm_ocr_text paddleocr_vl_text qwen2_5_vl_text qwen2_vl_text"
+_WITH_MROPE = (
+    "cosmos3_edge_text",
+    "glm4v_text",
+    "glm_ocr_text",
+    "paddleocr_vl_text",
+    "qwen2_5_vl_text",
+    "qwen2_vl_text",
+)
+# Further settings that some types need in order to run at these sizes.
 PARTICULAR = {
     "bailing_hybrid": {"layer_group_size": 2},
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -43,7 +51,7 @@ PARTICULAR = {
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32},
     },
     "kolibri1_1": {"head_dim": 16, "num_key_value_heads": 2, "index_num_heads": 2},
-    **{name: {"rope_parameters": _MROPE} for name in _WITH_MROPE.split()},
+    **{name: {"rope_parameters": _MROPE} for name in _WITH_MROPE},
     "glm4v_moe_text": {"rope_parameters": _MROPE, "head_dim": 16, "hidden_size": 32},
     "dots1": {"n_shared_experts": 1},
     "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
@@ -55,6 +63,7 @@ PARTICULAR = {
 
 
 def fitting(kind, values):
+    """Return those of `values` that the config class `kind` has fields for, under the names that it uses."""
     renamed = {kind.attribute_map.get(name, name): value for name, value in values.items()}
     return {name: value for name, value in (values | renamed).items() if name in kind.__dataclass_fields__}
 

@@ -1,4 +1,4 @@
-"""Tiny models with every weight random: at their initial values, most faults change nothing."""
+"""Tiny models with every weight random, and comparisons of tensors. At initialisation, most faults change nothing."""
 
 import torch
 from tokenizers import Tokenizer, decoders, pre_tokenizers
@@ -15,6 +15,7 @@ VOCABULARY = 258
 IDS = torch.randint(2, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
 
 
+# The options of each variant that the shared tests cover.
 VARIANTS = {
     "sinkhorn": {},
     **{name: {"manifold": name} for name in ("permutations", "simplex", "identity", "unconstrained")},
@@ -33,6 +34,7 @@ VARIANTS = {
 
 
 def config(family="llama", **fields):
+    """Return the config of a tiny model of this family."""
     sizes = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,
@@ -49,16 +51,18 @@ def config(family="llama", **fields):
 
 
 def plain(family="llama", **fields):
+    """Return a tiny causal language model without mHC, with random weights and in evaluation mode."""
     return randomise_base(AutoModelForCausalLM.from_config(config(family, **fields))).eval()
 
 
 def moved(family="llama", **options):
-    """An mHC model whose connections are far from their start."""
+    """Return a tiny mHC model whose connections have been moved far from their initial values."""
     return move_connections(retrofit(plain(family), **options))
 
 
 @torch.no_grad()
 def randomise_base(model):
+    """Give every parameter a seeded random value in place, including norms and biases, and return the model."""
     generator = torch.Generator().manual_seed(1)
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -68,6 +72,7 @@ def randomise_base(model):
 
 @torch.no_grad()
 def move_connections(model, seed=2):
+    """Move the connections' parameters far from their initial values, in place, and return the model."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in connections(model).items():
         noise = torch.randn(parameter.shape, generator=generator).to(parameter.device)
@@ -80,7 +85,7 @@ def move_connections(model, seed=2):
 
 @torch.no_grad()
 def move_adapter(model, seed=4):
-    """Move whatever trains."""
+    """Add noise to every trainable parameter in place, and return the model."""
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -89,6 +94,7 @@ def move_adapter(model, seed=4):
 
 
 def connections(model):
+    """Return the parameters of the model's connections, by name."""
     return {name: parameter for name, parameter in model.named_parameters() if "_hc." in name}
 
 
@@ -108,13 +114,14 @@ def logits(model, ids=IDS):
 
 
 def gradients(model, ids=IDS):
+    """Return the gradients of the language-modelling loss, by the parameter's name."""
     model.zero_grad()
     model(input_ids=ids, labels=ids).loss.backward()
     return {name: parameter.grad.clone() for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
 def tokenizer():
-    """One token for each byte."""
+    """Return a tokenizer with one token for each byte, and a simple chat template."""
     symbols = ["<pad>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     bytewise = Tokenizer(BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -129,22 +136,27 @@ def tokenizer():
 
 
 def save(model, folder):
+    """Save the model and a tokenizer in `folder`, and return the folder."""
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 
 
 def code_in(folder):
+    """Return the content of each Python file in a checkpoint's folder, by name."""
     return {file.name: file.read_bytes() for file in folder.glob("*.py") if file.name != "__init__.py"}
 
 
 def assert_same(actual, expected):
-    """Equal to the bit, in the same dtype. Takes tensors, or containers of them."""
+    """Assert that two tensors, or containers of tensors, have the same dtypes and exactly equal values."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def assert_near(actual, expected, relative=1e-4):
-    """The largest error, against the largest expected value. Takes tensors, or dictionaries of them."""
+    """Assert that the largest error is within `relative` of the largest expected magnitude.
+
+    It takes tensors, or dictionaries of them, which are compared key by key.
+    """
     if isinstance(expected, torch.Tensor):
         actual, expected = {"tensor": actual}, {"tensor": expected}
     assert actual.keys() == expected.keys()

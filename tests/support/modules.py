@@ -1,4 +1,4 @@
-"""Small models that are no Transformers models, and the connections' formula wired by hand."""
+"""Small models that are not Transformers models, and the connections' formula written out by hand."""
 
 import copy
 
@@ -51,7 +51,7 @@ class Block(nn.Module):
 
 
 class MLPBlock(nn.Module):
-    """One addition, on any leading axes."""
+    """A block with one residual addition, which takes any number of leading axes."""
 
     def __init__(self, width=WIDTH):
         super().__init__()
@@ -65,7 +65,7 @@ class MLPBlock(nn.Module):
 
 
 class GPT(nn.Module):
-    """Laid out as nanoGPT is: the blocks are in a list within a dictionary, and the head is tied."""
+    """A GPT laid out as nanoGPT is: the blocks are in a list within a dictionary, and the head is tied."""
 
     def __init__(self, depth=3, block=Block):
         super().__init__()
@@ -94,7 +94,7 @@ class GPT(nn.Module):
 
 
 class BuiltGPT(GPT):
-    """The same model, made of building blocks."""
+    """The same GPT, built from `hf_mhc.nn.HyperConnection`."""
 
     def __init__(self, depth=3, **options):
         super().__init__(depth)
@@ -107,7 +107,7 @@ class BuiltGPT(GPT):
 
 
 class Staged(nn.Module):
-    """Two stages. The second has half the length and twice the width."""
+    """A model with two stages of blocks. The second has half the length and twice the width."""
 
     def __init__(self):
         super().__init__()
@@ -136,7 +136,7 @@ def built_gpt(depth=3, **options):
 
 
 def exact_then_moved(plain_model, inputs, **options):
-    """Retrofit a copy, check that it starts exactly, and return it with its connections moved."""
+    """Retrofit a copy, check that it computes what the plain model does, and return it with its connections moved."""
     model = hf_mhc.retrofit(copy.deepcopy(plain_model), inputs, **options)
     args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
     actual, expected = model(*args, **kwargs), plain_model(*args, **kwargs)
@@ -158,7 +158,7 @@ def mappings_by_hand(connection, streams):
 
 
 def by_hand(x, sublayers):
-    """Take `x` through pairs of a connection and its branch, on four streams."""
+    """Return the result of passing `x`, as four streams, through each pair of a connection and its branch."""
     streams = torch.stack([x] * 4, -2)
     for connection, branch in sublayers:
         pre, post, res = mappings_by_hand(connection, streams)
@@ -180,7 +180,7 @@ def assert_same_function(model, actual, expected):
     models.assert_near(actual, expected)
     direction, parameters = noise(*expected.shape), dict(model.named_parameters())
     found = [torch.autograd.grad(each, list(parameters.values()), direction) for each in (actual, expected)]
-    # Some gradients are zero but for rounding, such as that of the first mixing of equal streams.
+    # Gradients are compared in two large groups, as some are zero except for rounding, such as the first mixing's.
     for is_connection in (True, False):
         kept = [
             [g.flatten() for name, g in zip(parameters, each, strict=True) if ("_hc." in name) == is_connection]

@@ -1,4 +1,4 @@
-"""Under torchrun: each process takes one row, and the gradients must be those of the whole batch."""
+"""A script for torchrun: under DDP and FSDP2, each process takes one row, and must get the whole batch's gradients."""
 
 import copy
 

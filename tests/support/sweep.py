@@ -23,7 +23,7 @@ from tests.support import families, models, processes, wrappers
 
 TABLE = processes.ROOT / "docs/figures/model-types.csv"
 TYPES = sorted(MODEL_MAPPING_NAMES)
-VERSION = "5.27.1"  # Of the Transformers with which the table was made.
+VERSION = "5.27.1"  # The version of Transformers with which the table was made.
 MOST_PARAMETERS = 130_000_000
 
 DEPTHS = dict.fromkeys(
@@ -46,7 +46,7 @@ WIDTHS = families.SIZES | {
     "decoder_start_token_id": 1, "sep_token_id": 1, "cls_token_id": 1, "mask_token_id": 2, "max_source_positions": 16,
 }  # fmt: skip
 IMAGES = {"image_size": 32, "crop_size": 32, "patch_size": 8, "frames_per_clip": 4}
-# The reason of a refusal, by words of its message.
+# Maps a phrase in the error message of a refusal to the outcome that the table shows.
 REASONS = {
     "native hyper-connections": "has hyper-connections of its own",
     "does not run on the usual inputs": "needs example_inputs",
@@ -62,34 +62,34 @@ REASONS = {
 }
 
 
-def shrunk(kind, sizes, usual=None):
-    """A config of this class, in which each field of `sizes` has that value if it had a number."""
-    usual = usual or kind()
+def shrunk(kind, sizes, defaults=None):
+    """Return a config of the class `kind`, with `sizes` in place of those defaults that are a number or None."""
+    defaults = defaults or kind()
     fields = families.fitting(kind, sizes)
     fields = {
-        name: value for name, value in fields.items() if isinstance(getattr(usual, name, None), int | float | None)
+        name: value for name, value in fields.items() if isinstance(getattr(defaults, name, None), int | float | None)
     }
     for name in kind.sub_configs:
-        if isinstance(part := getattr(usual, name, None), PreTrainedConfig):
+        if isinstance(part := getattr(defaults, name, None), PreTrainedConfig):
             fields[name] = shrunk(type(part), sizes, part)
     return kind(**fields)
 
 
 def configs(model_type):
-    """Ever larger configs, of which the first that gives a working model is used."""
+    """Yield functions that make ever larger configs. The first that gives a working model is used."""
     kind = CONFIG_MAPPING[model_type]
     if model_type in FAMILIES:
         yield lambda: families.config(model_type)
     if "text_config" in kind.sub_configs and "vision_config" in kind.sub_configs:
         yield lambda: wrappers.config(model_type)
-    # Lists of layer types often fit only the usual depth.
+    # A config's list of layer types often fits only its default depth, so some attempts keep that depth.
     narrow = {name: value for name, value in WIDTHS.items() if name not in DEPTHS}
     for sizes in (WIDTHS | IMAGES, WIDTHS | DEPTHS, narrow, {"vocab_size": 258, "pad_token_id": 0} | DEPTHS, {}):
         yield lambda sizes=sizes: shrunk(kind, sizes | NO_SKIPPING)
 
 
 def tiny(model_type, auto=AutoModel):
-    """A plain model and its inputs. Either is None where none could be made."""
+    """Return a tiny plain model and inputs for it. Either is None if none could be made."""
     built = None
     for make in configs(model_type):
         with contextlib.suppress(Exception):
@@ -97,15 +97,15 @@ def tiny(model_type, auto=AutoModel):
                 if auto.from_config(make()).num_parameters() > MOST_PARAMETERS:
                     continue
             torch.manual_seed(0)
-            built = model = livened(auto.from_config(make())).eval()
+            built = model = perturbed(auto.from_config(make())).eval()
             is_generative = type(model.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             return model, example_inputs_for(model, is_generative and not model.config.is_encoder_decoder)
     return built, None
 
 
 @torch.no_grad()
-def livened(model):
-    """Many models start with branches that add nearly nothing, which would hide a fault."""
+def perturbed(model):
+    """Add noise to every weight. Many models initialise their branches near zero, which would hide a fault."""
     generator = torch.Generator().manual_seed(1)
     for parameter in model.parameters():
         if parameter.is_floating_point():
@@ -115,7 +115,7 @@ def livened(model):
 
 
 def outputs(model, inputs, **more):
-    """Every floating-point result, by name."""
+    """Run the model, and return every floating-point tensor in its output, by name."""
 
     def named(name, value):
         if isinstance(value, dict | tuple | list):
@@ -135,10 +135,10 @@ def reason_of(refusal):
 
 
 def outcome_without_weights(model_type, plain):
-    """Where no tiny model runs, the trial pass gets the type's default size, on tensors without memory."""
+    """Return the outcome for a type of which no tiny model runs, by retrofitting its default size without weights."""
     try:
         with torch.device("meta"):
-            # Without memory, the experts' grouped product takes only bf16.
+            # On the meta device, the grouped matrix product of a mixture of experts takes only bf16.
             model = AutoModel.from_config(shrunk(CONFIG_MAPPING[model_type], NO_SKIPPING), dtype=torch.bfloat16)
     except Exception:
         if plain is None:
@@ -182,6 +182,7 @@ def outcome(model_type):
 
 
 def stored():
+    """Return the outcomes in the committed table, by model type."""
     with TABLE.open(encoding="utf-8") as file:
         return {row["model_type"]: row["outcome"] for row in csv.DictReader(file)}
 

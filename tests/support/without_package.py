@@ -1,20 +1,39 @@
-"""Run as a script: load checkpoints as someone would who has neither hf-mhc nor what it depends on."""
+"""A script that loads checkpoints as someone would who has neither hf-mhc nor its dependencies.
+
+It runs the jobs in `jobs.pt`, each of which names a function of this file, and saves their results in `results.pt`.
+"""
 
 import pickle
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    # accelerate stays, since Transformers needs it for a device map. It imports DeepSpeed where that is there.
-    absent = "hf_mhc datasets deepspeed llvmlite matplotlib numba pandas peft pydantic scipy sklearn triton trl wrapt"
-    sys.modules.update(dict.fromkeys(absent.split()))
+    # accelerate stays, since Transformers needs it for a device map. It would import DeepSpeed if it could.
+    absent = [
+        "hf_mhc",
+        "datasets",
+        "deepspeed",
+        "llvmlite",
+        "matplotlib",
+        "numba",
+        "pandas",
+        "peft",
+        "pydantic",
+        "scipy",
+        "sklearn",
+        "triton",
+        "trl",
+        "wrapt",
+    ]
+    # Importing a module whose entry is None raises an ImportError.
+    sys.modules.update(dict.fromkeys(absent))
 
 import torch
 import transformers
 
 
 def observe(model, inputs):
-    """What must be the same with the package and without."""
+    """Return the outputs, gradients and generated tokens, which must be the same with the package and without."""
     outputs = model(**inputs, output_hidden_states=True)
     outputs[0].float().square().mean().backward()
     found = {"outputs": outputs[0].detach(), "hidden": outputs.hidden_states[2].detach()}

@@ -9,7 +9,7 @@ from tests.support import families, models
 
 SIDE, PATCH, GRID = 16, 4, 4
 IMAGE_TOKEN = models.VOCABULARY - 1
-# Each is set where the config has it.
+# Sizes for the vision tower and for the outer config. Each is set if the config has a field of that name.
 TOWER = {
     "hidden_size": 32, "embed_dim": 32, "intermediate_size": 48, "mlp_dim": 48, "num_hidden_layers": 2, "depth": 2,
     "num_attention_heads": 2, "num_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "image_size": SIDE,
@@ -24,6 +24,7 @@ OUTER = {
     "projection_dim": 32, "mm_tokens_per_image": 4, "alignment_intermediate_size": 32, "projector_hidden_size": 32,
     "image_grid_pinpoints": [[SIDE, SIDE]], "vision_feature_layers": [-1, -2], "projection_hidden_size": 32,
 }  # fmt: skip
+# Further settings that some types need in order to run at these sizes.
 PARTICULAR = {
     "aria": {"projector_patch_to_query_dict": {16: 4}},
     "gemma4": {"text_config": {"enable_moe_block": True, "top_k_experts": 2, "num_kv_shared_layers": 0}},
@@ -32,19 +33,20 @@ PARTICULAR = {
     "llama4": {"vision_config": {"intermediate_size": 128, "projector_input_dim": 32, "projector_output_dim": 32}},
     "muse_glimmer": {"out_hidden_size": 128, "vision_config": {"patch_temporal": 1}},
 }
+# These types take each patch as `[3, height, width]`, and not as one vector.
 _UNFLATTENED = ("kimi_k25", "paddleocr_vl")
 
 
 def config(model_type):
     kind, particular = CONFIG_MAPPING[model_type], PARTICULAR.get(model_type, {})
-    usual, parts = kind(), {}
+    default_config, parts = kind(), {}
     for name in kind.sub_configs:
-        part = getattr(usual, name, None)
+        part = getattr(default_config, name, None)
         if name == "text_config":
             parts[name] = families.config(part.model_type, **particular.get(name, {}))
         elif part is not None or name == "vision_config":
-            own = type(part) if part is not None else CONFIG_MAPPING[f"{model_type}_vision"]
-            parts[name] = own(**families.fitting(own, TOWER) | particular.get(name, {}))
+            part_class = type(part) if part is not None else CONFIG_MAPPING[f"{model_type}_vision"]
+            parts[name] = part_class(**families.fitting(part_class, TOWER) | particular.get(name, {}))
     return kind(**families.fitting(kind, OUTER) | particular | parts)
 
 
@@ -54,37 +56,37 @@ def plain(model_type):
 
 
 def image(model):
-    """One image, in the form that this model's processor gives."""
-    takes, tower = inspect.signature(model.forward).parameters, getattr(model.config, "vision_config", None)
+    """Return the model's arguments for one random image, in the form that its processor gives."""
+    parameters, tower = inspect.signature(model.forward).parameters, getattr(model.config, "vision_config", None)
     generator = torch.Generator().manual_seed(0)
 
     def pixels(*shape):
         return {"pixel_values": torch.randn(shape, generator=generator)}
 
-    if "image_patches" in takes:
+    if "image_patches" in parameters:
         return pixels(1, GRID, 3 * model.config.patch_size**2)
-    if "image_position_ids" in takes:
-        places = torch.cartesian_prod(torch.arange(GRID), torch.arange(GRID))
-        return pixels(1, GRID**2, 3 * PATCH**2) | {"image_position_ids": places[None]}
-    if "spatial_shapes" in takes:
+    if "image_position_ids" in parameters:
+        positions = torch.cartesian_prod(torch.arange(GRID), torch.arange(GRID))
+        return pixels(1, GRID**2, 3 * PATCH**2) | {"image_position_ids": positions[None]}
+    if "spatial_shapes" in parameters:
         shapes = {"spatial_shapes": torch.tensor([[GRID, GRID]]), "pixel_attention_mask": torch.ones(1, GRID**2).long()}
         return pixels(1, GRID**2, 3 * PATCH**2) | shapes
-    if "image_grid_thw" in takes:
+    if "image_grid_thw" in parameters:
         frames = getattr(tower, "temporal_patch_size", 1)
         patch = (3, PATCH, PATCH) if model.config.model_type in _UNFLATTENED else (3 * frames * PATCH**2,)
-        merges = {"image_merge_sizes": torch.tensor([2])} if "image_merge_sizes" in takes else {}
+        merges = {"image_merge_sizes": torch.tensor([2])} if "image_merge_sizes" in parameters else {}
         return pixels(GRID**2, *patch) | {"image_grid_thw": torch.tensor([[1, GRID, GRID]])} | merges
     sizes = {"image_sizes": torch.tensor([[SIDE, SIDE]])}
     if hasattr(model.config, "image_grid_pinpoints"):
         return pixels(1, 2, 3, SIDE, SIDE) | sizes
-    if "pixel_attention_mask" in takes:
+    if "pixel_attention_mask" in parameters:
         return pixels(1, 1, 3, SIDE, SIDE) | {"pixel_attention_mask": torch.ones(1, 1, SIDE, SIDE, dtype=torch.bool)}
     return pixels(1, 3, SIDE, SIDE) | (sizes if tower.model_type == "pixtral" else {})
 
 
 @torch.no_grad()
 def inputs(model):
-    """For an fp32 model: text, an image, and text again."""
+    """Return the arguments of an fp32 model for one sequence: text, an image, and text again."""
     found = image(model)
     output = model.base_model.get_image_features(**found, return_dict=True)
     features = output.last_hidden_state if output.pooler_output is None else output.pooler_output
