@@ -96,7 +96,7 @@ class ConnectionModule(nn.Module):
         raise NotImplementedError
 
     def initial_values(self) -> dict[str, Tensor]:
-        """Call `start` so that a random start repeats, and leaves the base's random numbers alone."""
+        """Call `start` with a fixed seed, without changing the state of the global random number generator."""
         with torch.device("cpu"), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.site.position)
             return {name: value.float() for name, value in self.start().items()}
@@ -109,12 +109,12 @@ class ConnectionModule(nn.Module):
         """Return the parameter in the shape that a new site calls for, with the same effect."""
         raise ValueError(
             f"{parameter} of {type(self).__name__} does not fit its layer's new place, or the new vocabulary. "
-            "Undo that change, or give the class a method resized."
+            "Undo that change, or implement resized() in that class."
         )
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Initialise the parameters, but for those that Transformers has loaded from a checkpoint."""
+        """Initialise the parameters, except those that Transformers has loaded from a checkpoint."""
         for name, value in self.initial_values().items():
             parameter = getattr(self, name)
             if hasattr(parameter, "device_mesh"):
@@ -132,7 +132,7 @@ class ConnectionModule(nn.Module):
         return sum(int(each.float().flatten().view(torch.int32).sum()) for each in values)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Follow moves between devices, but not casts."""
+        """Apply `fn` as `Module.to` does, but keep the parameters in fp32."""
 
         def keep_dtype(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
@@ -207,7 +207,7 @@ def _scaled(values: Tensor, log_gain: Tensor) -> Tensor:
 
 
 class _Scale(torch.autograd.Function):
-    """Keeps its result for the backward pass, as the next step does anyway. Autograd would keep the input as well."""
+    """Scales the channels, and saves only its result, which the next operation saves anyway, and not its input too."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, log_gain: Tensor) -> Tensor:

@@ -16,13 +16,14 @@ PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True, in_pretraining=0.5)
 BIAS = Role("bias", 3e-3, rate_alone=3e-2, in_pretraining=3.75)
 ALPHA = Role("alpha", 1e-3, rate_alone=1e-2, in_pretraining=1.25)
 
-# These options change how a model runs or began, not what it computes, so they may differ from a checkpoint's.
+# These options change how a model runs or was initialised, not what it computes, so they may differ from a checkpoint's.
 RUN_TIME = ("checkpoint", "mixing_init", "stream_start")
 
 # The parameter for each field of `Weights`.
 _STORED_AS = ("phi", "rmsnorm_alpha", "bias", "phi_res", "rmsnorm_alpha_res", "bias_res", "phi_later")
 
-_FAVOURED_SHARE = 0.7
+_FAVOURED_SHARE = 0.7  # At initialisation, a sublayer reads this much from one stream, and the rest from the others.
+# With `stream_start="blocks"`, a sublayer first writes this much to the stream of its block, and to each other one.
 _OWN_WRITE, _OTHER_WRITE = 0.5, 0.1
 _LONE_WRITE = 0.2  # A single stream gets what the mean of four does.
 _MIXING_OF_BLOCKS = 8.0  # Each sublayer then keeps 99.9% of what tells the streams apart. At 2, it keeps 62%.
@@ -33,7 +34,7 @@ _NEVER = -1e4  # The logit of a state that has no share.
 class Streams(BaseConnection):
     """Hyper-connections: n residual streams, which each sublayer reads, writes and mixes."""
 
-    # Trainer exempts names with "bias" or "rmsnorm" from weight decay; alpha is the gain after the RMS norm.
+    # Trainer exempts names with "bias" or "rmsnorm" from weight decay; alpha is the scale after the RMS norm.
     roles: ClassVar = {
         "phi": PHI,
         "rmsnorm_alpha": ALPHA,
@@ -42,7 +43,7 @@ class Streams(BaseConnection):
         "rmsnorm_alpha_res": ALPHA,
         "bias_res": BIAS,
     }
-    # The package puts its fused kernels here.
+    # The package's subclass replaces these two by the fused kernels.
     read_state: ClassVar[Any] = staticmethod(read_state)
     write_state: ClassVar[Any] = staticmethod(write_state)
 
@@ -55,7 +56,8 @@ class Streams(BaseConnection):
         iters = self.manifold.sinkhorn_iters if type(self.manifold) is Sinkhorn else 0
         # A sigmoid cannot reach 1, so a single stream is read whole.
         self.formula = Formula(site.eps, iters, self.manifold.unit_sums, site.options.expansion_rate == 1)
-        self.is_ternary, self.temperature = not site.options.full_prec_under_bitnet, site.options.mixing_temperature
+        self.is_ternary = not site.options.full_prec_under_bitnet
+        self.temperature = site.options.mixing_temperature
 
     @classmethod
     def boundaries(cls, options: Any) -> dict[str, type[ConnectionModule]]:
@@ -83,7 +85,7 @@ class Streams(BaseConnection):
             bias[:n] = (1 - _FAVOURED_SHARE) / (n - 1)
             bias[self.site.position % n] = _FAVOURED_SHARE
             bias[:n].logit_()
-        # A low temperature would saturate the start, where nothing learns.
+        # A low temperature would saturate the initial matrix, and its gradient would vanish.
         bias_res = min(1.0, options.mixing_temperature) * manifold.start(n).float()
         values = {}
         for suffix, biases, alphas in (("", bias, 2), ("_res", bias_res, 1)):
@@ -148,19 +150,20 @@ class Streams(BaseConnection):
     def _widened(self, name: str) -> Tensor:
         if (weight := getattr(self, name)) is None:
             raise ValueError(
-                f"The parameter {name} of an mHC connection has been set to None. Restore it. For connections "
+                f"An mHC connection's parameter {name} is None. Restore it. For connections "
                 "without it, build the model with dynamic=False or manifold='identity'."
             )
         return widen(weight)
 
 
 class GroupedStreams(Streams):
-    """Unmixed streams, which a layer's first connection projects: by `phi` for itself, and by `phi_later`."""
+    """Unmixed streams, projected once a layer: by `phi` for its first connection, and by `phi_later` for the rest."""
 
     roles: ClassVar = {**Streams.roles, "phi_later": PHI}
 
     def start(self) -> dict[str, Tensor]:
-        values, later = super().start(), self.site.total_in_layer - 1
+        values = super().start()
+        later = self.site.total_in_layer - 1
         if self.site.position_in_layer:
             values.pop("phi", None)
         elif later and "phi" in values:
@@ -179,7 +182,7 @@ class GroupedStreams(Streams):
 
 
 class _Projection(ConnectionModule):
-    """An addition to the plain boundary, which starts at zero."""
+    """A linear map that is added to the plain entry or exit. It is initialised to zero."""
 
     roles: ClassVar = {"weight": Role("boundary", decays=True)}
     weight: Tensor
@@ -189,6 +192,8 @@ class _Projection(ConnectionModule):
 
 
 class LearnedEntry(_Projection):
+    """Each stream begins as the embedding plus a linear map of it."""
+
     def start(self) -> dict[str, Tensor]:
         return {"weight": constant(0, self.site.options.expansion_rate * self.site.width, self.site.width)}
 
@@ -198,6 +203,8 @@ class LearnedEntry(_Projection):
 
 
 class LearnedExit(_Projection):
+    """The streams end as their mean plus a linear map of them all."""
+
     def start(self) -> dict[str, Tensor]:
         return {"weight": constant(0, self.site.width, self.site.options.expansion_rate * self.site.width)}
 
@@ -206,7 +213,7 @@ class LearnedExit(_Projection):
 
 
 class TableEntry(ConnectionModule):
-    """Each stream begins with an embedding of its own, beside the model's. It starts at zero."""
+    """Each stream begins with an embedding of its own, added to the model's. It is initialised to zero."""
 
     roles: ClassVar = {"table": Role("boundary")}
     needs_token_ids = True
@@ -237,7 +244,7 @@ class Skip(NamedTuple):
 class History(BaseConnection):
     """One stream, with `x_next = sum(weights[k] * states[k]) + update`, and the same weights for every token.
 
-    The logits are offsets from the plain skip, so the start is the same at any temperature.
+    The logits are offsets from the plain skip, so the initialisation is the same at any temperature.
     """
 
     roles: ClassVar = {"bias_res": BIAS}
@@ -266,7 +273,8 @@ class History(BaseConnection):
 
     @staticmethod
     def write(pending: Skip, update: Tensor) -> States:
-        (states, weights, history_size), mixed = pending, update
+        states, weights, history_size = pending
+        mixed = update
         if isinstance(weights, Tensor):
             for state, weight in zip(states, weights.split(1), strict=True):
                 mixed = torch.addcmul(mixed, state, weight)
@@ -300,7 +308,7 @@ def history_weights(logits: Tensor, manifold: str, floor: float, temperature: fl
     values = logits.float() / temperature
     latest = torch.eye(1, len(values), dtype=values.dtype, device=values.device)[0]
     if manifold == "simplex":
-        # The start is a vertex, where the true gradient would stay 0.
+        # The initial point is a vertex of the simplex, where the true gradient would stay 0.
         free = simplex_excess(values + latest, floor * latest, revives=True)
     else:
         free = (1 - floor) * (values + _SOFTMAX_GAP * latest).softmax(0)

@@ -49,14 +49,14 @@ class Stack:
 
 @dataclass(eq=False)
 class Wiring:
-    """What a layer needs to know. It is one object, since wrappers pass on only the reading of attributes."""
+    """A layer's place in its stack. It is one mutable object, since wrappers forward attribute reads but not writes."""
 
     stack: Stack
     name: str
     sublayers: Sublayers
     input_name: str  # Of the first parameter of the layer's `forward`.
     branches: Branches | None = None
-    own_forward: Callable[..., Any] | None = None  # One that was set on the instance.
+    own_forward: Callable[..., Any] | None = None  # A `forward` that was set on the instance before the retrofit.
     is_first: bool = False
     is_last: bool = False
 
@@ -64,24 +64,24 @@ class Wiring:
         self.additions = sum(map(len, self.sublayers))
 
 
-class _Call(threading.local):
-    """What the module that runs the layers leaves for them, since not every one passes on unknown arguments."""
+class _ModelCall(threading.local):
+    """State that one call of a model shares with its layers, since not every model forwards unknown arguments."""
 
     token_ids: Tensor | None = None
-    open_stack: Stack | None = None  # One whose streams have entered, and not left.
+    open_stack: Stack | None = None  # The stack whose streams have entered and not yet left.
     layers_run = 0
-    # While hidden states are wanted with gradients: for the id of each state, that state and how it is shown.
-    shown: dict[int, tuple[Tensor, Tensor]] | None = None
+    # While hidden states are wanted with gradients: for the id of each state, that state and its single stream.
+    hidden_states: dict[int, tuple[Tensor, Tensor]] | None = None
 
 
-current_call = _Call()
+current_call = _ModelCall()
 
 
 class MHCLayer(nn.Module):
-    """Goes in front of a layer's class. The layer then takes and returns streams, but for the first and the last."""
+    """The mixin for a layer's class. Layers then pass streams on: the first makes them, and the last merges them."""
 
     mhc_wiring: Wiring
-    # The package gives a context here, in which the backward pass recomputes the streams.
+    # The package replaces this by a context in which autograd recomputes the streams instead of keeping them.
     mhc_keeping: ClassVar[Any] = staticmethod(contextlib.nullcontext)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,24 +94,27 @@ class MHCLayer(nn.Module):
             call = partial(checkpoint, call, use_reentrant=False)
         if torch.compiler.is_compiling():
             return call(*args, **kwargs)
-        current_call.open_stack, layers_run = None if wiring.is_last else wiring.stack, current_call.layers_run
+        current_call.open_stack = None if wiring.is_last else wiring.stack
+        layers_run = current_call.layers_run
         if torch.is_grad_enabled():
             with self.mhc_keeping(self):
                 output = call(*args, **kwargs)
         else:
             output = call(*args, **kwargs)
-        # A compiled forward does not count itself.
+        # A compiled `forward` does not increase `layers_run`, so it is exempt.
         has_not_run = "forward" in self.__dict__ and current_call.layers_run == layers_run
         if has_not_run and not hasattr(self.forward, "_torchdynamo_orig_callable"):
             raise ValueError(
-                f"The forward method of {wiring.name} was replaced after it got connections, and passes them over. "
+                f"The forward method of {wiring.name} was replaced after it got connections, so they did not run. "
                 "Replace it before the retrofit, or call the method that it replaces."
             )
-        return output if current_call.shown is None or wiring.is_last else self._with_shown_state(output)
+        return output if current_call.hidden_states is None or wiring.is_last else self._with_hidden_state(output)
 
     def around_forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the layer's own `forward` on a marked tensor, and return its results with streams for the residual."""
         wiring, modules = self.mhc_wiring, self._modules
-        stack, token_ids = wiring.stack, kwargs.pop(TOKEN_IDS, None)
+        stack = wiring.stack
+        token_ids = kwargs.pop(TOKEN_IDS, None)
         if "forward" in self.__dict__ and not torch.compiler.is_compiling():
             current_call.layers_run += 1
         state = args[0] if args else kwargs.pop(wiring.input_name)
@@ -120,7 +123,7 @@ class MHCLayer(nn.Module):
         if state.ndim == stack.ndim:
             state = self._enter(state, token_ids)
 
-        walk = _Walk(modules, wiring, state)
+        walk = _LayerCall(modules, wiring, state)
         layer = self if wiring.branches is None else _with_branch_gains(self, wiring.branches, walk.hidden)
         forward = partial(forward, layer) if wiring.own_forward is None else wiring.own_forward
         output = walk.run(forward, walk.sublayer_input(), None if args else wiring.input_name, args[1:], kwargs)
@@ -134,12 +137,13 @@ class MHCLayer(nn.Module):
         return output._make(results) if hasattr(output, "_make") else type(output)(results)
 
     def _enter(self, hidden: Tensor, token_ids: Tensor | None) -> Tensor:
+        """Return the first streams, from a single hidden state."""
         stack, entry = self.mhc_wiring.stack, self._modules.get(ENTRY)
         if entry is None:
             if stack.has_entry and "enter" in stack.kind.boundaries(stack.site.options):
                 raise ValueError(
                     f"The streams begin at {self.mhc_wiring.name}, and their learned entry or tables are in the first "
-                    "layer, which did not run. Remove from the list any layer that is skipped."
+                    "layer, which did not run. Remove any skipped layer from the model's list of layers."
                 )
             return stack.kind.enter(hidden, stack.site.options)
         if not stack.needs_token_ids:
@@ -157,13 +161,16 @@ class MHCLayer(nn.Module):
             )
         return entry(hidden, token_ids.to(hidden.device))[0]
 
-    def _with_shown_state(self, output: Any) -> Any:
-        """Put the mean of the streams on the path to the loss, as a plain model's hidden state is."""
+    def _with_hidden_state(self, output: Any) -> Any:
+        """Return `output` such that the loss depends on the mean of the streams, as on a plain model's hidden state.
+
+        Adding a difference of zero does that, so that `retain_grad` and hooks on `hidden_states` work.
+        """
         state, kind = output[0] if isinstance(output, tuple) else output, self.mhc_wiring.stack.kind
         hidden = kind.exit(state)
         onward = kind.add(state, (hidden - kind.exit(state)).nan_to_num())
-        assert current_call.shown is not None
-        current_call.shown.update({id(state): (state, hidden), id(onward): (onward, hidden)})
+        assert current_call.hidden_states is not None
+        current_call.hidden_states.update({id(state): (state, hidden), id(onward): (onward, hidden)})
         return (onward, *output[1:]) if isinstance(output, tuple) else onward
 
 
@@ -172,7 +179,7 @@ def with_token_ids(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
     return args, {TOKEN_IDS: current_call.token_ids} | kwargs
 
 
-class _Walk(Follower):
+class _LayerCall(Follower):
     """One call of one layer: it reads the streams for each sublayer, and writes that sublayer's output to them."""
 
     def __init__(self, modules: dict[str, Any], wiring: Wiring, state: Tensor) -> None:
@@ -188,6 +195,7 @@ class _Walk(Follower):
         self.hidden, self.pending = self.modules[self.wiring.sublayers[0][0] + SUFFIX](state)
 
     def sublayer_input(self) -> Tensor:
+        """Return what the current connection has read, times its channel gains if it has any."""
         if not self.has_gains:
             return self.hidden
         return self.modules[f"{self.wiring.sublayers[self.index][0]}_read{SUFFIX}"](self.hidden)
@@ -207,12 +215,12 @@ class _Walk(Follower):
             update = self.modules[f"{self.wiring.sublayers[self.index][self.waiting]}_write{SUFFIX}"](update)
         self._write(update)
         if self.waiting:
-            return partial(_shown_residual, self.kind, self.pending, self.updates[-self.waiting :])
+            return partial(_single_residual, self.kind, self.pending, self.updates[-self.waiting :])
         hidden = self.sublayer_input()
         return hidden if hidden.dtype is residual.dtype else hidden.to(residual.dtype)
 
     def _write(self, update: Tensor) -> None:
-        """Take an update. Once a connection has all of its own, the next one reads."""
+        """Take a sublayer's output. Once the current connection has all of its outputs, write them and read again."""
         sublayers = self.wiring.sublayers
         self.updates.append(update)
         self.waiting += 1
@@ -253,12 +261,16 @@ class _Walk(Follower):
 
 
 def _written(kind: type[BaseConnection], pending: Any, updates: list[Tensor]) -> Any:
+    """Return the state after one connection's updates. A parallel block has several."""
     if len(updates) == 1:
         return kind.write(pending, updates[0])
     return kind.write_in_turn(pending, updates[0], sum(updates[2:], updates[1]))
 
 
-def _shown_residual(kind: type[BaseConnection], pending: Any, updates: list[Tensor], steps: tuple[Step, ...]) -> Tensor:
+def _single_residual(
+    kind: type[BaseConnection], pending: Any, updates: list[Tensor], steps: tuple[Step, ...]
+) -> Tensor:
+    """Return the streams as one residual, for a layer that reads its residual after its last addition."""
     return after_steps(kind.exit(kind.settle(_written(kind, pending, updates))), steps)
 
 

@@ -52,16 +52,18 @@ class StackSpec(NamedTuple):
 
 
 class StackOwner(nn.Module):
-    """Goes in front of the class of a module that runs stacks of layers. It owns the entry and the exit of each."""
+    """The mixin for a module that runs stacks of layers. It keeps each stack's entry and exit in the right layers."""
 
     mhc_stacks: Sequence[Stack] = ()
-    # Of a Transformers model, whose connections follow its config.
+    # Only a Transformers model has a config. Its connections follow changes to the options there.
     mhc_config: Any = None
     config: Any
     mhc_followed: dict[str, Any] | None = None
 
     def around_forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        config, wants_streams = self.mhc_config, kwargs.pop("output_streams", False)
+        """Bring the connections up to date with the config and the list of layers, and run the module's `forward`."""
+        config = self.mhc_config
+        wants_streams = kwargs.pop("output_streams", False)
         if config is not None and self.mhc_followed != config.option_values:
             config.pass_options_to(self)
         needs_token_ids = False
@@ -75,6 +77,7 @@ class StackOwner(nn.Module):
         return self._run(forward, needs_token_ids, args, kwargs)
 
     def _run(self, forward: Callable[..., Any], needs_token_ids: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call `forward`, and raise a ValueError if the streams never reached their exit."""
         if needs_token_ids:
             current_call.token_ids = kwargs.pop(TOKEN_IDS, token_ids_in(args, kwargs))
         if torch.compiler.is_compiling():
@@ -95,32 +98,33 @@ class StackOwner(nn.Module):
     def _with_hidden_states(
         self, forward: Callable[..., Any], wants_streams: bool, needs_token_ids: bool, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Run the layers, and show each state between them as one stream, unless the streams are wanted."""
+        """Run the layers, and merge the streams in each of the `hidden_states`, unless `wants_streams`."""
         if wants_streams:
             if not hasattr(self.mhc_stacks[0].site.options, "expansion_rate"):
                 raise ValueError("This kind of connection has a single stream. Use output_hidden_states=True.")
             kwargs["output_hidden_states"] = True
-        return_dict, kwargs["return_dict"] = kwargs.get("return_dict"), True
-        shown: dict[int, tuple[Tensor, Tensor]] = {}
+        return_dict = kwargs.get("return_dict")
+        kwargs["return_dict"] = True
+        collected: dict[int, tuple[Tensor, Tensor]] = {}
         if torch.is_grad_enabled() and not wants_streams and not torch.compiler.is_compiling():
-            outer, current_call.shown = current_call.shown, shown
+            outer, current_call.hidden_states = current_call.hidden_states, collected
             try:
                 outputs = self._run(forward, needs_token_ids, args, kwargs)
             finally:
-                current_call.shown = outer
+                current_call.hidden_states = outer
         else:
             outputs = self._run(forward, needs_token_ids, args, kwargs)
 
-        def show(state: Any) -> Any:
+        def collapse(state: Any) -> Any:
             if isinstance(state, tuple):
-                return tuple(map(show, state))
+                return tuple(map(collapse, state))
             for stack in self.mhc_stacks:
                 if isinstance(state, Tensor) and (state.ndim, state.shape[-1]) == (stack.ndim + 1, stack.site.width):
-                    return shown[id(state)][1] if shown and id(state) in shown else stack.kind.exit(state)
+                    return collected[id(state)][1] if collected and id(state) in collected else stack.kind.exit(state)
             return state
 
         if getattr(outputs, "hidden_states", None) is not None and not wants_streams:
-            outputs.hidden_states = show(tuple(outputs.hidden_states))
+            outputs.hidden_states = collapse(tuple(outputs.hidden_states))
         wants_tuple = not (self.config.return_dict if return_dict is None else return_dict)
         return outputs.to_tuple() if wants_tuple and hasattr(outputs, "to_tuple") else outputs
 
@@ -186,7 +190,7 @@ class StackOwner(nn.Module):
 
     @torch.no_grad()
     def refit(self, stack: Stack) -> None:
-        """Give the layers the tensors that a model which is loaded with them, in this order, will expect."""
+        """Renumber the connections after the list of layers has changed, so that a saved model loads in this order."""
         self.arrange(stack)
         layers = self.layers_of(stack)
         wirings = {index: layer.mhc_wiring for index, layer in layers.items()}
@@ -275,9 +279,11 @@ def move(connection: ConnectionModule, site: Site) -> None:
     """Give a connection a new site, and resize the parameters whose shape depends on it."""
     if connection.site != site:
         connection.move_to(site)
-        for name, start in connection.initial_values().items():
-            if (parameter := getattr(connection, name)).shape != start.shape:
-                setattr(connection, name, nn.Parameter(connection.resized(name, start.shape), parameter.requires_grad))
+        for name, initial in connection.initial_values().items():
+            if (parameter := getattr(connection, name)).shape != initial.shape:
+                setattr(
+                    connection, name, nn.Parameter(connection.resized(name, initial.shape), parameter.requires_grad)
+                )
 
 
 def token_ids_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -309,14 +315,16 @@ def _owner_of(model: nn.Module, layers: str) -> tuple[Any, str]:
 
 def _make_owner(owner: nn.Module) -> None:
     """Add the mixin. A user's override of a Transformers `forward` stays outermost, and so sees single streams."""
-    own = type(owner)
-    defining = [base for base in own.__mro__ if "forward" in vars(base) and not base.__module__.startswith("torch.")]
+    owner_class = type(owner)
+    defining = [
+        base for base in owner_class.__mro__ if "forward" in vars(base) and not base.__module__.startswith("torch.")
+    ]
     defining = [base for base in defining if "host_class" not in vars(base)]
     family = next((base for base in defining if base.__module__.startswith("transformers.models.")), None)
     if family is None or family is defining[0]:
         add_mixin(owner, StackOwner)
     else:
-        set_class(owner, with_mixin(own, with_mixin(StackOwner, family), own.__name__))
+        set_class(owner, with_mixin(owner_class, with_mixin(StackOwner, family), owner_class.__name__))
 
 
 def _wanted(stack: Stack, wirings: dict[int, Wiring]) -> Iterator[Wanted]:
@@ -341,14 +349,18 @@ def _wanted(stack: Stack, wirings: dict[int, Wiring]) -> Iterator[Wanted]:
 
 
 def _arrangement_problem(children: Sequence[nn.Module], running: dict[int, MHCLayer]) -> str | None:
+    """Return why the streams cannot pass through the layers in this order, or None if they can."""
     if not running:
         return None
     between = (children[index] for index in range(min(running), max(running)) if index not in running)
     # A module without parts, such as `nn.Identity`, stands for a layer that was removed.
     if any(list(child.children()) for child in between):
-        return "A plain layer lies among layers with connections. Retrofit after arranging them."
+        return "A plain layer lies among layers with connections. Insert it into the plain model, and retrofit that."
     if list(running.values()).count(running[max(running)]) > 1:
-        return "The last layer is also at an earlier place in the list, where the streams must go on. Use a copy of it."
+        return (
+            "The last layer is also at an earlier place in the list of layers. It merges the streams into one, so it "
+            "can run only at the end. Put a copy.deepcopy of it at the earlier place."
+        )
     return None
 
 

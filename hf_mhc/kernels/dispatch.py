@@ -54,7 +54,7 @@ def write(state: Unwritten) -> Tensor:
         return fused.write(state)
     source = StreamsAndWrites(route.skip, route.gates, update)
     written = _write_by_reference(origin.backend, source, origin.formula)
-    recompute.note_recipe(written, ReadInputs(source, origin.formula, origin.backend), _write_by_reference)
+    recompute.note_how_to_recompute(written, ReadInputs(source, origin.formula, origin.backend), _write_by_reference)
     return written
 
 
@@ -73,7 +73,7 @@ def choose(
     is_dynamic: bool = False,
     is_grouped: bool = False,
 ) -> str:
-    """Return the backend for a read with this formula, or without one for a gated read."""
+    """Return the backend for a read with this formula, or for Qwen4's read, which has no formula."""
     if is_watched() or is_transformed():
         return _decide(streams, further_logits, formula, is_dynamic, is_grouped) or "reference"
     shape = streams.shape
@@ -86,7 +86,7 @@ def choose(
 
 
 def candidate(streams: Tensor, further_logits: int) -> str:
-    """Return the backend that runs, unless `auto` finds it wrong on this device."""
+    """Return the backend that the environment and the streams call for, before any self-check."""
     wanted = os.environ.get(BACKEND_VARIABLE) or "auto"
     if wanted == "reference" or is_exporting() or torch.jit.is_tracing():
         return "reference"
@@ -129,6 +129,7 @@ def _write_by_reference(backend: str, source: StreamsAndWrites, formula: Formula
 
 
 def _cpu_objection(streams: Tensor) -> str | None:
+    """Return why the CPU kernels cannot take these streams, or None if they can."""
     if not streams.is_cpu:
         return f"the model is on {streams.device}"
     if streams.dtype not in _CPU_DTYPES:
@@ -137,6 +138,7 @@ def _cpu_objection(streams: Tensor) -> str | None:
 
 
 def _triton_objection(streams: Tensor, further_logits: int) -> str | None:
+    """Return why the Triton kernels cannot take these streams, or None if they can."""
     if not _HAS_TRITON:
         return "the triton package is not installed"
     if not streams.is_cuda and not (streams.is_cpu and os.environ.get("TRITON_INTERPRET") == "1"):
@@ -154,6 +156,7 @@ def _triton_objection(streams: Tensor, further_logits: int) -> str | None:
 
 @torch.compiler.assume_constant_result
 def _gpu_objection(device: torch.device) -> str | None:
+    """Return why this GPU is too old for the Triton kernels, or None if it is not."""
     capability = torch.cuda.get_device_capability(device)
     if capability < _OLDEST_GPU:
         return "it needs a GPU of capability {}.{} or later, and this one has {}.{}".format(*_OLDEST_GPU, *capability)
@@ -167,7 +170,7 @@ def _checked_backend(update_dtype: torch.dtype, *fields: torch.device | torch.dt
         _warn_once("Triton needs a C compiler and Python's headers. Install gcc and python3-dev.")
         return "reference"
     plain = selfcheck.Case(*fields)  # type: ignore[arg-type]
-    # Narrower updates run other code. Their check allows for their rounding, so it does not replace the other.
+    # 16-bit updates to fp32 streams run other code. Their check has a wider tolerance, so the plain case runs too.
     for case in [plain] if update_dtype is plain.dtype else [plain, plain._replace(update_dtype=update_dtype)]:
         if case not in _is_proven:
             # The check waits for the device, which a capture forbids.
@@ -179,7 +182,7 @@ def _checked_backend(update_dtype: torch.dtype, *fields: torch.device | torch.dt
             if fault:
                 _warn_once(
                     f"The Triton kernels failed their check on {case.device}, for {case}: {fault}. "
-                    "`hf-mhc check-kernels` says more."
+                    "Run `hf-mhc check-kernels` for the details."
                 )
         if not _is_proven[case]:
             return "reference"
@@ -195,7 +198,7 @@ def _has_build_tools() -> bool:
 
 @torch.compiler.assume_constant_result
 def _warn_once(cause: str) -> None:
-    """Say why a GPU gets the reference."""
+    """Warn that a GPU falls back to the reference, once for each cause."""
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(

@@ -1,4 +1,4 @@
-"""The kernels with their gradients.
+"""The autograd functions around the kernels.
 
 A write applies the mixing, but the read before it differentiates that: the write hands the gradient of its result to
 the route's skip unchanged. The read's backward pass then forms the streams' whole gradient in one sweep. A layer's
@@ -21,10 +21,10 @@ _Gradients = tuple[Tensor | None, ...]
 
 
 # Where each input of `_Read` is among its arguments.
-_PLACE = {
+_INDEX = {
     name: index for index, name in enumerate(("settings", "skip", *StreamsAndWrites._fields[:3], *Weights._fields))
 }
-_SOURCE_PLACES = slice(_PLACE["skip"], _PLACE["update"] + 1)
+_SOURCE_INDICES = slice(_INDEX["skip"], _INDEX["update"] + 1)
 
 
 class _Settings(NamedTuple):
@@ -58,20 +58,21 @@ def read(
 
 def write(state: Unwritten) -> Tensor:
     """Return the streams after the sublayer."""
-    source, (skip, _, origin, _) = _with_write(state), state.route
+    source = _with_write(state)
+    skip, _, origin, _ = state.route
     backend, formula = origin.backend, origin.formula
     if not torch.is_grad_enabled():
         return ops.write(backend, source, formula)
-    # The compiler takes no tensor twice.
+    # torch.compile refuses an autograd function that gets the same tensor as two of its arguments.
     skip = skip.view_as(skip) if skip is source.streams else skip
-    # Checkpointing stops its second pass at the last tensor that is saved, which a function does only after its
-    # `forward`. So the launch comes after the function there, and a layer's last write is not repeated.
+    # Activation checkpointing stops its recomputation once the last tensor is saved, and a function saves only after
+    # its `forward`. Launching after the function therefore spares a layer's last write from being repeated.
     saves_first = not is_watched() and has_saved_tensor_hooks() and type(skip) is Tensor
     written = apply_function(_Write)(backend, None if saves_first else formula, skip, *source)
     if saves_first:
         with torch.no_grad():
             written.data = ops.write(backend, source, formula)
-    recompute.note_recipe(written, ReadInputs(source, formula, backend))
+    recompute.note_how_to_recompute(written, ReadInputs(source, formula, backend))
     return written
 
 
@@ -87,21 +88,23 @@ def update_dtype(streams: Tensor) -> torch.dtype:
 def _with_write(state: Unwritten) -> StreamsAndWrites:
     """Return what the read saw, with the write that follows it."""
     route, update = state
-    streams, gates, earlier_update, _, _ = route.origin.source
+    streams, gates, first_update, _, _ = route.origin.source
     if update.dtype is not streams.dtype and update.dtype is not update_dtype(streams):
         update = update.to(streams.dtype)
-    if earlier_update is None:
+    if first_update is None:
         return StreamsAndWrites(streams, route.gates, update)
-    return StreamsAndWrites(streams, gates, earlier_update, route.gates, update)
+    return StreamsAndWrites(streams, gates, first_update, route.gates, update)
 
 
 def _read(
     backend: str, source: StreamsAndWrites, weights: Weights, formula: Formula, manifold: Manifold, keeps: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Return the fields of a `Reading`, with the mixing matrix filled in for any manifold."""
     if weights.bias_res is None or formula.iters:
         return ops.read(backend, source, weights, formula, keeps)
-    # This manifold is outside the kernels.
-    n, (hidden, gates, projection, _) = source.streams.shape[-2], ops.read(backend, source, weights, formula, True)
+    # The kernels know only Sinkhorn, so any other manifold runs in PyTorch, on the logits that they have projected.
+    n = source.streams.shape[-2]
+    hidden, gates, projection, _ = ops.read(backend, source, weights, formula, True)
     with without_autocast(gates):
         mix = manifold.forward(_mixing_logits(gates, projection, weights.alpha_res, weights.bias_res), n)
     gates[..., 2 * n :] = mix.flatten(-2)
@@ -115,6 +118,8 @@ def _mixing_logits(gates: Tensor, projection: Tensor | None, alpha: Tensor | Non
 
 
 class _Write(torch.autograd.Function):
+    """Writes the streams. Its backward pass hands their gradient to `skip` unchanged, as the module describes."""
+
     @staticmethod
     def forward(ctx: Any, backend: str, formula: Formula | None, skip: Tensor, *tensors: Any) -> Tensor:
         """Without a formula, return a stand-in of the right shape, to which the caller gives its data."""
@@ -127,15 +132,20 @@ class _Write(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> _Gradients:
-        grad, (gates, update) = grad.contiguous(), ctx.saved_tensors
+        grad = grad.contiguous()
+        gates, update = ctx.saved_tensors
         if torch.is_grad_enabled():
-            own = _differentiable_write_gradients(grad, gates, update)
+            gradients = _differentiable_write_gradients(grad, gates, update)
         else:
-            own = ops.write_backward(ctx.backend, grad, gates, update)
-        return None, None, grad, None, *((None, None, *own) if ctx.is_second else (*own, None, None))
+            gradients = ops.write_backward(ctx.backend, grad, gates, update)
+        if ctx.is_second:
+            return None, None, grad, None, None, None, *gradients
+        return None, None, grad, None, *gradients, None, None
 
 
 class _Read(torch.autograd.Function):
+    """Reads the streams, and returns the route's skip, the sublayer's input, the gates and any later projection."""
+
     @staticmethod
     def forward(ctx: Any, settings: _Settings, skip: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
         source, weights = StreamsAndWrites(*tensors[:3]), Weights(*tensors[3:])
@@ -149,14 +159,15 @@ class _Read(torch.autograd.Function):
     def backward(ctx: Any, grad_mixed: Tensor, grad_hidden: Tensor, grad_gates: Tensor, *others: Tensor) -> _Gradients:
         *tensors, gates, projection = ctx.saved_tensors
         source, weights = StreamsAndWrites(*tensors[:3]), Weights(*tensors[3:])
-        grad_later, wanted = others[0] if others else None, ctx.needs_input_grad
+        grad_later = others[0] if others else None
+        wanted = ctx.needs_input_grad
         downstream = Downstream(gates, projection, grad_mixed, grad_hidden, grad_gates, grad_later)
         # With `create_graph=True`, the gradients must have gradients of their own.
         if torch.is_grad_enabled():
             grad_streams, *rest = _differentiable_read_gradients(ctx.settings, source, weights, downstream)
         else:
-            wants_phi = wanted[_PLACE["phi"]] or wanted[_PLACE["phi_res"]] or wanted[_PLACE["phi_later"]]
-            needs = Needs(any(wanted[_SOURCE_PLACES]), bool(wants_phi))
+            wants_phi = wanted[_INDEX["phi"]] or wanted[_INDEX["phi_res"]] or wanted[_INDEX["phi_later"]]
+            needs = Needs(any(wanted[_SOURCE_INDICES]), bool(wants_phi))
             grad_streams, *rest = _read_gradients(ctx.settings, source, weights, downstream, needs)
         # After a write, the streams' gradient goes back through the skip, to the read that differentiates the mixing.
         return (None, None, grad_streams, *rest) if source.update is None else (None, grad_streams, None, *rest)
@@ -165,9 +176,11 @@ class _Read(torch.autograd.Function):
 def _read_gradients(
     settings: _Settings, source: StreamsAndWrites, weights: Weights, downstream: Downstream, needs: Needs
 ) -> _Gradients:
+    """Return a read's gradients from the kernels, in the order of `Gradients`."""
     backend, formula, manifold = settings
     if weights.bias_res is not None and not formula.iters:
-        n, (gates, projection, grad_mixed, grad_hidden, grad_gates, _) = source.streams.shape[-2], downstream
+        n = source.streams.shape[-2]
+        gates, projection, grad_mixed, grad_hidden, grad_gates, _ = downstream
         grad_mix = ops.mixing_gradient(backend, source, formula, grad_mixed)
         with without_autocast(grad_mix):
             grad_mix = grad_mix + grad_gates[..., 2 * n :].unflatten(-1, (n, n))
@@ -178,6 +191,7 @@ def _read_gradients(
 
 
 def _differentiable_write_gradients(grad: Tensor, gates: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what `ops.write_backward` does, from PyTorch operations that have second derivatives."""
     n, wide = grad.shape[-2], grad.float()
     grad_post = (wide * update.unsqueeze(-2)).sum(-1)
     grad_update = (wide * gates[..., n : 2 * n, None]).sum(-2).to(update.dtype)
@@ -187,11 +201,12 @@ def _differentiable_write_gradients(grad: Tensor, gates: Tensor, update: Tensor)
 def _differentiable_read_gradients(
     settings: _Settings, source: StreamsAndWrites, weights: Weights, downstream: Downstream
 ) -> _Gradients:
+    """Return what `_read_gradients` does, from the reference, which has second derivatives."""
     _, formula, manifold = settings
     streams, gates, update, _, _ = source
     if gates is not None and update is not None:
         streams = reference.write(streams, gates, update, formula)
-    # A view is a node of its own, so that no other use of a weight counts.
+    # A view has its own autograd node, so the gradients below leave out any other use of the same weight.
     streams = streams.view_as(streams).requires_grad_()
     weights = Weights._make(x if x is None else x.view_as(x).requires_grad_() for x in weights)
     hidden, new_gates = reference.read(streams, weights, formula, manifold)

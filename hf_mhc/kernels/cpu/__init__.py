@@ -36,8 +36,8 @@ def mixing_gradient(source: StreamsAndWrites, downstream: Downstream, out: Tenso
 def read_backward(
     source: StreamsAndWrites, weights: Weights, downstream: Downstream, out: Gradients, formula: Formula, needs: Needs
 ) -> Launch:
-    room = backward.room_for_a_part(source.streams.shape[-2], source.streams.shape[-1], weights.further_rows)
-    run = _with_room(backward.read_backward, formula, torch.empty, room, source, weights, downstream, out)
+    workspace = backward.room_for_a_part(source.streams.shape[-2], source.streams.shape[-1], weights.further_rows)
+    run = _with_workspace(backward.read_backward, formula, torch.empty, workspace, source, weights, downstream, out)
     # The gradient of the streams is the first of the results.
     return pages.preferring_huge(run, out.streams, -sum(each is not None for each in out))
 
@@ -47,7 +47,9 @@ def norm_streams(given: Operands, out: Tensor, eps: float) -> Launch:
 
 
 def norm_streams_backward(given: Operands, out: OperandGradients, eps: float) -> Launch:
-    run = _with_room(qwen4.norm_streams_backward, Formula(eps, 0, False), torch.zeros, given.second.shape, given, out)
+    run = _with_workspace(
+        qwen4.norm_streams_backward, Formula(eps, 0, False), torch.zeros, given.second.shape, given, out
+    )
 
     def launch(addresses: list[int], given: Operands, out: OperandGradients) -> None:
         torch.sum(run(addresses), 0, out=out.second)
@@ -63,17 +65,17 @@ def gated_mean_backward(given: Operands, out: OperandGradients) -> Launch:
     return prepare(qwen4.gated_mean_backward, _NO_FORMULA, given, out)
 
 
-def _with_room(
+def _with_workspace(
     kernel: Kernel, formula: Formula, new: Callable[..., Tensor], shape: tuple[int, ...], *records: Any
 ) -> Callable[..., Any]:
-    """Prepare a kernel whose `job.out` has room of this shape for the sums of each part. The launch returns it."""
+    """Prepare a kernel whose `job.out` is a workspace of this shape for each thread. The launch returns it."""
     limit, device = most_parts(records[0].streams), torch.device("cpu")
     in_parts = functools.cache(lambda parts: prepare(kernel, formula, *records, has_out=True, parts=parts))
 
     def launch(addresses: list[int], *_: object) -> Tensor:
         parts = min(limit, torch.get_num_threads())
-        room = new(parts, *shape, dtype=torch.float32, device=device)
-        in_parts(parts)([*addresses, room.data_ptr()])
-        return room
+        workspace = new(parts, *shape, dtype=torch.float32, device=device)
+        in_parts(parts)([*addresses, workspace.data_ptr()])
+        return workspace
 
     return launch

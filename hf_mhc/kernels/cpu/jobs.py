@@ -27,13 +27,15 @@ from hf_mhc.kernels.types import Downstream, Gradients, Launch, OperandGradients
 
 
 class Sizes(NamedTuple):
+    """The sizes and dtypes that a kernel reads from its job."""
+
     parts: int  # The tokens are split into this many, one for each thread. It comes first, and each launch sets it.
     tokens: int
     n: int
     width: int
     is_bf16: bool
-    logits: int  # beyond the first 2n: of the mixing matrix, or for later reads
-    gate_count: int  # of the source's first write
+    logits: int  # Those beyond the first 2n, which are for the mixing matrix or for later reads.
+    gate_count: int  # The gates of a token in the source's first write.
     second_gate_count: int
     has_bf16_update: bool
     has_bf16_second_update: bool
@@ -94,7 +96,7 @@ def prepare(kernel: Kernel, formula: Formula, *records: Any, has_out: bool = Fal
     function, limit = _compiled(kernel, sizes.n, sizes.is_bf16), most_parts(records[0].streams)
 
     def launch(addresses: list[int], *_: object) -> None:
-        # The threads count in the job, so each launch packs its own.
+        # The threads write to the job's counters, so launches cannot share a job.
         count = parts or (limit if limit == 1 else min(limit, torch.get_num_threads()))
         if count == 1:
             function(pack(1, constants, *addresses))
@@ -133,12 +135,15 @@ def _sizes(source: StreamsAndWrites, weights: Weights | None) -> Sizes:
 
 @functools.cache
 def _compiled(kernel: Kernel, n: int, is_bf16: bool) -> Callable[[bytes], None]:
+    """Compile a kernel for this number of streams and dtype, and return it as a C function of a packed job."""
     job = numba.from_dtype(_JOB)
     signature = types.void(Fixed(job, n, is_bf16) if n in _USUAL_STREAMS else job)
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled(kernel, signature).address)  # type: ignore[arg-type]
 
 
 def _counter(index: int) -> Callable[[Job], int]:
+    """Return an intrinsic that atomically adds 1 to this counter of a job, and returns the value before."""
+
     def emit(builder: Builder, job: Value) -> Value:
         number = ir.IntType(64)
         place = builder.gep(builder.bitcast(job, number.as_pointer()), [number(index)])
@@ -155,7 +160,7 @@ _count_claim, _count_finish = _counter(0), _counter(1)
 
 @helper
 def claim(job: Job) -> tuple[int, int, int]:
-    """The next part that no thread has taken, and its range of tokens, which is empty once all are taken.
+    """Take the next free part of the job, and return its index and its range of tokens, which is empty if none is left.
 
     Results do not depend on which thread takes which part.
     """
@@ -166,5 +171,5 @@ def claim(job: Job) -> tuple[int, int, int]:
 
 @helper
 def finishes_last(job: Job) -> bool:
-    """Call it once for each part, when that is done."""
+    """Count one part as finished, and tell whether it was the last. Call this once for each part."""
     return _count_finish(job) == job.size.parts - 1

@@ -24,7 +24,7 @@ DEVICES = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)
 
 _VECTOR_BYTES = 16  # The widest load. A thread takes that much of each stream at a time.
 _WARP, _THREADS, _ROW_THREADS = 32, 128, 512
-_FEW = 16  # tokens, for which a read is one launch
+_FEW = 16  # Up to this many tokens, a read is one launch.
 _FEW_THREADS, _FEW_SHARES = 256, 64
 _COUNTERS = 1 << 16
 _WEIGHT_SHARES = 128
@@ -44,7 +44,8 @@ def read(source: StreamsAndWrites, weights: Weights, out: Reading, formula: Form
     # The product with `phi` needs the written streams in memory.
     write_first = _write_kernel(source, formula) if is_dynamic and source.update is not None else None
     shape = shape._replace(FIRST_GATES=0) if write_first else shape
-    in_pieces, (threads, columns) = phi.splitter(shape, width), _row_tile(source.streams, _ROW_THREADS)
+    in_pieces = phi.splitter(shape, width)
+    threads, columns = _row_tile(source.streams, _ROW_THREADS)
     read_rows = Kernel(forward.read, (tokens,), threads, tokens, width, shape, columns)
     block = max(1, _THREADS // shape.SLOTS**2)
     find_gates = Kernel(forward.find_gates, (cdiv(tokens, block),), _THREADS, tokens, width, shape, block)
@@ -85,8 +86,10 @@ def read_backward(
     source: StreamsAndWrites, weights: Weights, downstream: Downstream, out: Gradients, formula: Formula, needs: Needs
 ) -> _Run:
     tokens, width, shape = sizes = _sizes(source, formula, weights)
-    constants, is_dynamic, (threads, columns) = _constants(formula), weights.phi is not None, _row_tile(source.streams)
-    tiles, in_pieces = 1 if shape.ONE_PASS else cdiv(width, columns), phi.splitter(shape, width)
+    constants, is_dynamic = _constants(formula), weights.phi is not None
+    threads, columns = _row_tile(source.streams)
+    tiles = 1 if shape.ONE_PASS else cdiv(width, columns)
+    in_pieces = phi.splitter(shape, width)
     through_gates = _along_rows(backward.through_gates, *sizes)
     through_streams = Kernel(backward.through_streams, (tokens * tiles,), threads, *sizes, columns)
     of_phi = 0 if out.phi is None else cdiv(shape.SIZE * shape.N * width, 8 * _THREADS)
@@ -96,7 +99,7 @@ def read_backward(
     def run(source: StreamsAndWrites, weights: Weights, downstream: Downstream, out: Gradients) -> None:
         streams, new, written, phi_shares = source.streams, weights.bias.new_empty, None, None
         if out.phi is not None and source.update is not None:
-            # The product needs the written streams in memory, and that of their gradient is still free.
+            # The product needs the written streams in memory. They go where their gradient will go afterwards.
             written = torch.empty_like(streams) if out.streams is None else out.streams
         factors = streams.new_empty(tokens, shape.PIECES * shape.PADDED) if is_dynamic else None
         work = backward.Work(
@@ -170,11 +173,13 @@ def _read_few(tokens: int, width: int, shape: Shape, formula: Formula) -> _Run:
 
 
 def _write_kernel(source: StreamsAndWrites, formula: Formula) -> Kernel:
-    (tokens, width, shape), (threads, columns) = _sizes(source, formula), _row_tile(source.streams)
+    tokens, width, shape = _sizes(source, formula)
+    threads, columns = _row_tile(source.streams)
     return Kernel(forward.write, (tokens * cdiv(width, columns),), threads, tokens, width, shape, columns)
 
 
 def _sizes(source: StreamsAndWrites, formula: Formula, weights: Weights | None = None) -> tuple[int, int, Shape]:
+    """Return the number of tokens, the width, and the constants that the kernels are compiled for."""
     n, width = source.streams.shape[-2:]
     logits, mixes = (0, False) if weights is None else (weights.further_rows, weights.bias_res is not None)
     shape = Shape(
@@ -226,9 +231,12 @@ def _for_each_tile(function: triton.JITFunction, streams: Tensor) -> Kernel:
 
 
 def _take_counters(device: torch.device) -> tuple[Tensor, int]:
-    """Return zeros, which `read_few` leaves so. Launches take them in turn, so concurrent ones do not meet."""
+    """Return a tensor of zeroed counters, and the index of this launch's. `read_few` sets them to zero again.
+
+    Each launch gets the next ones, so that concurrent launches do not share any.
+    """
     if device not in _counters:
-        # While a graph is captured, nothing would fill them.
+        # A CUDA graph that is being captured runs nothing, so counters that are made now would never be zeroed.
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return torch.zeros(_FEW, dtype=torch.int32, device=device), 0
         # What this thread allocates may go into the pool of torch.compile's CUDA graphs, where nothing may stay.

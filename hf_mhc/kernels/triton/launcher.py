@@ -12,7 +12,7 @@ from hf_mhc._upstream.triton import direct_launcher
 from hf_mhc.kernels.triton.tiles import Shape
 from hf_mhc.kernels.types import Launch
 
-_ALIGNMENT = 16  # bytes. Triton compiles other code for a pointer that is a multiple of this.
+_ALIGNMENT = 16  # Triton compiles other code for a pointer that is a multiple of this many bytes.
 _Examples = ParamSpec("_Examples")
 
 
@@ -89,5 +89,5 @@ def bound(arguments: tuple[object, ...]) -> tuple[object, ...]:
 
 @functools.cache
 def _constant(shape: Shape) -> Shape:
-    """Triton 3.6's compiler does not take a constant's fields for constants."""
+    """Wrap each field in `constexpr`, since Triton 3.6 does not treat a constant tuple's fields as constants."""
     return Shape._make(map(triton.language.constexpr, shape))
