@@ -18,7 +18,9 @@ def is_watched() -> bool:
 
 def apply_function(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` without its loop over the arguments, which only `torch.func` needs."""
-    return function.apply if torch.compiler.is_compiling() else super(torch.autograd.Function, function).apply
+    if torch.compiler.is_compiling():
+        return function.apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_exporting() -> bool:
