@@ -15,11 +15,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, as `hf-mhc` does with these arguments, and return its exit status."""
     early = arguments.early_parser().parse_known_args(argv)[0]
     try:
-        # A plugin's options become flags.
+        # Plugins load before the arguments are parsed, because their options become flags.
         for name in early.plugin:
             plugins.load(name)
         args = arguments.parse(argv)
-        # Standard output carries the result alone.
+        # Whatever a command prints goes to standard error, so that standard output holds only the result.
         with contextlib.redirect_stdout(sys.stderr):
             result = args.command(args)
     except KeyboardInterrupt:
@@ -31,13 +31,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         kind = "" if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: "
         print(f"hf-mhc: error: {kind}{error}", file=sys.stderr)
         return 1
-    if result is not None:
-        _print(result if isinstance(result, str) else json.dumps(result) if args.json else _as_text(result))
+    if isinstance(result, str):
+        _print(result)
+    elif result is not None:
+        _print(json.dumps(result) if args.json else _as_text(result))
     return 1 if isinstance(result, Failure) else 0
 
 
 def _print(text: str) -> None:
-    """A file or a pipe gets UTF-8, where Windows would choose a code page that lacks most characters."""
+    """Print, in UTF-8 to a file or a pipe, for which Windows would choose a code page that lacks most characters."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     print(text)
@@ -45,7 +47,8 @@ def _print(text: str) -> None:
 
 def _as_text(result: dict[str, Any] | list[dict[str, Any]]) -> str:
     if isinstance(result, dict):
-        return "\n".join(f"{name}: {format(value, '.5g' * isinstance(value, float))}" for name, value in result.items())
+        shown = {name: f"{value:.5g}" if isinstance(value, float) else value for name, value in result.items()}
+        return "\n".join(f"{name}: {value}" for name, value in shown.items())
     import pandas
 
     return str(pandas.DataFrame(result).to_string(index=False, float_format="{:.3f}".format))

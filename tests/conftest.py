@@ -81,6 +81,6 @@ def train(cli, plain_folder, tmp_path):
 def own_registries():
     """Remove, after the test, any kinds of connection and manifolds that it has registered."""
     with contextlib.ExitStack() as stack:
-        for table in plugins._tables():
+        for table in plugins._registries():
             stack.enter_context(mock.patch.dict(table))
         yield

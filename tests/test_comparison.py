@@ -151,14 +151,14 @@ def test_without_other_data_the_held_out_rows_are_halved(recipe, in_this_process
         and rows["reported"]
         and rows["reported"] == rows[None] - rows["validation"] != rows[None]
     )
-    screening = tuning._screening(trial, 1.0, 9, None)
+    screening = tuning._tuning_trial(trial, 1.0, 9, None)
     assert screening.half == "validation" and key_of(replace(trial, half=None).settings) != key_of(trial.settings)
 
 
 @pytest.mark.parametrize(("given", "expected"), [("pretraining", 0.075), ({"bias": 0.5}, 0.5)])
 def test_the_rates_of_pretraining_follow_a_tuned_rate_and_given_ones_stay(given, expected, recipe):
     trial = load_plan(recipe(connection_lr=given)).trials[1]
-    assert tuning._screening(trial, 2e-2, 9, None).recipe.connection_lr["bias"] == pytest.approx(expected)
+    assert tuning._tuning_trial(trial, 2e-2, 9, None).recipe.connection_lr["bias"] == pytest.approx(expected)
 
 
 @pytest.fixture
@@ -223,9 +223,9 @@ def test_an_interrupted_run_ends_with_the_same_figures(
 
     monkeypatch.setattr(RecipeTrainer, "training_step", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
-        store.trained(trial, follows_loss=True)
+        store.trained(trial, tracks_loss=True)
     assert [path.name for path in trial.folder.glob("unfinished-runs/*/checkpoint-*")] == ["checkpoint-18"]
-    resumed = store.trained(trial, follows_loss=True)
+    resumed = store.trained(trial, tracks_loss=True)
     assert steps == [*range(21), *range(18, 24)] and not (trial.folder / "unfinished-runs").exists()
     assert [(point["step"], point["seconds"]) for point in resumed["held_out"]] == [(n, n) for n in (5, 10, 15, 20)]
     assert all(resumed[name] == whole[name] for name in ("eval_loss", "curve", "tokens", "seconds"))
@@ -297,7 +297,7 @@ def test_a_ladder_compares_at_each_size_and_trackers_keep_their_logs(
     assert gains.gain.tolist() == pytest.approx([-table.eval_difference[3], -table.eval_difference[1]])
     small = pandas.read_csv(out / "sizes/2-small/runs.csv").query("method == 'plain'")
     assert gains.flops[0] == 6 * (small.trained_parameters * small.tokens).mean() < gains.flops[1]
-    assert printed.splitlines()[-1].startswith("At equal tokens, the gain of deep over plain ")
+    assert printed.splitlines()[-1].startswith("At equal tokens, the improvement of deep over plain ")
     assert (out / "ladder.png").read_bytes().startswith(b"\x89PNG") and not (out / "unfinished-runs").exists()
     logs = sorted(path.relative_to(out / "logs").parts[0] for path in out.rglob("events.out.tfevents.*"))
     assert [name[:12] for name in logs] == ["deep-seed-0-", "deep-seed-1-"]
@@ -317,13 +317,13 @@ def note_turns(log, turn, steps):
         for _ in range(steps):
             for event in ("in", "out"):
                 with log.open("a") as file:
-                    print(turn.place, event, file=file)
+                    print(turn.position, event, file=file)
                 time.sleep(0.01)
             if not turn.pass_on():
                 return {}
         if steps < 3:
             raise ValueError("broken")
-        return {"place": turn.place}
+        return {"place": turn.position}
     finally:
         turn.end()
 
@@ -354,7 +354,7 @@ def test_with_timed_steps_every_run_takes_its_time_from_the_turns(
     assert min(paces.values()) > 0 and points.steps.nunique() > 1
     assert points.seconds.tolist() == pytest.approx((points.method.map(paces) * points.step).tolist())
     table = (out / "table.csv").read_text()
-    monkeypatch.setattr(worker, "run_in_turns", None)
+    monkeypatch.setattr(worker, "run_interleaved", None)
     cli("compare", path)
     assert (out / "table.csv").read_text() == table
 
@@ -520,7 +520,7 @@ def test_two_launched_processes_give_the_figures_of_one_with_their_batch(recipe,
 def test_a_run_is_known_by_its_settings_and_its_datas_contents(recipe, tmp_path):
     def keys(name, text, *overrides):
         (tmp_path / name).write_text(text)
-        inputs.forget()
+        inputs.clear_caches()
         return {key_of(t.settings) for t in load_plan(recipe(), [f"data.train={tmp_path / name}", *overrides]).trials}
 
     first = keys("a.txt", "one\ntwo")
@@ -554,9 +554,9 @@ def test_a_run_counts_only_for_the_same_contents_of_every_input(recipe, plain_fo
     ]
 
     def keys():
-        inputs.forget()
+        inputs.clear_caches()
         trial = load_plan(path).trials[1]
-        return {key_of(trial.settings), key_of(trial.start_settings)}
+        return {key_of(trial.settings), key_of(trial.untrained_settings)}
 
     seen = keys()
     (base / "notes.txt").write_text("This is no part of the model.")
@@ -572,7 +572,7 @@ def test_a_model_on_the_hub_counts_by_its_commit(recipe, plain_folder, tmp_path)
         server.repos["maker/base"] = {path.name: path.read_bytes() for path in plain_folder.iterdir()}
         for weights in (b"first", b"second"):
             server.repos["maker/base"]["model.safetensors"] = weights
-            inputs.forget()
+            inputs.clear_caches()
             [trial, *_] = load_plan(recipe(), ["model.name_or_path=maker/base"]).trials
             assert trial.settings["contents"] == {"model": server.revision("maker/base")}
 
@@ -584,7 +584,7 @@ def test_models_from_scratch_have_a_start_for_each_seed_which_only_equal_streams
     model = {"config": {"model_type": "llama"}, "tokenizer": str(plain_folder), "use_mhc": True}
     methods = {"plain": {"model.mhc.enabled": False}, "mHC": None}
     plan = load_plan(recipe({"methods": methods}, model=model, tune="full"), [f"model.mhc.stream_start={start}"])
-    starts = {(t.seed, key_of(t.start_settings)) for t in plan.trials}
+    starts = {(t.seed, key_of(t.untrained_settings)) for t in plan.trials}
     assert len(starts) == len({key for _, key in starts}) == count
 
 
@@ -609,7 +609,7 @@ def test_train_does_not_ignore_a_comparison(recipe, capsys):
         ({"sizes": {"a": None, "b": {"compare.seeds": list(range(498))}}}, "plans 1,002 runs"),
         ({"sizes": {"a": None}}, "two sizes or more"),
         ({"sizes": {"a": None, "b": {"compare.equal_time": True}}}, "size 'b' changes compare.equal_time"),
-        ({"sizes": {"a": None, "b": {"training.max_tokens": 9}}}, "size 'b'.*in place of max_steps"),
+        ({"sizes": {"a": None, "b": {"training.max_tokens": 9}}}, "size 'b'.*max_tokens and max_steps both set"),
         ({"sizes": {"a": None, "b": {"compare.methods": {"c.tune": "full", "d.tune": "lora"}}}}, "same baseline"),
     ],
 )
@@ -633,7 +633,7 @@ def test_only_methods_that_start_exactly_share_their_loss_before_training(plain_
     overrides = [f"compare.methods={methods}", "compare.seeds=[0]", "model.mhc.expansion_rate=null"]
     overrides.append(f"model.name_or_path={plain_folder}")
     plain, exact, soft = load_plan(processes.ROOT / "recipes/smollm2-135m/full.yaml", overrides).trials
-    assert plain.start_settings == exact.start_settings != soft.start_settings
+    assert plain.untrained_settings == exact.untrained_settings != soft.untrained_settings
 
 
 def test_kept_models_evaluate_to_their_runs_losses_and_are_trained_only_where_missing(

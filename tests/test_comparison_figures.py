@@ -151,22 +151,22 @@ def test_times_that_contradict_each_other_give_no_figure(seed, steps, seconds, w
     assert "1.40 times the tokens to reach it" in verdict and "worth" not in verdict
 
 
-def on_ladder(gains, noise, seeds=SEEDS, slowness=1.0):
-    """Each size has ten times the compute of the last, and `gains` are those at equal tokens."""
+def on_ladder(improvements, noise, seeds=SEEDS, slowness=1.0):
+    """Each size has ten times the compute of the last, and `improvements` are those at equal tokens."""
     outcomes = {}
-    for power, gain in enumerate(gains):
+    for power, improvement in enumerate(improvements):
         shared = {"parameters": 10**power, "eval_loss_in_bits": 1.0}
         ends = pandas.DataFrame(base_run(seed, steps) | shared for seed in seeds for steps in (120, 180))
         base = ends[ends.steps == 120]
         own = base.assign(method="new", seconds=base.seconds * slowness)
-        own["eval_loss"] += noise * (own.seed - 1) - gain
+        own["eval_loss"] += noise * (own.seed - 1) - improvement
         outcomes[f"size {power}"] = results.Outcome(None, pandas.concat([base, own]), ends, [])
-    found = ladder.gains(outcomes, "base")
+    found = ladder.improvements(outcomes, "base")
     return ladder.over_seeds(found), list(ladder.verdicts(found, "base"))
 
 
 @pytest.mark.parametrize(
-    ("gains", "noise", "words"),
+    ("improvements", "noise", "words"),
     [
         ((0.02, 0.03, 0.04), 0.001, "grows: it goes from +0.0200 at size 0 to +0.0400 at size 2, or +0.0100 for ten"),
         ((0.04, 0.03, 0.02), 0.001, "fades"),
@@ -179,26 +179,26 @@ def on_ladder(gains, noise, seeds=SEEDS, slowness=1.0):
         ((math.nan, 0.03, 0.04), 0.001, "has no trend, because new diverged at size 0."),
     ],
 )
-def test_a_ladder_says_how_the_gain_changes(gains, noise, words):
-    assert f"At equal tokens, the gain of new over base {words}" in on_ladder(gains, noise)[1][0]
+def test_a_ladder_says_how_the_improvement_changes(improvements, noise, words):
+    assert f"At equal tokens, the improvement of new over base {words}" in on_ladder(improvements, noise)[1][0]
 
 
 def test_a_ladder_at_equal_time_and_with_one_seed():
     means, [_, at_equal_time] = on_ladder((0.05, 0.06), 0, seeds=[1], slowness=1.2)
     timed = means[means.equal == "time"]
-    assert timed.gain.tolist() == pytest.approx([gain - 0.1 * math.log(1.2) for gain in (0.05, 0.06)])
+    assert timed.gain.tolist() == pytest.approx([each - 0.1 * math.log(1.2) for each in (0.05, 0.06)])
     assert timed.flops.tolist() == [7200, 72000] and at_equal_time.endswith("(one seed, so it may be chance).")
 
 
 @pytest.mark.parametrize(
     ("single", "several", "ending"),
     [
-        (0.03, 0.04, ", so 25% of its gain over base at equal tokens is the streams'."),
-        (0.04, 0.03, ", so none of its gain over base is shown to be the streams'."),
-        (0.01, -0.01, "(95% interval +0.0257 to +0.0306)."),
+        (0.03, 0.04, ", so 25% of its improvement over base at equal tokens is due to the streams."),
+        (0.04, 0.03, ", so none of its improvement over base is shown to be due to the streams."),
+        (0.01, -0.01, "(95% confidence interval +0.0257 to +0.0306)."),
     ],
 )
-def test_the_streams_get_credit_only_for_what_one_stream_does_not_gain(single, several, ending):
+def test_the_streams_get_credit_only_for_what_one_stream_does_not_achieve(single, several, ending):
     ends = pandas.DataFrame(base_run(seed, steps) for seed in SEEDS for steps in (120, 180))
     base = ends[ends.steps == 120]
     one = base.assign(method="one", eval_loss=base.eval_loss - single, seconds=1.2 * base.seconds)

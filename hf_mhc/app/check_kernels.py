@@ -1,4 +1,4 @@
-"""`hf-mhc check-kernels`: hold the backend in use to the reference, on this machine's device."""
+"""`hf-mhc check-kernels`: compare the backend in use with the reference, on this machine's device."""
 
 import argparse
 import importlib.metadata
@@ -6,7 +6,8 @@ import platform
 
 from hf_mhc import options
 
-_WIDTH_ON_A_GPU, _WIDTH_ON_A_CPU = 2048, 96  # The latter is for Triton's interpreter.
+_WIDTH_ON_A_GPU = 2048
+_WIDTH_ON_A_CPU = 96  # This is small enough for Triton's interpreter.
 _PACKAGES = ("triton", "numba", "hf-mhc")
 
 
@@ -15,6 +16,7 @@ class Failure(str):
 
 
 def check_kernels(args: argparse.Namespace) -> str:
+    """Return a report for each dtype, as a `Failure` if a kernel raises or differs from the reference."""
     import torch
 
     from hf_mhc.kernels import dispatch, selfcheck
@@ -53,7 +55,9 @@ def check_kernels(args: argparse.Namespace) -> str:
                 raise
             results = [(False, f"{type(error).__name__}: {error}")]
         lines += [f"  {'ok    ' if is_good else 'FAILED'} {text}" for is_good, text in results]
-        checked, failed = checked + 1, failed + (not all(is_good for is_good, _ in results))
+        checked += 1
+        if not all(is_good for is_good, _ in results):
+            failed += 1
     if failed:
         remedy = f"Set {dispatch.BACKEND_VARIABLE}=reference, and report this output."
         return Failure("\n".join([*lines, "", f"The kernels failed in {failed} of {checked} dtypes. {remedy}"]))

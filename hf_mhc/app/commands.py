@@ -1,4 +1,7 @@
-"""What each command does. Its result is printed. Each imports what it needs, once its arguments have been checked."""
+"""One function for each command, which returns what is to be printed.
+
+Each imports its libraries only after checking its arguments, so that `--help` and mistakes get an answer at once.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +43,8 @@ def retrofit(args: argparse.Namespace) -> Result:
 
     if pretrained.has_mhc(args.base):
         raise ValueError(f"{args.base!r} already has mHC. Use it as it is, or retrofit its plain base model.")
-    model = pretrained.mhc_class(args.base, wants_towers=True).from_pretrained(args.base, dtype=args.dtype, **chosen)
+    model_class = pretrained.mhc_class(args.base, keep_vision=True)
+    model = model_class.from_pretrained(args.base, dtype=args.dtype, **chosen)
     tokenizer = pretrained.load_tokenizer(args.base)
     with output.locked(args.out), output.staged(args.out, replaces_result=True) as scratch:
         model.save_pretrained(scratch)
@@ -54,7 +58,8 @@ def train(args: argparse.Namespace) -> Result:
 
     from hf_mhc.app.training import job
 
-    metrics, state = job.train(recipe, args.overwrite), PartialState()
+    metrics = job.train(recipe, args.overwrite)
+    state = PartialState()
     state.wait_for_everyone()
     state.destroy_process_group()
     return metrics if state.is_main_process else None
@@ -64,8 +69,8 @@ def preview(args: argparse.Namespace) -> Result:
     recipe = load_recipe(args.recipe, args.overrides, may_compare=True)
     from hf_mhc.app.training import preview
 
-    found = preview.preview(recipe, args.rows)
-    return found if args.json else preview.as_text(found)
+    report = preview.preview(recipe, args.rows)
+    return report if args.json else preview.as_text(report)
 
 
 def compare(args: argparse.Namespace) -> Result:
@@ -76,11 +81,11 @@ def compare(args: argparse.Namespace) -> Result:
 
     if (table := job.compare(plan)) is None:
         return None
-    ending = (plan.folder / job.VERDICT).read_text(encoding="utf-8").rstrip()
+    verdict = (plan.folder / job.VERDICT).read_text(encoding="utf-8").rstrip()
     if args.json:
-        print(ending, file=sys.stderr)
+        print(verdict, file=sys.stderr)
         return str(table.to_json(orient="records"))
-    return f"{report.as_text(table)}\n\n{ending}"
+    return f"{report.as_text(table)}\n\n{verdict}"
 
 
 def evaluate(args: argparse.Namespace) -> Result:
@@ -89,7 +94,8 @@ def evaluate(args: argparse.Namespace) -> Result:
 
     if args.isolate_documents and not args.pack:
         raise ValueError("--isolate-documents is for packed data. Add --pack, or remove it.")
-    corpora, (model, tokenizer) = _corpora(args), _load(args)
+    corpora = _corpora(args)
+    model, tokenizer = _load(args)
     if args.isolate_documents:
         refuse_leaks(model)
     tokens = _sequences(args, corpora, model, tokenizer, args.pack, args.isolate_documents)
@@ -101,7 +107,7 @@ def generate(args: argparse.Namespace) -> Result:
     if not args.prompt:
         raise ValueError("The prompt is empty. Give some text to continue.")
     if args.system is not None and not args.chat:
-        raise ValueError("--system is a turn of a chat. Add --chat.")
+        raise ValueError("--system only applies to a chat. Add --chat.")
     from transformers import set_seed
 
     from hf_mhc.app import pretrained
@@ -118,11 +124,14 @@ def generate(args: argparse.Namespace) -> Result:
         turns = [{"role": role, "content": text} for role, text in texts.items() if text]
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     inputs = {name: inputs[name].to(model.device) for name in ("input_ids", "attention_mask") if name in inputs}
-    length, room = inputs["input_ids"].shape[1], pretrained.learned_positions(model.config) or math.inf
+    length = inputs["input_ids"].shape[1]
+    max_positions = pretrained.learned_positions(model.config) or math.inf
     pretrained.check_positions(model.config, length, "Shorten the prompt")
-    [tokens] = model.generate(**inputs, max_new_tokens=min(args.max_new_tokens, room - length + 1), **sampling)
-    if len(tokens) > room:
-        print(f"The text ends here, because the model has positions for only {room:,} tokens.", file=sys.stderr)
+    [tokens] = model.generate(**inputs, max_new_tokens=min(args.max_new_tokens, max_positions - length + 1), **sampling)
+    if len(tokens) > max_positions:
+        print(
+            f"The text ends here, because the model has positions for only {max_positions:,} tokens.", file=sys.stderr
+        )
     return str(tokenizer.decode(tokens[length:] if args.chat else tokens, skip_special_tokens=True))
 
 
@@ -139,15 +148,16 @@ def inspect(args: argparse.Namespace) -> Result:
 
     if not pretrained.has_mhc(args.model) and not native.is_native(pretrained.model_type(args.model)):
         raise ValueError(f"{args.model!r} has no mHC to inspect. Give a model from hf-mhc train or hf-mhc retrofit.")
-    corpora, (model, tokenizer) = _corpora(args), _load(args)
+    corpora = _corpora(args)
+    model, tokenizer = _load(args)
     batches: Iterable[torch.Tensor]
     if args.data is None:
         batches = [tokenizer(args.prompt, return_tensors="pt").input_ids]
         pretrained.check_positions(model.config, len(tokenizer.encode(args.prompt)), "Shorten the prompt")
     else:
         rows = _sequences(args, corpora, model, tokenizer)
-        places = tqdm(range(len(rows)), desc="Inspecting", leave=False)
-        batches = (torch.tensor(rows[index]["input_ids"], dtype=torch.long)[None] for index in places)
+        indices = tqdm(range(len(rows)), desc="Inspecting", leave=False)
+        batches = (torch.tensor(rows[index]["input_ids"], dtype=torch.long)[None] for index in indices)
     text = ", ".join(args.data) if args.data else args.prompt
     report = dataclasses.replace(diagnostics.inspect(model, batches), model=args.model, text=text)
     if args.html is not None:
@@ -170,7 +180,7 @@ def push(args: argparse.Namespace) -> Result:
 
 def bench(args: argparse.Namespace) -> Result:
     if args.rounds < 2:
-        raise ValueError("A spread needs 2 rounds or more. Raise --rounds.")
+        raise ValueError("Measuring the spread of a timing needs 2 rounds or more. Raise --rounds.")
     import torch
     from accelerate import PartialState
 
@@ -199,6 +209,7 @@ def bench(args: argparse.Namespace) -> Result:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the mHC options that were given as flags, validated."""
     known = {name for kind in options.KINDS for name in options.fields(kind)}
     return options.validate({name: value for name, value in vars(args).items() if name in known})
 
@@ -215,23 +226,27 @@ def _sequences(
     corpora: list[Corpus],
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    *packing: bool,
+    pack: bool = False,
+    isolate_documents: bool = False,
 ) -> Sequences:
+    """Tokenize the corpora into sequences, as the data flags say, and check that they fit the model."""
     from hf_mhc.app import pretrained
     from hf_mhc.app.data import corpus, encoding, sequences
 
     documents = corpus.tokenized(corpora, encoding.Encoder(tokenizer, args.loss_on == "replies"), args.max_rows)
-    found = sequences.Sequences(documents, sequences.SequenceFormat(args.max_length, *packing))
-    longest = int(max(stop - start for start, stop in found.ranges))
+    tokens = sequences.Sequences(documents, sequences.SequenceFormat(args.max_length, pack, isolate_documents))
+    longest = int(max(stop - start for start, stop in tokens.ranges))
     pretrained.check_positions(model.config, longest, "Lower --max-length")
-    found.warn()
-    return found
+    tokens.warn()
+    return tokens
 
 
 def _load(args: argparse.Namespace) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Return the model, on the default device, and its tokenizer."""
     from accelerate import PartialState
 
     from hf_mhc.app import pretrained
 
-    model = pretrained.load_any(args.model, **{} if args.dtype == "auto" else {"dtype": args.dtype})
+    settings = {} if args.dtype == "auto" else {"dtype": args.dtype}
+    model = pretrained.load_any(args.model, **settings)
     return model.to(PartialState().device), pretrained.load_tokenizer(args.model)

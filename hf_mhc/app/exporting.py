@@ -12,7 +12,7 @@ from hf_mhc.app import output
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# The model, and how far the export's log-probabilities are from its own.
+# The exported PyTorch model, and the largest error in the export's log-probabilities.
 Written = tuple["PreTrainedModel", float]
 
 
@@ -27,7 +27,7 @@ def _write_onnx(source: str, folder: Path) -> Written:
     from hf_mhc.app import pretrained
     from hf_mhc.integrations import onnx
 
-    if pretrained.needs_towers(source):
+    if pretrained.needs_vision(source):
         raise ValueError(f"{source!r} takes images, and this export is for text. Use Transformers' OnnxExporter.")
     onnx.export(model := _load(source), folder)
     return model, onnx.check(model, folder)
@@ -44,7 +44,7 @@ def _write_mlx(source: str, folder: Path) -> Written:
     if not pretrained.has_mhc(source):
         raise ValueError(f"{source!r} has no mHC. Use mlx_lm.convert for a plain model.")
     mlx.refuse_family(pretrained.model_type(source))
-    # A merged adapter would lose digits in its base's dtype.
+    # A model keeps its dtype. An adapter is exported in fp32, since merging it would lose digits in its base's dtype.
     dtype = MHCConfig.from_pretrained(source).dtype if describe_base(source, {}) is None else None
     mlx.export(model := _load(source), folder, dtype or torch.float32)
     return model, mlx.check(model, folder)
@@ -52,7 +52,7 @@ def _write_mlx(source: str, folder: Path) -> Written:
 
 class _Format(NamedTuple):
     runtime: str
-    packages: dict[str, str]  # For each module that it needs, what to install.
+    packages: dict[str, str]  # For each module that the export imports, the package to install.
     write: Callable[[str, Path], Written]
 
 
@@ -63,17 +63,18 @@ _FORMATS = {
 
 
 def export(source: str, out: Path, format_name: str, overwrite: bool) -> str:
+    """Export `source` into `out`, and return a message with the export's error against PyTorch."""
     runtime, packages, write = _FORMATS[format_name]
     output.refuse_occupied(out, overwrite)
     is_export = (out / "mlx_mhc.py").is_file() and (out / output.LEDGER).is_file()
-    if not is_export and any((out / name).is_file() for name in ("config.json", "adapter_config.json")):
+    if not is_export and any((out / name).is_file() for name in output.CONFIG_FILES):
         raise ValueError(f"{str(out)!r} holds a model, which the export would replace. Choose another folder.")
     if missing := [package for module, package in packages.items() if not importlib.util.find_spec(module)]:
         raise ValueError(f"The export needs {', '.join(missing)}. Run: pip install {' '.join(missing)}")
     from hf_mhc.app import pretrained
     from hf_mhc.integrations.hub import local_paths
 
-    pretrained.has_mhc(source)  # Says so if it is no model.
+    pretrained.has_mhc(source)  # This raises a clear error if `source` is not a model, which the tokenizer would not.
     tokenizer = pretrained.load_tokenizer(source)
     with output.locked(out), tempfile.TemporaryDirectory(prefix=output.SCRATCH, dir=out) as name:
         model, error = write(source, Path(name))

@@ -1,4 +1,4 @@
-"""Write a result into a folder without harming what is there."""
+"""Write results into a folder safely: under a lock, atomically, and without removing a user's files."""
 
 import contextlib
 import json
@@ -9,27 +9,29 @@ from pathlib import Path
 
 import filelock
 
-# The files that were written into the folder that holds this one.
+# This file lists the files of the result in its folder, so that the next result removes those and no others.
 LEDGER = ".written.json"
+SCRATCH = ".unfinished-"  # The prefix of a temporary folder that is still being written.
+_READY = ".ready"  # A folder with a complete result that has yet to be moved into place.
+LOCK = ".in-use"
 
-SCRATCH, _READY, _LOCK = ".unfinished-", ".ready", ".in-use"
-# Without these a folder does not load, so they go first and come last.
-_KEYSTONES = ("adapter_config.json", "config.json")
-# Left by an earlier model, these would load in place of a new model's shards, or beside its tokenizer.
+# A model does not load without its config, so that is removed first and written last.
+CONFIG_FILES = ("adapter_config.json", "config.json")
+# If an earlier model left these behind, they would be loaded in place of the new model's shards or chat template.
 _SHADOWING = ["model.safetensors", "chat_template.jinja"]
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[bool]:
-    """Keep other runs out. The system releases the lock when its process ends, however that happens.
+    """Lock `folder` against other runs, and complete any save that was killed while its files were being moved.
 
-    Yields whether a result that had been written whole was still to be moved into place, which it now is.
+    Yields whether there was such a save. The system releases the lock when the process ends, however that happens.
     """
     refuse_occupied(folder, overwrite=True)
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / _LOCK, blocking=False).acquire()
+        lock = filelock.FileLock(folder / LOCK, blocking=False).acquire()
     except filelock.Timeout:
         raise ValueError(
             f"{str(folder)!r} is in use by another run. Wait for it to end, or choose another folder."
@@ -40,13 +42,13 @@ def locked(folder: Path) -> Iterator[bool]:
             yield _move_into_place(folder)
         finally:
             with contextlib.suppress(OSError):
-                (folder / _LOCK).unlink()
+                (folder / LOCK).unlink()
                 for path in created:
                     path.rmdir()
 
 
 def refuse_occupied(folder: Path, overwrite: bool) -> None:
-    """Fail, before any work is done, if a result cannot or should not go into `folder`."""
+    """Raise, before any work is done, if a result cannot or should not go into `folder`."""
     for path in (folder, *folder.parents):
         if path.is_file():
             raise ValueError(f"{str(path)!r} is a file. Choose a folder for the result.")
@@ -55,8 +57,8 @@ def refuse_occupied(folder: Path, overwrite: bool) -> None:
 
 
 def holds_anything(folder: Path) -> bool:
-    """What a killed save left behind does not count."""
-    return any(not path.name.startswith((SCRATCH, _LOCK)) for path in folder.glob("*"))
+    """Return whether the folder holds anything but the lock and the scratch folders of killed saves."""
+    return any(not path.name.startswith((SCRATCH, LOCK)) for path in folder.glob("*"))
 
 
 def refuse_existing_file(path: Path, overwrite: bool) -> None:
@@ -68,7 +70,7 @@ def refuse_existing_file(path: Path, overwrite: bool) -> None:
 
 
 def failed_save(folder: Path, error: Exception) -> OSError:
-    """On a full disk, each library raises an error of its own, and PyTorch's does not name the cause."""
+    """Return an error that gives the free space, because PyTorch's error for a full disk does not name the cause."""
     free = shutil.disk_usage(folder).free / 2**20
     return OSError(
         f"Saving to {str(folder)!r} failed ({error}). Its disk has {free:,.0f} MiB free. What was saved before is "
@@ -82,7 +84,7 @@ def _remove_scratch(folder: Path) -> None:
 
 
 def write_file(path: Path, text: str) -> None:
-    """Whole or not at all."""
+    """Write a text file atomically."""
     with _scratch(path.parent) as scratch:
         (scratch / path.name).write_text(text, encoding="utf-8")
         (scratch / path.name).replace(path)
@@ -90,6 +92,7 @@ def write_file(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def _scratch(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder inside `folder`, and report any error while it is in use as a failed save."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as name:
@@ -100,12 +103,14 @@ def _scratch(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def staged(folder: Path, replaces_result: bool = False) -> Iterator[Path]:
-    """A scratch folder, whose files move into `folder` only once all of them are written.
+    """Yield a scratch folder, whose files move into `folder` only once all of them are written.
 
-    If it `replaces_result`, the folder holds the old model, or the new one, or none that loads. It must be locked.
+    With `replaces_result`, the previous result's files are removed too, and `folder` must be locked. At every moment
+    it then holds the old model, the new one, or none that loads.
     """
     with _scratch(folder) as scratch:
-        (new := scratch / "new").mkdir()
+        new = scratch / "new"
+        new.mkdir()
         yield new
         if replaces_result:
             (new / LEDGER).write_text(json.dumps(files_below(new)), encoding="utf-8")
@@ -130,19 +135,24 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 
 
 def _move_into_place(folder: Path) -> bool:
-    """Each step can be done again after a kill."""
+    """Replace the folder's result with the ready one, and return whether there was one. It is safe to rerun."""
     ready, ledger = folder / _READY, folder / LEDGER
     if not ready.is_dir():
         return False
     if (ready / LEDGER).is_file():
         old = json.loads(ledger.read_bytes()) if ledger.is_file() else []
-        if any((folder / name).is_file() for name in _KEYSTONES):
+        if any((folder / name).is_file() for name in CONFIG_FILES):
             old += _SHADOWING
-        remove_files(folder, [*_KEYSTONES, *old])
+        remove_files(folder, [*CONFIG_FILES, *old])
         (ready / LEDGER).replace(ledger)
-    _move(ready, folder, sorted(files_below(ready), key=lambda name: name in _KEYSTONES))
+    _move(ready, folder, sorted(files_below(ready), key=lambda name: name in CONFIG_FILES))
     shutil.rmtree(ready)
     return True
+
+
+def printable(text: str) -> str:
+    """Escape the control characters in a user's text, so that they cannot act on the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _move(source: Path, folder: Path, names: Iterable[str]) -> None:

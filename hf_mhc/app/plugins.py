@@ -1,4 +1,4 @@
-"""Users' own kinds of connection and manifolds, for the command line."""
+"""Load users' own kinds of connection and manifolds for the command line, and pass them to worker processes."""
 
 import importlib
 import pickle
@@ -19,18 +19,19 @@ def load(name: str) -> None:
 
 
 def registered() -> bytes:
-    """For a new process, which may have no way to import what was defined in a script or a notebook."""
+    """Serialise the registered kinds and manifolds by value, since a worker cannot import a script or a notebook."""
     import cloudpickle
 
-    return cloudpickle.dumps([dict(table) for table in _tables()])
+    return cloudpickle.dumps([dict(registry) for registry in _registries()])
 
 
 def restore(state: bytes) -> None:
-    for table, entries in zip(_tables(), pickle.loads(state), strict=True):
-        table.update(entries)
+    """Register in this process what `registered` serialised in another."""
+    for registry, entries in zip(_registries(), pickle.loads(state), strict=True):
+        registry.update(entries)
 
 
-def _tables() -> list[dict[str, Any]]:
+def _registries() -> list[dict[str, Any]]:
     from hf_mhc import options
     from hf_mhc.connections.registry import CONNECTIONS
     from hf_mhc.core.mhc_manifolds import MANIFOLDS

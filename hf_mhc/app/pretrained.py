@@ -1,4 +1,4 @@
-"""Load what a command is given, without running any code that a checkpoint brings."""
+"""Load models and tokenizers for the commands, without running any code that a checkpoint brings."""
 
 import json
 import shutil
@@ -21,13 +21,13 @@ from hf_mhc.integrations.peft.adapter_files import describe_base
 from hf_mhc.modeling import MHCConfig, MHCForCausalLM, MHCForImageTextToText, MHCPreTrainedModel
 from hf_mhc.models import loading
 
-# They are copied, because loading a processor can need libraries that nothing here uses.
+# These files are copied, because loading a processor can need libraries that nothing here uses.
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TEMPLATE_FILES = ("chat_template.json", "chat_template.jinja")
 
 
 def has_mhc(source: str) -> bool:
-    """Whether `source` holds connections: as a whole model, or as an adapter."""
+    """Return whether `source`, a model or an adapter, holds connections. Raise if it is neither."""
     adapter = describe_base(source, {})
     if adapter is not None:
         return bool(adapter["options"])
@@ -35,33 +35,33 @@ def has_mhc(source: str) -> bool:
     if "model_type" not in stored:
         raise loading.not_a_model(source)
     if stored_base(stored) is not None:
-        MHCConfig.from_dict(stored)  # Refuses a newer format, and options beyond their limits.
+        MHCConfig.from_dict(stored)  # This raises for a newer format, and for options beyond their limits.
     return stored_base(stored) is not None
 
 
 def model_type(source: str) -> str:
-    """That of the base, if `source` has mHC or is an adapter. It may be a config's JSON file."""
+    """Return the `model_type` of a model or a config's JSON file, or that of the base for mHC and for an adapter."""
     if not Path(source).is_file() and (adapter := describe_base(source, {})) is not None:
         return model_type(adapter["base_model_name_or_path"])
     stored = PreTrainedConfig.get_config_dict(source)[0]
     return str((stored_base(stored) or stored).get("model_type"))
 
 
-def needs_towers(source: str, wants_towers: bool = False) -> bool:
-    """Whether to load `source` as a vision-language model. For text, a causal class does where there is one."""
+def needs_vision(source: str, keep_vision: bool = False) -> bool:
+    """Return whether to load `source` as a vision-language model. Unless `keep_vision`, text-only is preferred."""
     if not Path(source).is_file() and (describe_base(source, {}) or {}).get("is_multimodal"):
         return True
     name = model_type(source)
-    has_towers = name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return has_towers and (wants_towers or name not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    has_vision = name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return has_vision and (keep_vision or name not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def mhc_class(source: str, wants_towers: bool = False) -> type[MHCPreTrainedModel]:
-    return MHCForImageTextToText if needs_towers(source, wants_towers) else MHCForCausalLM
+def mhc_class(source: str, keep_vision: bool = False) -> type[MHCPreTrainedModel]:
+    return MHCForImageTextToText if needs_vision(source, keep_vision) else MHCForCausalLM
 
 
 def auto_class(source: str) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
-    return AutoModelForImageTextToText if needs_towers(source) else AutoModelForCausalLM
+    return AutoModelForImageTextToText if needs_vision(source) else AutoModelForCausalLM
 
 
 def load_plain(source: str, **kwargs: Any) -> PreTrainedModel:
@@ -78,7 +78,7 @@ def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
 
 
 def learned_positions(config: PreTrainedConfig) -> int | None:
-    """Where the model's table of positions ends. Rotary positions have no end."""
+    """Return the size of the model's table of position embeddings, or None if it has no limit, as with RoPE."""
     text = config.get_text_config()
     if getattr(text, "rope_parameters", None):
         return None
@@ -91,9 +91,10 @@ def check_positions(config: PreTrainedConfig, length: int, remedy: str = "Lower 
 
 
 def save_preprocessors(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """The tokenizer, and the processor of the checkpoint from which a vision-language model was loaded."""
+    """Save the tokenizer and, for a vision-language model, the processor of the checkpoint that it was loaded from."""
     _copy_processor(model, folder)
-    source, template = model.name_or_path, tokenizer.chat_template
+    source = model.name_or_path
+    template = tokenizer.chat_template
     has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
     is_from_elsewhere = tokenizer.name_or_path != source
     if has_processor and template and (is_from_elsewhere or template != load_tokenizer(source).chat_template):
@@ -109,7 +110,7 @@ def _copy_processor(model: PreTrainedModel, folder: Path) -> None:
 
 
 def _remove_templates(folder: Path) -> None:
-    """A processor would prefer any of these to the template that the tokenizer saves."""
+    """Remove the processor's chat templates, which it would prefer to the one that the tokenizer saves."""
     for name in _TEMPLATE_FILES:
         (folder / name).unlink(missing_ok=True)
     for path in filter(Path.is_file, (folder / name for name in _PROCESSOR_FILES)):

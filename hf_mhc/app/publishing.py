@@ -15,6 +15,11 @@ def push_run(folder: Path, training: Mapping[str, Any]) -> None:
     try:
         hub.push(folder, hub.Destination(repo, private, training.get("hub_token"), revision))
     except Exception as error:
-        flags = [*(["--private"] if private else []), *(["--revision", str(revision)] if revision else [])]
-        retry = shlex.join(["hf-mhc", "push", str(folder), repo, *flags])
-        raise OSError(f"The model is saved, but the push failed: {error}\nTo try again, run: {retry}") from error
+        retry = ["hf-mhc", "push", str(folder), repo]
+        if private:
+            retry.append("--private")
+        if revision:
+            retry += ["--revision", str(revision)]
+        raise OSError(
+            f"The model is saved, but the push failed: {error}\nTo try again, run: {shlex.join(retry)}"
+        ) from error

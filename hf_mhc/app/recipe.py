@@ -1,4 +1,4 @@
-"""Recipes, as typed and checked objects."""
+"""The schema of a recipe, and its validation."""
 
 import dataclasses
 import logging
@@ -15,7 +15,7 @@ from hf_mhc.app.ignored_keys import ignored_keys, value_at
 
 DEFAULT_TEMPLATE = "{text}"
 _FLAT_PREFIX = "mhc_"
-_LEAST_VOCABULARY = 257  # The bytes, and the end token.
+_LEAST_VOCABULARY = 257  # A byte-level tokenizer needs the 256 bytes and an end token.
 _LOGGER = logging.getLogger(__name__)
 _SCALARS: dict[type, Any] = {kind: pydantic.TypeAdapter(kind) for kind in (bool, int, float)}
 
@@ -62,7 +62,7 @@ class ModelSection(Section):
 
     @classmethod
     def _normalise(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Move the flat spellings under `mhc`."""
+        """Move the flat spellings, such as `use_mhc` and `mhc_expansion_rate`, under `mhc`."""
         values = super()._normalise(values)
         nested = values.get("mhc", {})
         if not isinstance(nested, dict):
@@ -104,7 +104,7 @@ class ModelSection(Section):
 
 
 class DataSource(Section):
-    """A file, a glob, a folder or a Hub data set. What an entry of a list leaves out comes from `data`."""
+    """A file, a glob, a folder or a Hub data set. Keys that an entry of a list leaves out are taken from `data`."""
 
     source: str
     subset: str | None = None
@@ -115,7 +115,7 @@ class DataSource(Section):
 
 
 class DataSection(Section):
-    """`train` and `eval` are each a source, or a list of them."""
+    """The data and how it becomes sequences. `train` and `eval` are each a source, or a list of them."""
 
     train: str | list[str | dict[str, Any]]
     eval: str | list[str | dict[str, Any]] | None = None
@@ -138,7 +138,7 @@ class DataSection(Section):
         return migrations.data_section(super()._normalise(values))
 
     def chat_template_text(self) -> str | None:
-        """`chat_template` is Jinja, or the name of a file that holds it."""
+        """Return the chat template's Jinja, reading it from a file if `chat_template` names one."""
         given = self.chat_template
         if given is None or "{%" in given or "{{" in given:
             return given
@@ -147,8 +147,9 @@ class DataSection(Section):
         return path.read_text(encoding="utf-8-sig")
 
     def sources(self, part: str) -> list[DataSource]:
-        """Those of "train", or of "eval"."""
-        given, split = getattr(self, part) or [], getattr(self, f"{part}_split")
+        """Return the sources of `part`, which is "train" or "eval", with the section's shared keys filled in."""
+        given = getattr(self, part) or []
+        split = getattr(self, f"{part}_split")
         shared = self.model_dump(include={"subset", "template", "documents"}) | {"split": split}
         listed = [given] if isinstance(given, str) else given
         entries = ({"source": each} if isinstance(each, str) else each for each in listed)
@@ -162,7 +163,7 @@ class DataSection(Section):
         if any(source.weight for source in self.sources("eval")):
             raise ValueError("Held-out data is read whole, so its sources take no weight. Remove it.")
         if any(weights) and not self.streaming:
-            raise ValueError("Sources are mixed by weight as they stream. Set data.streaming to true.")
+            raise ValueError("Sources can be mixed by weight only when streaming. Set data.streaming to true.")
         if any(weights) and not all(weights):
             raise ValueError("Some sources have a weight, and some have none. Give one to each.")
         if self.isolate_documents and not self.pack:
@@ -219,7 +220,7 @@ class Recipe(Section):
         return self
 
     def _check_with_libraries(self) -> None:
-        """Last, because these imports take seconds."""
+        """Check the keys that belong to PEFT and Transformers. This comes last, because the imports take seconds."""
         from peft import LoraConfig
         from transformers import TrainingArguments
 
@@ -244,7 +245,8 @@ class Recipe(Section):
         return validate(Parallelism, self.training.get("parallelism_config") or {}, "training.parallelism_config")
 
     def _check_parallelism(self) -> None:
-        sizes, data = self.parallelism, self.data
+        sizes = self.parallelism
+        data = self.data
         if sizes.tp_size > 1 and self.tune == "lora":
             raise ValueError(
                 "Transformers' tensor parallelism does not go with LoRA. In training.parallelism_config, "
@@ -252,21 +254,23 @@ class Recipe(Section):
             )
         if sizes.cp_size > 1 and (not data.pack or data.isolate_documents or data.max_length % (2 * sizes.cp_size)):
             raise ValueError(
-                "Context parallelism divides whole blocks under a causal mask. Set data.pack, leave isolate_documents "
-                f"off, and make data.max_length a multiple of {2 * sizes.cp_size}."
+                "Context parallelism needs packed sequences under a plain causal mask. Set data.pack, leave "
+                f"isolate_documents off, and make data.max_length a multiple of {2 * sizes.cp_size}."
             )
 
     def _check_length(self) -> None:
-        budget, has_steps = self.training.get("max_tokens"), self.training.get("max_steps", -1) > 0
+        budget = self.training.get("max_tokens")
+        has_steps = self.training.get("max_steps", -1) > 0
         if budget is not None and budget < 1:
             raise ValueError(f"training.max_tokens must be 1 or more, not {budget}.")
         for other in ("max_steps", "num_train_epochs"):
             if budget and self.training.get(other, -1) > 0:
                 raise ValueError(
-                    f"training.max_tokens stands in place of {other}. Remove one, as with training.{other}=null."
+                    f"training.max_tokens and {other} both set the run's length. Remove one, as with "
+                    f"training.{other}=null."
                 )
         if self.data.streaming and not (budget or has_steps):
-            raise ValueError("A stream has no known length. Set training.max_tokens, or training.max_steps.")
+            raise ValueError("A streaming dataset has no known length. Set training.max_tokens, or training.max_steps.")
 
     def save(self, path: Path) -> None:
         """Write the recipe as YAML, without an access token, a checkpoint to resume, or a key that has no effect."""
@@ -276,16 +280,16 @@ class Recipe(Section):
         recipe_file.write_values(path, {key: value for key, value in values.items() if (key, value) != ("lora", {})})
 
     def settings(self, identify: Callable[[DataSource, bool], str]) -> dict[str, Any]:
-        """Return all that decides the result. `identify` gives what a source counts by, streamed or not."""
+        """Return all that determines the result, with each source replaced by `identify(source, is_streaming)`."""
         values = self.model_dump(exclude={"training": {"output_dir", "hub_token", "resume_from_checkpoint"}})
         for part in ("train", "eval"):
             sources = self.data.sources(part)
-            found = [identify(source, self.data.streaming) for source in sources]
+            identities = [identify(source, self.data.streaming) for source in sources]
             if isinstance(values["data"][part], list):
-                pairs = zip(sources, found, strict=True)
-                values["data"][part] = [each.model_dump() | {"source": name} for each, name in pairs]
-            elif found:
-                [values["data"][part]] = found
+                pairs = zip(sources, identities, strict=True)
+                values["data"][part] = [source.model_dump() | {"source": identity} for source, identity in pairs]
+            elif identities:
+                [values["data"][part]] = identities
         return values
 
 
@@ -313,24 +317,29 @@ def _refuse_ignored_keys(values: dict[str, Any], path: Path) -> None:
 
 
 def validate(section: type[_AnySection], values: Any, where: str) -> _AnySection:
+    """Build `section` from `values`, turning pydantic's errors into one `ValueError` that begins with `where`."""
     try:
         return section.model_validate(values)
     except pydantic.ValidationError as error:
-        problems = (
-            ": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"].removeprefix("Value error, ")]))
-            for e in error.errors()
-        )
+        problems = []
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"]))
+            message = problem["msg"].removeprefix("Value error, ")
+            problems.append(f"{key}: {message}" if key else message)
         raise ValueError(f"{where}: {'; '.join(problems)}") from None
 
 
-def _as_fields(values: dict[str, Any], target: Any, section: str, **own: Any) -> dict[str, Any]:
-    """Give numbers and switches the types of `target`, which checks none: it would take the text `no` for true."""
-    kinds = {field.name: field.type for field in dataclasses.fields(target)} | own
+def _as_fields(values: dict[str, Any], target: Any, section: str, **extra_fields: Any) -> dict[str, Any]:
+    """Check `values` against the fields of the dataclass `target`, and convert numbers and booleans to their types.
+
+    The dataclass itself checks no types, so it would take the text `no` for true.
+    """
+    kinds = {field.name: field.type for field in dataclasses.fields(target)} | extra_fields
     _refuse_unknown(values, kinds, f"key of {section}")
     typed = dict(values)
     for name, value in values.items():
         for kind, adapter in _SCALARS.items():
-            # LoraConfig's annotations are text.
+            # LoraConfig's annotations are strings, so the type's name is compared too.
             if kinds[name] in (kind, kind.__name__) or (kinds[name] == kind | None and value is not None):
                 try:
                     typed[name] = value if (kind, type(value)) == (float, int) else adapter.validate_python(value)

@@ -1,6 +1,6 @@
-"""The values of a recipe: YAML within limits, and `key=value` overrides.
+"""Read and write a recipe's raw values: YAML of limited size, with `key=value` overrides.
 
-OmegaConf would read a template as YAML, and take `${` in it for a reference.
+OmegaConf is not used, because it would parse a template as YAML, and take `${` in it for a reference.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,9 @@ from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
 
-_MOST_BYTES, _MOST_DEPTH, _MOST_VALUES = 256 * 1024, 32, 100_000
+_MOST_BYTES = 256 * 1024
+_MOST_DEPTH = 32
+_MOST_VALUES = 100_000
 # On the command line these are text as typed, although `Q: {question}` would also parse as YAML.
 _TEXT_KEYS = {
     "data.template",
@@ -27,6 +29,7 @@ _TEXT_KEYS = {
 
 
 def read_values(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the recipe's values as plain data, with the overrides applied."""
     if not path.is_file():
         raise ValueError(
             f"There is no recipe at {str(path)!r}. Give the path of a YAML file; `hf-mhc recipes` writes examples."
@@ -48,6 +51,7 @@ def write_values(path: Path, values: dict[str, Any]) -> None:
 
 
 def _apply_override(values: dict[str, Any], override: str) -> None:
+    """Apply one `key=value`. The value is parsed as YAML, unless the key is among `_TEXT_KEYS`."""
     key, equals, text = override.partition("=")
     if not equals:
         raise ValueError(f"Cannot read the override {override!r}. Write key=value, as in training.max_steps=100.")
@@ -60,11 +64,12 @@ def set_value(values: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key. None removes it, which restores its default."""
     *parents, name = key.split(".")
     for parent in parents:
-        # A copy, since YAML aliases can share one mapping between sections.
         section = values.get(parent) or {}
         if not isinstance(section, dict):
             raise ValueError(f"Cannot set {key}: {parent} is a single value. Set {parent} itself.")
-        values[parent] = values = dict(section)
+        # The section is copied, because YAML aliases can share one mapping between sections.
+        values[parent] = dict(section)
+        values = values[parent]
     if value is None and name in values:
         del values[name]
     else:
@@ -82,7 +87,7 @@ def _parse(source: Path | str, what: str) -> Any:
 
 
 def _refuse_oversized(root: Any, what: str) -> None:
-    """Count an alias at each use: a few lines of them can stand for billions of values."""
+    """Raise if the YAML is too deep or too large. An alias counts at each use, as a few can stand for billions."""
     pending = [(root, 0)]
     for _ in range(_MOST_VALUES):
         node, depth = pending.pop()
@@ -98,5 +103,5 @@ def _refuse_oversized(root: Any, what: str) -> None:
 
 
 def _yaml() -> YAML:
-    # YAML 1.2, in which 2e-3 is a number.
+    # ruamel.yaml reads YAML 1.2, in which 2e-3 is a number. PyYAML would take it for text.
     return YAML(typ="safe", pure=True)

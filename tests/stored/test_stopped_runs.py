@@ -47,7 +47,7 @@ def test_it_keeps_its_held_out_rows_through_every_resume_and_trains_on_no_copy(n
     cli("train", f"{name}.yaml", AGAIN)
     recipe = load_recipe(Path(f"{name}.yaml"))
     for checkpoint in Path(name).glob("checkpoint-*"):
-        (run := Run(recipe, arguments(recipe), checkpoint)).go_on_from(checkpoint)
+        (run := Run(recipe, arguments(recipe), checkpoint)).resume(checkpoint)
         expected = run.data.encoder.documents(("", Text(rows[place])) for place in places)
         assert tokens(run.held_out) == {tuple(each.ids.tolist()) for each in expected}
         assert tokens(run.held_out).isdisjoint(tokens(run.data.train))

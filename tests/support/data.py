@@ -9,7 +9,7 @@ from hf_mhc.app.data import corpus
 from hf_mhc.app.data.encoding import Encoder
 from hf_mhc.app.data.sequences import SequenceFormat, Sequences
 from hf_mhc.app.recipe import DataSource, Recipe
-from hf_mhc.app.training.data import Data
+from hf_mhc.app.training.data import RecipeData
 from tests.support import models
 
 
@@ -46,7 +46,7 @@ def of_recipe(base, rank=0, processes=1, **data):
         model={"name_or_path": str(base)}, data=json.loads(json.dumps(data, default=str)), training=training
     )
     kind = type("Arguments", (TrainingArguments,), {"process_index": rank, "world_size": processes})
-    return Data(recipe, kind(use_cpu=True))
+    return RecipeData(recipe, kind(use_cpu=True))
 
 
 def as_the_first_release_had_it(rows, tokenizer, max_length, pack):

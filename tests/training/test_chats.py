@@ -129,7 +129,7 @@ def test_a_template_that_wants_a_system_turn_keeps_its_own_end_and_no_end_token_
     assert scored_with(strict + TURN.replace("CONTENT", "{{ turn.content }}<end>"), row, tmp_path)[0].endswith(WHOLE)
     tokenizer = models.tokenizer()
     tokenizer.chat_template, tokenizer.eos_token = TURN.replace("CONTENT", "{{ turn.content }};"), None
-    with pytest.raises(ValueError, match="ends a reply with no token"):
+    with pytest.raises(ValueError, match="ends a reply with no special token"):
         data.sequences(tmp_path / "a.jsonl", tokenizer)
 
 

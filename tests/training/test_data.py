@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_mhc.app.data import encoding, formats
 from hf_mhc.app.data.rows import Text
-from hf_mhc.app.data.sequences import collate, model_inputs, refuse_leaks, warn_of_losses
+from hf_mhc.app.data.sequences import collate, model_inputs, refuse_leaks, warn_of_omissions
 from hf_mhc.app.training.evaluation import mean_loss
 from tests.support import data, families, models, processes, training
 
@@ -162,7 +162,7 @@ def test_an_edited_file_is_read_again_even_with_its_old_date(plain_folder, tmp_p
         ("a.jsonl", b'{"other": "x"}\n', "no column 'text'"),
         ("a.jsonl", b'{"text": "x"}\n\n{"text": \n', "Line 3 is not JSON"),
         ("a.jsonl", b'{"text": "x"}\n[1]', "Line 2 is not a row"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "holds a lone surrogate"),
         ("a.json", b'[\n{"text": "x"},\n]', "is not JSON"),
         ("a.csv", b"id,body\n1,x\n", "no column 'text'"),
         ("a.csv", b"Text,TEXT\nx,y\n", "either could be"),
@@ -204,7 +204,7 @@ def test_a_long_text_goes_on_and_only_a_prompt_with_its_completion_is_cut(stream
     texts = sorted(data.shown(row)[0] for row in itertools.islice(found, 6))
     nine = models.tokenizer().decode([9])
     assert texts == sorted([rows[0][:20], "uvwxyz<end>", "ab<end>", "user: x<end>assistant: y", nine * 20, nine * 2])
-    warn_of_losses(found.losses)
+    warn_of_omissions(found.counts)
     assert "1 of 4 rows were cut to max_length, and lost 30 tokens" in caplog.text
 
 

@@ -132,7 +132,7 @@ def test_other_processes_go_on_with_the_same_sequences(before, after, plain_fold
     def lanes(count, earlier=None):
         kinds = (type("Own", (TrainingArguments,), {"process_index": at, "world_size": count}) for at in range(count))
         return [
-            ShardedStream(found.lane, kind(per_device_train_batch_size=6 // count, use_cpu=True), earlier)
+            ShardedStream(found.open_shard, kind(per_device_train_batch_size=6 // count, use_cpu=True), earlier)
             for kind in kinds
         ]
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import TrainingArguments
 
 from hf_mhc.app.recipe import DataSource, Recipe
-from hf_mhc.app.training.data import Data
+from hf_mhc.app.training.data import RecipeData
 from tests.support import data, models
 
 ROWS = [f"row {number}" for number in range(40)]
@@ -25,7 +25,9 @@ def texts(found, part, count=200):
 def opened(model, reserved=(), **section):
     section = json.loads(json.dumps(section, default=str))
     recipe = Recipe(model=model, data=section, training={"output_dir": "unused", "max_steps": 1})
-    return Data(recipe, TrainingArguments(use_cpu=True), reserved=[DataSource(source=str(each)) for each in reserved])
+    return RecipeData(
+        recipe, TrainingArguments(use_cpu=True), reserved=[DataSource(source=str(each)) for each in reserved]
+    )
 
 
 @either_way
@@ -37,7 +39,7 @@ def test_rows_of_data_eval_are_dropped_and_counted(form, streaming, plain_folder
     train, held_out = data.write(tmp_path / "a.jsonl", rows), data.write(tmp_path / "b.jsonl", [*ROWS[:4], "other"])
     most = 2 if form == "beyond max_eval_rows" else None
     found = data.of_recipe(plain_folder, train=train, eval=held_out, streaming=streaming, max_eval_rows=most)
-    assert texts(found, found.train) == set(ROWS[4:]) and found.train.losses["dropped"] == 5
+    assert texts(found, found.train) == set(ROWS[4:]) and found.train.counts["dropped"] == 5
     assert len(found.held_out) == (most or 5) and not found.evaluates_on_training_data
 
 

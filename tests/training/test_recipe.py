@@ -68,7 +68,7 @@ def test_a_template_on_the_command_line_stays_text(load):
         (["model.config={model_type: llama}"], "either name_or_path"),
         (["tune"], "key=value"),
         (["data.streaming=true"], "no known length"),
-        (["training.max_tokens=1e6", "training.max_steps=5"], "in place of max_steps"),
+        (["training.max_tokens=1e6", "training.max_steps=5"], "max_tokens and max_steps both set"),
         (["data.train=[{source: a.txt, weight: 2}]"], "Set data.streaming"),
         (["data.train=[{source: a.txt, wieght: 2}]"], "Did you mean 'weight'"),
         (["data.isolate_documents=true"], "Set data.pack"),

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hf_mhc.app.recipe import load_recipe
-from hf_mhc.app.training.data import Data
+from hf_mhc.app.training.data import RecipeData
 from hf_mhc.app.training.run import arguments
 from tests.support import data, models
 
@@ -95,7 +95,7 @@ def test_a_checkpoint_without_an_optimizer_is_refused(run):
 def test_added_rows_do_not_change_which_are_held_out(keys, run):
     def rows(checkpoint):
         recipe = load_recipe(Path("recipe.yaml"), [*keys, "data.max_eval_rows=null"])
-        found = Data(recipe, arguments(recipe), checkpoint)
+        found = RecipeData(recipe, arguments(recipe), checkpoint)
         return [{data.shown(row)[0] for row in itertools.islice(part, 500)} for part in (found.train, found.held_out)]
 
     _, before = rows(None)

@@ -1,1 +1,1 @@
-"""A recipe on many devices and machines, and what to book for it."""
+"""Running a recipe on many devices and machines, and estimating what it needs of them."""

@@ -1,4 +1,4 @@
-"""How many tokens a stream has, from a sample of it."""
+"""Estimate the number of tokens in a streaming dataset from a sample of it."""
 
 import statistics
 
@@ -8,40 +8,49 @@ import pyarrow.parquet
 from hf_mhc.app.data import formats
 from hf_mhc.app.data.corpus import Corpus
 from hf_mhc.app.data.encoding import Encoder
-from hf_mhc.app.data.stream import Stream
+from hf_mhc.app.data.streaming import StreamingDataset
 
-_MOST_READ, _MOST_ENCODED, _MOST_SIZES = 8_000_000, 200_000, 32  # characters, characters and files
+_MOST_READ = 8_000_000  # characters
+_MOST_ENCODED = 200_000  # characters
+_MOST_SIZES = 32  # The number of files whose size is looked up.
 
 
-def passes(stream: Stream, tokens: float) -> float | None:
-    """How often a run of so many tokens goes through the source that it repeats most."""
+def passes(dataset: StreamingDataset, tokens: float) -> float | None:
+    """Estimate how often a run of `tokens` tokens goes through the source that it repeats most."""
     try:
-        corpora = ({corpus for corpus, _ in feed.files} for feed in stream.feeds)
-        sizes = [sum(_tokens(corpus, stream.feeds[0].encoder) for corpus in group) for group in corpora]
-    except ValueError:  # The run itself names a bad row, if it gets that far.
+        groups = ({corpus for corpus, _ in source.files} for source in dataset.sources)
+        sizes = [sum(_tokens(corpus, dataset.sources[0].encoder) for corpus in group) for group in groups]
+    except ValueError:  # A bad row is no reason to fail here: the run reports it, if it gets that far.
         return None
-    return max(tokens * weight / sum(stream.weights) / size for weight, size in zip(stream.weights, sizes, strict=True))
+    shares = [tokens * weight / sum(dataset.weights) for weight in dataset.weights]
+    return max(share / size for share, size in zip(shares, sizes, strict=True))
 
 
 def _tokens(corpus: Corpus, encoder: Encoder) -> float:
-    sample, sampled, read, bytes_read = [], 0.0, 0.0, 0.0
-    for part in (parts := corpus.found.parts):
-        reader, share = corpus.reader(part), 1.0
+    """Estimate a corpus's tokens as its bytes, times characters per byte, times tokens per character."""
+    parts = corpus.files.parts
+    sample = []
+    sampled_characters = characters = bytes_read = 0.0
+    for part in parts:
+        reader = corpus.reader(part)
+        fraction = 1.0
         for where, row in reader:
-            read += len(str(row))
-            if sampled < _MOST_ENCODED and (content := corpus.template.content(row, where)):
+            characters += len(str(row))
+            if sampled_characters < _MOST_ENCODED and (content := corpus.template.content(row, where)):
                 sample.append((where, content))
-                sampled = read
-            if read > _MOST_READ and (share := _share_read(reader)) < 1:
+                sampled_characters = characters
+            if characters > _MOST_READ and (fraction := _fraction_read(reader)) < 1:
                 break
-        bytes_read += share * _size(part)
-        if read > _MOST_READ:
-            read *= len(parts) * statistics.fmean(map(_size, parts[:: len(parts) // _MOST_SIZES + 1])) / bytes_read
+        bytes_read += fraction * _size(part)
+        if characters > _MOST_READ:
+            mean_size = statistics.fmean(map(_size, parts[:: len(parts) // _MOST_SIZES + 1]))
+            characters *= len(parts) * mean_size / bytes_read
             break
-    return max(1, read * sum(len(each.ids) for each in encoder.documents(sample)) / max(sampled, 1))
+    sampled_tokens = sum(len(document.ids) for document in encoder.documents(sample))
+    return max(1, characters * sampled_tokens / max(sampled_characters, 1))
 
 
-def _share_read(reader: formats.Reader) -> float:
+def _fraction_read(reader: formats.Reader) -> float:
     if formats.ending(reader.name) == ".parquet":
         return float(reader.count / pyarrow.parquet.read_metadata(reader.file).num_rows)
     return float(reader.file.tell() / _size(reader.name))

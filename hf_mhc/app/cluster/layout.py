@@ -1,4 +1,4 @@
-"""Which engine spreads a run over its processes, and which of them share their data."""
+"""Choose the engine that distributes a run, and work out which ranks share a batch."""
 
 import os
 from typing import Any
@@ -10,31 +10,32 @@ from hf_mhc.app.recipe import Recipe
 
 
 def is_sharded_at_load(recipe: Recipe) -> bool:
-    """Whether Transformers shards the model as it is built. Otherwise accelerate's FSDP2 does, or nothing does."""
+    """Return whether Transformers shards the model as it is built. If not, FSDP2 or DeepSpeed may do so later."""
     sizes = recipe.parallelism
-    return sizes.processes > sizes.dp_replicate_size and recipe.tune != "lora" and not _has_own_engine(recipe)
+    return sizes.processes > sizes.dp_replicate_size and recipe.tune != "lora" and not _has_explicit_engine(recipe)
 
 
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
-    """Those that stand for `training.parallelism_config`."""
+    """Translate the recipe's `training.parallelism_config` into keyword arguments of `TrainingArguments`."""
     sizes = recipe.parallelism
-    if sizes.tp_size > 1 and _has_own_engine(recipe):
+    if sizes.tp_size > 1 and _has_explicit_engine(recipe):
         raise ValueError("With tp_size, the recipe shards the model itself. Launch it without FSDP and DeepSpeed.")
     if sizes.processes == sizes.dp_replicate_size:
         return {"parallelism_config": None}
-    # Otherwise each device would hold all of the gradients between two steps.
+    # Without `sync_each_batch`, each device would hold unsharded gradients while they accumulate.
     given = recipe.training.get("accelerator_config") or {}
     values = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}} | given}
     if is_sharded_at_load(recipe):
-        # accelerate then only deals out the batches, and need not tell copies from shards.
+        # accelerate then only distributes the batches, so it need not tell replicas from shards.
         sharing = {"dp_shard_size": sizes.data_size, "cp_size": sizes.cp_size, "tp_size": sizes.tp_size}
         is_shared = sizes.tp_size * sizes.cp_size > 1
         return values | {"parallelism_config": ParallelismConfig(**sharing) if is_shared else None}
-    engine = {} if _has_own_engine(recipe) else {"fsdp": True, "fsdp_config": {"version": 2}}
+    engine = {} if _has_explicit_engine(recipe) else {"fsdp": True, "fsdp_config": {"version": 2}}
     return values | engine | {"parallelism_config": ParallelismConfig(**sizes.model_dump())}
 
 
 def refuse_other_launch(recipe: Recipe, args: TrainingArguments) -> None:
+    """Raise if the launcher's parallelism or number of processes contradicts the recipe's."""
     if os.environ.get("ACCELERATE_USE_PARALLELISM_CONFIG", "").lower() == "true" and not args.parallelism_config:
         raise ValueError("The launcher has a parallelism_config. Give it as the recipe's training.parallelism_config.")
     if (wanted := recipe.parallelism.processes) not in (1, args.world_size):
@@ -45,29 +46,32 @@ def refuse_other_launch(recipe: Recipe, args: TrainingArguments) -> None:
 
 
 def planned_arguments(recipe: Recipe) -> type[TrainingArguments]:
-    """The class of arguments in a single process that stands for those of the recipe."""
+    """Return a `TrainingArguments` class that reports the recipe's world size, for a preview in a single process."""
     return type("PlannedArguments", (TrainingArguments,), {"world_size": recipe.parallelism.processes})
 
 
-def sharing_a_batch(args: TrainingArguments) -> int:
-    """How many neighbouring processes work on the same sequences."""
+def ranks_per_batch(args: TrainingArguments) -> int:
+    """Return how many neighbouring ranks work on the same sequences, under tensor or context parallelism."""
     return int(args.parallelism_config.non_data_parallel_size) if args.parallelism_config else 1
 
 
 def data_rank(args: TrainingArguments) -> int:
-    return int(args.process_index) // sharing_a_batch(args)
+    """Return this process's data-parallel rank."""
+    return int(args.process_index) // ranks_per_batch(args)
 
 
 def data_size(args: TrainingArguments) -> int:
-    return int(args.world_size) // sharing_a_batch(args)
+    """Return the number of data-parallel ranks."""
+    return int(args.world_size) // ranks_per_batch(args)
 
 
-def sequences_a_step(args: TrainingArguments) -> int:
+def global_batch_size(args: TrainingArguments) -> int:
+    """Return the global batch size: the sequences of one optimizer step, over all ranks."""
     return int(args.train_batch_size * args.gradient_accumulation_steps) * data_size(args)
 
 
 class CountTokensOnce(TrainerCallback):
-    """Trainer adds up the tokens of all processes, though tensor-parallel ones have the same."""
+    """A callback that corrects Trainer's token count, which counts the same tokens on each tensor-parallel rank."""
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self.before = state.num_input_tokens_seen
@@ -77,6 +81,7 @@ class CountTokensOnce(TrainerCallback):
         state.num_input_tokens_seen = self.before + (state.num_input_tokens_seen - self.before) // copies
 
 
-def _has_own_engine(recipe: Recipe) -> bool:
+def _has_explicit_engine(recipe: Recipe) -> bool:
+    """Return whether the launcher or the recipe configures FSDP or DeepSpeed explicitly."""
     is_launched = any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
     return is_launched or bool(recipe.training.get("fsdp") or recipe.training.get("deepspeed"))

@@ -1,7 +1,8 @@
-"""A stream's batches, for any number of processes.
+"""Shard a streaming dataset so that a run sees the same sequences, whatever number of ranks it is resumed with.
 
-A run has one lane, a stream with a place of its own, for each process that it began with. A step takes as many
-sequences from each. Later processes divide that step between them, and so train on the very same sequences.
+A run has one shard, with a position of its own, for each data-parallel rank that it began with. A step takes equally
+many sequences from each shard. The current ranks divide those between them, so a rank may read several shards, or
+share one with other ranks.
 """
 
 import itertools
@@ -13,51 +14,58 @@ from transformers import TrainingArguments
 
 from hf_mhc.app.cluster import hosts, layout
 from hf_mhc.app.data.sequences import Row
-from hf_mhc.app.data.stream import Stream
+from hf_mhc.app.data.streaming import StreamingDataset
 
 
 class ShardedStream(torch.utils.data.IterableDataset[Row]):
-    """`open_lane` takes a lane's number and how many there are."""
+    """This rank's part of each step. `open_shard` takes a shard's index and the number of shards."""
 
-    def __init__(self, open_lane: Callable[[int, int], Stream], args: TrainingArguments, earlier: Path | None) -> None:
-        stored = next(earlier.glob("stream-1-of-*.pt"), None) if earlier else None
+    def __init__(
+        self, open_shard: Callable[[int, int], StreamingDataset], args: TrainingArguments, resume_from: Path | None
+    ) -> None:
+        self.args = args
+        stored = next(resume_from.glob("stream-1-of-*.pt"), None) if resume_from else None
         self.count = int(stored.stem.rpartition("-")[2]) if stored else layout.data_size(args)
-        self.args, size = args, layout.sequences_a_step(args)
-        self.from_each, share = size // self.count, size // layout.data_size(args)
-        self.own = range(layout.data_rank(args) * share, (layout.data_rank(args) + 1) * share)
-        self.streams = {lane: open_lane(lane, self.count) for lane in sorted({at // self.from_each for at in self.own})}
+        self.per_shard = layout.global_batch_size(args) // self.count
+        per_rank = layout.global_batch_size(args) // layout.data_size(args)
+        # The indices, among the sequences of a step, of those that this rank trains on.
+        self.indices = range(layout.data_rank(args) * per_rank, (layout.data_rank(args) + 1) * per_rank)
+        needed = sorted({index // self.per_shard for index in self.indices})
+        self.shards = {shard: open_shard(shard, self.count) for shard in needed}
 
     def __len__(self) -> int:
-        """To Trainer, the whole run is one epoch."""
-        return int(self.args.max_steps) * len(self.own)
+        """Return this rank's number of sequences in the whole run, which Trainer then treats as one epoch."""
+        return int(self.args.max_steps) * len(self.indices)
 
     def __iter__(self) -> Iterator[Row]:
-        skipped = self.own.start % self.from_each
+        skipped = self.indices.start % self.per_shard
         while True:
-            rows = [row for stream in self.streams.values() for row in itertools.islice(stream, self.from_each)]
-            yield from rows[skipped : skipped + len(self.own)]
+            rows = [row for dataset in self.shards.values() for row in itertools.islice(dataset, self.per_shard)]
+            yield from rows[skipped : skipped + len(self.indices)]
 
     def save(self, checkpoint: Path) -> None:
-        """Every process calls this, and the main one writes."""
-        is_first = self.args.process_index % layout.sharing_a_batch(self.args) == 0
-        begun_here = [lane for lane in self.streams if is_first and lane * self.from_each in self.own]
-        for states in hosts.to_main({lane: self.streams[lane].state() for lane in begun_here}):
-            for lane, state in states.items():
-                torch.save(state, self._file(checkpoint, lane))
+        """Write each shard's state into the checkpoint. Every process calls this, and the main one writes."""
+        # Of the ranks that read a shard, the one that trains on its first sequence sends its state.
+        is_first = self.args.process_index % layout.ranks_per_batch(self.args) == 0
+        to_send = [shard for shard in self.shards if is_first and shard * self.per_shard in self.indices]
+        for states in hosts.to_main({shard: self.shards[shard].state() for shard in to_send}):
+            for shard, state in states.items():
+                torch.save(state, self._file(checkpoint, shard))
 
     def dropped_rows(self) -> int:
-        """Count the rows that the lanes have dropped. Every process calls this, and the main one gets the sum."""
-        parts = hosts.to_main({lane: stream.losses["dropped"] for lane, stream in self.streams.items()})
-        return sum({lane: count for part in parts for lane, count in part.items()}.values())
+        """Count the rows that the shards have dropped. Every process calls this, and the main one gets the sum."""
+        parts = hosts.to_main({shard: dataset.counts["dropped"] for shard, dataset in self.shards.items()})
+        return sum({shard: count for part in parts for shard, count in part.items()}.values())
 
     def restore(self, checkpoint: Path, has_other_data: bool) -> None:
-        for lane, stream in self.streams.items():
-            if not (path := self._file(checkpoint, lane)).is_file():
+        """Restore the position of each of this rank's shards from the checkpoint."""
+        for shard, dataset in self.shards.items():
+            if not (path := self._file(checkpoint, shard)).is_file():
                 raise ValueError(
-                    f"{str(checkpoint)!r} has no {path.name}, so its place in the data is unknown. Resume it as it "
-                    "began, or give it as model.name_or_path of a new run."
+                    f"{str(checkpoint)!r} has no {path.name}, so its position in the streamed data is unknown. Resume "
+                    "it with its original data settings, or give it as model.name_or_path of a new run."
                 )
-            stream.restore(torch.load(path, weights_only=True), has_other_data)
+            dataset.restore(torch.load(path, weights_only=True), has_other_data)
 
-    def _file(self, checkpoint: Path, lane: int) -> Path:
-        return checkpoint / f"stream-{lane + 1}-of-{self.count}.pt"
+    def _file(self, checkpoint: Path, shard: int) -> Path:
+        return checkpoint / f"stream-{shard + 1}-of-{self.count}.pt"

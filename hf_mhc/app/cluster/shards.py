@@ -1,4 +1,4 @@
-"""A model that Transformers shards as it is built, with checkpoints that hold whole tensors.
+"""Build, save and resume a model that Transformers shards as it is built, with checkpoints that hold whole tensors.
 
 Trainer itself saves no optimizer for such a model. With whole tensors, any other layout can resume the run.
 """
@@ -24,17 +24,18 @@ def distributed_config(recipe: Recipe) -> DistributedConfig:
     sizes = recipe.parallelism
     return DistributedConfig(
         tp_size=sizes.tp_size,
-        fsdp_size=sizes.dp_shard_size * sizes.cp_size,  # FSDP also joins the gradients of a sequence's parts.
+        fsdp_size=sizes.dp_shard_size * sizes.cp_size,  # FSDP also reduces the gradients of context-parallel ranks.
         dp_replicate_size=sizes.dp_replicate_size,
         fsdp_mixed_precision=bool(recipe.training.get("bf16")),
     )
 
 
 def from_scratch(build: Callable[[], PreTrainedModel], config: DistributedConfig) -> PreTrainedModel:
+    """Initialise the model that `build` makes directly in shards, so that no process holds all of it."""
     config, device, meshes = PreTrainedModel.prepare_distribute_model(config)
 
     def shard(model: PreTrainedModel) -> None:
-        # As in `from_pretrained`, whose plans count on weights that are tied last.
+        # The sharding plans expect untied weights, as in `from_pretrained`, which also ties them last.
         for name in model.all_tied_weights_keys:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(model.get_parameter(name)))
@@ -46,47 +47,49 @@ def from_scratch(build: Callable[[], PreTrainedModel], config: DistributedConfig
 
 
 def load_whole_weights(model: PreTrainedModel, checkpoint: Path) -> None:
-    """Trainer's next load gets this checkpoint's weights in the model's own layout and shards.
+    """Hook the next `load_state_dict`, so that it gets the checkpoint's weights in the model's own names and shards.
 
-    By itself, it would pass over the experts of a family that stores them under other names.
+    Trainer by itself would skip the experts of a family that stores them under other names.
     """
 
     def convert(_: object, stored: State, *__: object) -> None:
         hook.remove()
-        own = model.state_dict()
-        whole = dict(stored) if stored.keys() <= own.keys() else pretrained.load_any(str(checkpoint)).state_dict()
+        current = model.state_dict()
+        whole = dict(stored) if stored.keys() <= current.keys() else pretrained.load_any(str(checkpoint)).state_dict()
         stored.clear()
-        stored.update({name: _sharded_as(own[name], value) for name, value in whole.items()})
+        stored.update({name: _sharded_as(current[name], value) for name, value in whole.items()})
 
     hook = model.register_load_state_dict_pre_hook(convert)
 
 
 def load_whole_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    def spread(_: object, stored: State) -> State:
+    """Hook the optimizer's `load_state_dict`, so that it shards each whole tensor as its parameter is sharded."""
+
+    def shard_state(_: object, stored: State) -> State:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         state = {
-            index: {name: _sharded_as(parameters[index], value) for name, value in own.items()}
-            for index, own in stored["state"].items()
+            index: {name: _sharded_as(parameters[index], value) for name, value in parameter_state.items()}
+            for index, parameter_state in stored["state"].items()
         }
         return stored | {"state": state}
 
-    optimizer.register_load_state_dict_pre_hook(spread)
+    optimizer.register_load_state_dict_pre_hook(shard_state)
 
 
 def save_whole_optimizer(optimizer: torch.optim.Optimizer, args: TrainingArguments) -> None:
-    """Every process calls this. The main one's next `state_dict` then holds what they have gathered."""
+    """Gather the optimizer's state, for the main process's next `state_dict` to return. Every process calls this."""
     whole: dict[int, State] = {}
-    for index, own in optimizer.state_dict()["state"].items():
-        for name, value in own.items():
+    for index, parameter_state in optimizer.state_dict()["state"].items():
+        for name, value in parameter_state.items():
             value = value.full_tensor() if isinstance(value, DTensor) else value
             if args.should_save:
                 whole.setdefault(index, {})[name] = value.cpu() if isinstance(value, Tensor) else value
 
-    def once(_: object, stored: State) -> State:
+    def replace_state(_: object, stored: State) -> State:
         hooks.pop().remove()
         return stored | {"state": whole}
 
-    hooks = [optimizer.register_state_dict_post_hook(once)] if args.should_save else []
+    hooks = [optimizer.register_state_dict_post_hook(replace_state)] if args.should_save else []
 
 
 def _sharded_as(parameter: Tensor, value: object) -> object:

@@ -1,4 +1,4 @@
-"""What would make a comparison's figures mean something else than they say."""
+"""Refuse a plan whose figures would be misleading, before anything is trained."""
 
 from collections.abc import Iterable
 
@@ -10,19 +10,28 @@ from hf_mhc.app.recipe import DataSource
 
 
 def check(plan: Plan) -> None:
+    """Raise if the plan does not suit the launcher, or would evaluate on data that it trains or tunes on."""
     if plan.tune_rates:
         _check_search(plan)
     if processes() > 1 and any(trial.needs_own_process for trial in plan.first_trials):
-        raise ValueError("Under a launcher, that tracker would log all runs as one. Set report_to to tensorboard.")
+        raise ValueError(
+            "Under torchrun or accelerate launch, all runs share their processes, so the tracker in training.report_to "
+            "would log them as one run. Set report_to to tensorboard."
+        )
     if processes() > 1 and plan.timed_steps:
-        raise ValueError("compare.timed_steps needs a process for each method. Remove it, or the launcher.")
+        raise ValueError(
+            "compare.timed_steps starts a process for each method, which it cannot do under torchrun or accelerate "
+            "launch. Remove that key, or run without a launcher."
+        )
     if second := plan.trials[0].second_text:
         train, held_out = (_contents(plan.trials[0].recipe.data.sources(part)) for part in ("train", "eval"))
-        if (own := _contents([second.as_source()])) & (train - held_out) and own != train:
+        second_files = _contents([second.as_source()])
+        if second_files & (train - held_out) and second_files != train:
             raise ValueError("compare.second_text lies within data.train, so it would be trained on. Move it.")
 
 
 def _check_search(plan: Plan) -> None:
+    """Raise if the search for rates has no first guess, or if its validation data overlaps other data."""
     for trial in plan.first_trials:
         if not trial.rate:
             raise ValueError(
@@ -31,9 +40,10 @@ def _check_search(plan: Plan) -> None:
             )
     if plan.validation is None:
         return
-    own, data = _contents([plan.validation]), plan.trials[0].recipe.data
-    for part, harm in (("eval", "chosen on the data that is reported"), ("train", "chosen for learning it by heart")):
-        if own & _contents(data.sources(part)):
+    validation = _contents([plan.validation])
+    data = plan.trials[0].recipe.data
+    for part, harm in (("eval", "chosen on the data that is reported"), ("train", "chosen for memorising it")):
+        if validation & _contents(data.sources(part)):
             raise ValueError(
                 f"compare.validation shares data with data.{part}, so the rates would be {harm}. "
                 "Name other data, or set compare.tune_rates to true in its place."
@@ -41,11 +51,12 @@ def _check_search(plan: Plan) -> None:
 
 
 def _contents(sources: Iterable[DataSource]) -> set[object]:
-    found: set[object] = set()
+    """Return an identity for each local file and each Hub split of the sources, so that an overlap can be found."""
+    identities: set[object] = set()
     for source in sources:
         if files.is_on_hub(source):
-            found.add((source.source, source.subset, source.split))
+            identities.add((source.source, source.subset, source.split))
         else:
-            alone = (source.model_copy(update={"source": part}) for part in files.find(source).parts)
-            found |= {inputs.data(each, streaming=True) for each in alone}
-    return found
+            single_files = (source.model_copy(update={"source": part}) for part in files.find(source).parts)
+            identities |= {inputs.data(each, streaming=True) for each in single_files}
+    return identities

@@ -1,4 +1,4 @@
-"""What a recipe's names stand for today. A stored run counts only for the same contents."""
+"""Hash the contents of what a recipe names, so that a stored run is reused only if its inputs are unchanged."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from hf_mhc.integrations.peft.adapter_files import describe_base
 
 
 def contents(recipe: Recipe) -> dict[str, str]:
-    """A hash of each input but the data. For what is on the Hub, its commit."""
+    """Return a hash of each input except the data. An input on the Hub is identified by its commit."""
     model = recipe.model
     found = {
         "model": model.name_or_path and _model(model.name_or_path),
@@ -36,11 +36,12 @@ def contents(recipe: Recipe) -> dict[str, str]:
 
 
 def data(source: DataSource, streaming: bool = False) -> str:
+    """Return the identity of a source's contents, from a cache that lasts for one comparison."""
     return _data(source.model_dump_json(), streaming)
 
 
-def forget() -> None:
-    """Within one comparison, each input is read once."""
+def clear_caches() -> None:
+    """Drop the cached hashes, because the inputs may have changed since the last comparison in this process."""
     for function in (_data, _model, _saved):
         function.cache_clear()
 
@@ -52,6 +53,7 @@ def _data(source: str, streaming: bool) -> str:
 
 @functools.cache
 def _model(name: str) -> str:
+    """Identify a model's weights and tokenizer, and those of its base if it is an adapter."""
     parts = model_files.WEIGHTS, model_files.TOKENIZER
     if (adapter := describe_base(name, {})) is None:
         return _saved(name, parts)
@@ -62,20 +64,21 @@ def _model(name: str) -> str:
 
 @functools.cache
 def _saved(name: str, parts: Sequence[re.Pattern[str]], revision: str | None = None, subfolder: str = "") -> str:
+    """Return a hash of a local folder's files that match `parts`, or the commit of a Hub repository."""
     if (folder := Path(name, subfolder)).is_dir():
         return _hashed(*(f"{file} {files.digest(str(folder / file))}" for file in model_files.in_folder(folder, parts)))
     known = (CONFIG_NAME, ADAPTER_CONFIG_NAME, "tokenizer_config.json", "tokenizer.json")
     found = (optional_file(name, file, revision=revision, subfolder=subfolder) for file in known)
     if (path := next(filter(None, found), None)) is None:
         raise ValueError(f"{name!r} holds no model and no tokenizer. Give a Hub name or a folder.")
-    # The cache keeps each commit's files in a folder of its name.
+    # The Hub's cache keeps a commit's files in a folder that is named after the commit.
     return Path(path).parents[len(Path(subfolder).parts)].name
 
 
 def _users_code(kind: type | None) -> str | None:
-    """Of a plugin, the whole file. Of a script, which also holds the comparison, only the class."""
+    """Hash the source of a user's class: a plugin's whole file, or only the class if it is in the running script."""
     if kind is not None and not kind.__module__.startswith("hf_mhc."):
-        # What was typed into an interpreter has no source.
+        # A class that was typed into an interpreter has no source.
         with contextlib.suppress(KeyError, OSError, TypeError):
             return _hashed(inspect.getsource(kind if kind.__module__ == "__main__" else sys.modules[kind.__module__]))
     return None

@@ -1,29 +1,30 @@
-"""Several processes, of which only one works at a time. A drift in the machine's speed then falls on all alike."""
+"""Interleaved timing: processes work one at a time, so that a drift in the machine's speed affects all alike."""
 
 import threading
 import time
 from multiprocessing.synchronize import Barrier
 from typing import ClassVar, NamedTuple
 
-SPIN_SECONDS = 0.015  # OpenMP's other threads spin on for a while, and would hinder the next process.
+SPIN_SECONDS = 0.015  # OpenMP's idle threads keep spinning for a while, and would slow the next process.
 
 
 class Shared:
-    """A process gets the barrier as it starts, since one cannot be sent later."""
+    """The holder of the workers' barrier, which a process must get at its launch, since it cannot be sent later."""
 
     barrier: ClassVar[Barrier]
 
 
 class Turn(NamedTuple):
-    """One process's place in the round. Each time that all have met at the barrier, the next place works."""
+    """One process's position in the rotation. Each time that all have met at the barrier, the next one works."""
 
-    place: int
+    position: int
 
     def begin(self) -> None:
-        self._wait(self.place + 1)
+        """Wait for this process's first turn."""
+        self._wait(self.position + 1)
 
     def pass_on(self) -> bool:
-        """Returns when all others have worked once. False if one of them has ended."""
+        """Wait until every other process has had a turn. Return False if one of them has ended."""
         time.sleep(SPIN_SECONDS)
         return self._wait(Shared.barrier.parties)
 

@@ -1,4 +1,4 @@
-"""The figures of one trial, before and after training."""
+"""Measure one trial: its losses before training, its training run, and its seconds per step."""
 
 import math
 import tempfile
@@ -17,12 +17,12 @@ from hf_mhc.connections import is_connection_key
 
 Figures = dict[str, Any]
 
-# Counting tokens and resuming rely on these.
+# Counting tokens and resuming rely on these arguments, so a recipe cannot change them.
 _FIXED_ARGUMENTS = {"include_num_input_tokens_seen": "non_padding", "save_only_model": False, "ignore_data_skip": False}
 
 
-def start(trial: Trial) -> Figures:
-    """Each loss, what a nat per token of it comes to in bits per byte, and the size of the plain model."""
+def untrained(trial: Trial) -> Figures:
+    """Return each loss before training, its factor from nats per token to bits per byte, and the plain model's size."""
     with tempfile.TemporaryDirectory() as unused:
         run, texts = _prepare(trial, Path(unused), report_to="none")
         figures: Figures = {f"{name}_before": run.loss(tokens) for name, tokens in texts.items()}
@@ -32,17 +32,19 @@ def start(trial: Trial) -> Figures:
     return figures | {"parameters": sum(each.numel() for each in plain)}
 
 
-def training(trial: Trial, folder: Path, follows_loss: bool, model_folder: Path | None = None) -> Figures:
-    """Train the trial and return its figures. Resume from the last whole checkpoint in `folder`, if there is one.
+def training(trial: Trial, folder: Path, tracks_loss: bool, model_folder: Path | None = None) -> Figures:
+    """Train the trial and return its figures. Resume from the last complete checkpoint in `folder`, if there is one.
 
     With `model_folder`, the trained model is saved there, unless the run diverged.
     """
     name = "-".join(filter(None, (trial.recipe.training.get("run_name"), trial.name)))
     run, texts = _prepare(trial, folder, run_name=name)
-    trainer, checkpoint = run.trainer, checkpoints.last_whole(checkpoints.own(folder))
-    progress, device = Progress.of(checkpoint), trainer.args.device
+    trainer = run.trainer
+    device = trainer.args.device
+    checkpoint = checkpoints.last_complete(checkpoints.recorded(folder))
+    progress = Progress.load(checkpoint)
     trainer.add_callback(checkpoints.CheckpointPruner(folder, trial.settings, limit=1))
-    trainer.add_callback(Stopwatch(progress, device, (lambda: run.loss(texts["eval_loss"])) if follows_loss else None))
+    trainer.add_callback(Stopwatch(progress, device, (lambda: run.loss(texts["eval_loss"])) if tracks_loss else None))
     try:
         run.train(checkpoint)
         seconds = progress.seconds(trainer.state.global_step)
@@ -50,7 +52,8 @@ def training(trial: Trial, folder: Path, follows_loss: bool, model_folder: Path 
         if "second_loss" in texts:
             losses["second_loss"] = run.loss(texts["second_loss"])
     except DivergedError:
-        seconds, losses = math.nan, dict.fromkeys(texts, math.nan)
+        seconds = math.nan
+        losses = dict.fromkeys(texts, math.nan)
     progress.note_memory(device)
     if model_folder and math.isfinite(losses["eval_loss"]):
         run.export(model_folder, losses)
@@ -68,8 +71,8 @@ def training(trial: Trial, folder: Path, follows_loss: bool, model_folder: Path 
     }
 
 
-def pace(trial: Trial, steps: int, turn: Turn) -> Figures:
-    """The mean time of the run's first steps, which it takes in turns with others."""
+def seconds_per_step(trial: Trial, steps: int, turn: Turn) -> Figures:
+    """Return the mean time of the run's first `steps`, which are interleaved with those of other processes."""
     progress = Progress()
     try:
         turn.begin()
@@ -83,8 +86,9 @@ def pace(trial: Trial, steps: int, turn: Turn) -> Figures:
 
 
 def _prepare(trial: Trial, folder: Path, **changes: str) -> tuple[Run, dict[str, Sequences]]:
-    """The trial's run, and the tokens of each loss."""
-    recipe, second = trial.recipe.model_copy(deep=True), trial.second_text
+    """Return the trial's run, and the sequences on which each loss is measured."""
+    recipe = trial.recipe.model_copy(deep=True)
+    second = trial.second_text
     corpora = [corpus.Corpus(second.as_source())] if second else []
     recipe.training |= _FIXED_ARGUMENTS | changes | {"output_dir": str(folder)}
     run = Run(recipe, arguments(recipe), trial.tokenizer, trial.reserved)
@@ -96,29 +100,32 @@ def _prepare(trial: Trial, folder: Path, **changes: str) -> tuple[Run, dict[str,
                 run.tokenizer.save_pretrained(scratch)
     if second:
         documents = corpus.tokenized(corpora, encoding.Encoder(run.tokenizer), second.max_rows)
-        texts["second_loss"] = Sequences(documents, run.data.shape)
+        texts["second_loss"] = Sequences(documents, run.data.format)
     return run, texts
 
 
 def _half(held_out: Sequences, which: str) -> Sequences:
+    """Return every second held-out row, so that the validation half and the reported half are disjoint."""
     if len(held_out.order) < 2:
         raise ValueError(
             "A single row is held out, and it cannot serve both to tune the rates and to report. "
             "Set data.eval or compare.validation."
         )
-    return Sequences(held_out.documents, held_out.shape, held_out.order[which == "validation" :: 2])
+    first = 1 if which == "validation" else 0
+    return Sequences(held_out.documents, held_out.format, held_out.order[first::2])
 
 
 def _use_of_data(run: Run) -> Figures:
-    """Whether the run saw tokens twice, and after how many steps it would. A stream shows that only when it ends."""
-    train, args = run.data.train, run.trainer.args
+    """Return whether the run repeated data, and the steps in one pass over it, which are unknown when streaming."""
+    train = run.data.train
     if not isinstance(train, Sequences):
-        return {"repeats": any(feed.counts["passes"] > 1 for feed in train.feeds), "steps_a_pass": None}
-    steps = math.ceil(len(run.trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
+        return {"repeats": any(source.counts["passes"] > 1 for source in train.sources), "steps_a_pass": None}
+    steps = math.ceil(len(run.trainer.get_train_dataloader()) / run.trainer.args.gradient_accumulation_steps)
     return {"repeats": run.trainer.state.max_steps > steps, "steps_a_pass": steps}
 
 
 def _point(entry: dict[str, float]) -> Figures:
+    """Return a point of the training curves from one of Trainer's logs. Its "gain" is the composite gain."""
     point = {name: entry.get(name) for name in ("step", "loss", "grad_norm")}
     if "mhc/forward_gain" in entry:
         point["gain"] = max(entry["mhc/forward_gain"], entry["mhc/backward_gain"])

@@ -1,4 +1,4 @@
-"""A recipe with a `compare` section, spread out into one run for each method and seed."""
+"""Expand a recipe and its `compare` section into a plan, with one trial for each method and seed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +17,13 @@ from hf_mhc.app.recipe import DataSource, Recipe, Section
 MOST_RUNS = 1000
 
 _SET_BY_COMPARE = ("seed", "data_seed", "push_to_hub", "resume_from_checkpoint")
-_SET_BY_A_SIZE = ("compare.seeds", "compare.tune_rates", "compare.timed_steps", "compare.keep_models")
+_MAY_DIFFER_BY_SIZE = ("compare.seeds", "compare.tune_rates", "compare.timed_steps", "compare.keep_models")
 _LENGTH_KEYS = ("max_steps", "max_tokens", "num_train_epochs")
 _BATCH_KEYS = (*_LENGTH_KEYS, "per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 class CompareSection(Section):
-    """Each method and each size is a set of changes to the recipe."""
+    """The `compare` section. Each method and each size is a set of changes to the recipe."""
 
     methods: controls.Methods = pydantic.Field({})
     baseline: str | None = None
@@ -39,7 +39,9 @@ class CompareSection(Section):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if len(set(self.seeds)) < len(self.seeds):
-            raise ValueError("A seed is listed twice, which would make the interval too narrow. List each once.")
+            raise ValueError(
+                "A seed is listed twice, which would make the confidence interval too narrow. List each once."
+            )
         if len(self.sizes) == 1:
             raise ValueError("A ladder needs two sizes or more. Add one to sizes, or remove that key.")
         return self
@@ -47,7 +49,9 @@ class CompareSection(Section):
 
 @dataclass(frozen=True)
 class Plan:
-    folder: Path  # For its results. The runs are kept in each trial's.
+    """The trials of a comparison at one size."""
+
+    folder: Path  # The tables and plots go here. The runs are stored in `Trial.folder`, which all sizes share.
     baseline: str
     trials: list[Trial]
     tune_rates: bool = False
@@ -58,11 +62,12 @@ class Plan:
 
     @property
     def is_thorough(self) -> bool:
+        """Return whether the held-out loss is also to be measured during training."""
         return self.tune_rates or self.equal_time
 
     @property
     def first_trials(self) -> list[Trial]:
-        """One of each method."""
+        """Return one trial of each method: that of the first seed."""
         return [trial for trial in self.trials if trial.seed == self.trials[0].seed]
 
 
@@ -80,13 +85,16 @@ def load_plan(path: Path, overrides: Sequence[str] = ()) -> Plan | Ladder:
     values = recipe_file.read_values(path, overrides)
     section = _section(values, str(path))
     _refuse_too_many(max(2, len(section.methods)) * len(section.sizes), str(path))
-    # An override such as tune=full may switch a part of the file off.
+    # Keys of the file that an override such as tune=full leaves without effect are not the user's mistake.
     in_file = recipe_file.read_values(path, ())
-    newly_idle = ignored_keys(values).keys() - ignored_keys(in_file)
-    switched_off = {key for key in newly_idle if value_at(in_file, key) == value_at(values, key)}
+    newly_ignored = ignored_keys(values).keys() - ignored_keys(in_file)
+    switched_off = {key for key in newly_ignored if value_at(in_file, key) == value_at(values, key)}
     if not section.sizes:
         return _plan(values, str(path), switched_off)
-    sized = {name: _sized(values, changes or {}, f"{path}: size {name!r}") for name, changes in section.sizes.items()}
+    sized = {
+        name: _values_at_size(values, changes or {}, f"{path}: size {name!r}")
+        for name, changes in section.sizes.items()
+    }
     plans = {name: _plan(each, f"{path}: size {name!r}", switched_off) for name, each in sized.items()}
     _refuse_too_many(sum(len(each.trials) for each in plans.values()), str(path))
     first, *others = plans.values()
@@ -109,17 +117,19 @@ def _refuse_too_many(runs: int, where: str) -> None:
         )
 
 
-def _sized(values: Settings, changes: dict[str, Any], where: str) -> Settings:
+def _values_at_size(values: Settings, changes: dict[str, Any], where: str) -> Settings:
+    """Return the recipe's values with one size's changes."""
     values = dict(values)
     for key, value in dotted(changes):
-        is_own = key in _SET_BY_A_SIZE or key.startswith("compare.methods.")
-        if key == "training.output_dir" or (key.partition(".")[0] == "compare" and not is_own):
+        may_differ = key in _MAY_DIFFER_BY_SIZE or key.startswith("compare.methods.")
+        if key == "training.output_dir" or (key.partition(".")[0] == "compare" and not may_differ):
             raise ValueError(f"{where} changes {key}, which all sizes share. Set it for all.")
         recipe_file.set_value(values, key, value)
     return values
 
 
 def _plan(values: Settings, where: str, switched_off: set[str]) -> Plan:
+    """Return the plan for one size. The keys in `switched_off` may be without effect."""
     section = _section(values, where)
     shared = recipes.validate(Recipe, {key: value for key, value in values.items() if key != "compare"}, where)
     methods = section.methods or controls.default_methods(shared)
@@ -129,18 +139,20 @@ def _plan(values: Settings, where: str, switched_off: set[str]) -> Plan:
     baseline = section.baseline or next(iter(methods))
     if baseline not in methods:
         raise ValueError(f"compare.baseline is {baseline!r}, which is no method. Choose from {', '.join(methods)}.")
-    changed = {name: _changed(shared, changes or {}, f"{where}: method {name!r}") for name, changes in methods.items()}
-    for key, remedy in _idle(changed, methods):
+    changed = {
+        name: _method_recipe(shared, changes or {}, f"{where}: method {name!r}") for name, changes in methods.items()
+    }
+    for key, remedy in _ignored(changed, methods):
         if key not in switched_off:
             raise ValueError(f"{where}: {key} would be ignored{remedy}")
     folder = Path(shared.training["output_dir"])
     tune_rates = section.validation is not None if section.tune_rates is None else section.tune_rates
     validation = _validation(section.validation, shared, f"{where}: compare.validation")
-    is_halved = tune_rates and validation is None and not shared.data.eval
+    splits_held_out = tune_rates and validation is None and not shared.data.eval
     reserved = (validation,) if validation else ()
-    # Seed by seed, so that a drift in the machine's speed falls on every method.
+    # The trials run seed by seed, so that a drift in the machine's speed affects every method alike.
     trials = [
-        Trial(name, seed, recipe, section.second_text, folder, "reported" if is_halved else None, reserved)
+        Trial(name, seed, recipe, section.second_text, folder, "reported" if splits_held_out else None, reserved)
         for seed in section.seeds
         for name, recipe in changed.items()
     ]
@@ -149,18 +161,19 @@ def _plan(values: Settings, where: str, switched_off: set[str]) -> Plan:
     )
 
 
-def _idle(changed: dict[str, Recipe], methods: controls.Methods) -> Iterator[tuple[str, str]]:
-    """The keys that have no effect in any method, or in the one that sets them, each with the end of its message."""
-    idle = {name: ignored_keys(recipe.model_dump()) for name, recipe in changed.items()}
-    for name, own in idle.items():
-        for key, remedy in own.items():
+def _ignored(changed: dict[str, Recipe], methods: controls.Methods) -> Iterator[tuple[str, str]]:
+    """Yield each key that has no effect in any method, or in the one that sets it, with the end of its error."""
+    by_method = {name: ignored_keys(recipe.model_dump()) for name, recipe in changed.items()}
+    for name, remedies in by_method.items():
+        for key, remedy in remedies.items():
             if any(f"{each}.".startswith(f"{key}.") for each, _ in dotted(methods[name] or {})):
                 yield key, f" in the method {name!r}. {remedy}, or remove it."
-            elif all(key in each for each in idle.values()):
+            elif all(key in each for each in by_method.values()):
                 yield key, f". {remedy}, or remove it."
 
 
 def _validation(given: str | dict[str, Any] | None, recipe: Recipe, where: str) -> DataSource | None:
+    """Return the source that `compare.validation` names, with the recipe's shared data keys filled in."""
     if given is None:
         return None
     shared = recipe.data.model_dump(include={"subset", "template", "documents"}) | {"split": "validation"}
@@ -170,7 +183,8 @@ def _validation(given: str | dict[str, Any] | None, recipe: Recipe, where: str) 
     return source
 
 
-def _changed(shared: Recipe, changes: dict[str, Any], where: str) -> Recipe:
+def _method_recipe(shared: Recipe, changes: dict[str, Any], where: str) -> Recipe:
+    """Return one method's recipe. Raise if it would not get the same batches as the others."""
     recipe = with_changes(shared, changes, where)
     for key in _SET_BY_COMPARE:
         if recipe.training.get(key):

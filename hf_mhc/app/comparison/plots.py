@@ -1,4 +1,4 @@
-"""The pictures of a comparison."""
+"""The plots of a comparison."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ _COSTS = {"tokens": "training tokens", "seconds": "training time in seconds"}
 
 
 def differences(table: pandas.DataFrame, baseline: str, path: Path, loss_name: str) -> None:
+    """Plot each method's difference from the baseline, with its confidence interval."""
     losses = [name for name in LOSSES if name in table]
     figure = Figure(figsize=(2 + 4 * len(losses), 1.6 + 0.35 * len(table)), layout="constrained")
     panels = figure.subplots(1, len(losses), sharey=True, squeeze=False)[0]
@@ -28,12 +29,13 @@ def differences(table: pandas.DataFrame, baseline: str, path: Path, loss_name: s
         )
     panels[0].set_yticks(table.index, table.method, parse_math=False)
     panels[0].set_ylim(len(table) - 0.5, -0.5)
-    caption = f"Difference from {baseline}, with its {CONFIDENCE:.0%} interval over the seeds. Left is better."
+    caption = f"Difference from {baseline}, with its {CONFIDENCE:.0%} confidence interval. Left is better."
     figure.supxlabel(caption, fontsize="small", parse_math=False)
     figure.savefig(path, dpi=110)
 
 
 def curves(points: pandas.DataFrame, path: Path) -> None:
+    """Plot the training curves of each method."""
     names = [name for name in _CURVES if name in points]
     figure = Figure(figsize=(2 + 3.5 * len(names), 3.6), layout="constrained")
     methods = list(points.method.unique())
@@ -49,48 +51,55 @@ def curves(points: pandas.DataFrame, path: Path) -> None:
 
 
 def held_out(points: pandas.DataFrame, unit: str, path: Path, loss_name: str) -> None:
-    """The loss against tokens and against time. The ends of runs stand out, since only they can be compared."""
+    """Plot the held-out loss against tokens and time. Final losses stand out, since only they can be compared."""
     figure = Figure(figsize=(10, 4), layout="constrained")
-    panels, methods = figure.subplots(1, 2, sharey=True), list(points.method.unique())
+    panels = figure.subplots(1, 2, sharey=True)
+    methods = list(points.method.unique())
     for axes, (cost, label) in zip(panels, _COSTS.items(), strict=True):
         marks = []
         for index, method in enumerate(methods):
-            own, color = points[points.method == method], f"C{index}"
-            ends = own[own.step == own.steps]
+            rows = points[points.method == method]
+            color = f"C{index}"
+            ends = rows[rows.step == rows.steps]
             axes.plot(ends[cost], ends.eval_loss, ".", color=color, alpha=0.4)
             means = over_seeds(ends, "steps")
             marks += axes.plot(means[cost], means.eval_loss, "o-" if index < 10 else "s-", color=color)
-            way = over_seeds(own[own.steps.isin(own.steps[own.step < own.steps])], "step")
-            axes.plot(way[cost], way.eval_loss, ":", color=color)
+            during = over_seeds(rows[rows.steps.isin(rows.steps[rows.step < rows.steps])], "step")
+            axes.plot(during[cost], during.eval_loss, ":", color=color)
         axes.set_xlabel(label)
     panels[0].set_ylabel(f"{loss_name}, in {unit}")
     panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     _legend(figure, marks, methods)
     caption = "Large dots are the ends of complete runs, averaged over the seeds. Small dots are single seeds."
-    figure.supxlabel(caption + " Dotted lines are runs under way." * any(points.step < points.steps), fontsize="small")
+    if any(points.step < points.steps):
+        caption += " Dotted lines are runs under way."
+    figure.supxlabel(caption, fontsize="small")
     figure.savefig(path, dpi=110)
 
 
-def ladder(gains: pandas.DataFrame, baseline: str, path: Path) -> None:
-    """No line goes beyond the sizes that were run."""
-    budgets, methods = list(gains.equal.unique()), list(gains.method.unique())
-    sizes = gains.drop_duplicates("size")
+def ladder(improvements: pandas.DataFrame, baseline: str, path: Path) -> None:
+    """Plot each method's improvement over the baseline against compute."""
+    budgets = list(improvements.equal.unique())
+    methods = list(improvements.method.unique())
+    sizes = improvements.drop_duplicates("size")
     names = [f"{name}: {flops:.1e}" for name, flops in zip(sizes["size"], sizes.flops, strict=True)]
     figure = Figure(figsize=(2.5 + 4 * len(budgets), 4.8), layout="constrained")
     panels = figure.subplots(1, len(budgets), sharey=True, squeeze=False)[0]
     for axes, budget in zip(panels, budgets, strict=True):
         marks = []
         for index, method in enumerate(methods):
-            own = gains[(gains.method == method) & (gains.equal == budget)]
-            bars = axes.errorbar(own.flops, own.gain, own.gain_high - own.gain, fmt="o-", color=f"C{index}", capsize=3)
+            rows = improvements[(improvements.method == method) & (improvements.equal == budget)]
+            bars = axes.errorbar(
+                rows.flops, rows.gain, rows.gain_high - rows.gain, fmt="o-", color=f"C{index}", capsize=3
+            )
             marks.append(bars.lines[0])
         axes.axhline(0, color="black", linewidth=1)
         axes.set(title=f"At equal {budget}", xscale="log", xlabel="the size, and the baseline's compute in FLOPs")
         axes.minorticks_off()
         axes.set_xticks(sizes.flops, names, rotation=40, ha="right", fontsize="small", parse_math=False)
-    panels[0].set_ylabel(f"Gain in held-out loss, in {gains.unit.iloc[0]}")
+    panels[0].set_ylabel(f"Reduction in held-out loss, in {improvements.unit.iloc[0]}")
     _legend(figure, marks, methods)
-    caption = f"Against {baseline}, with its {CONFIDENCE:.0%} interval over the seeds. Higher is better."
+    caption = f"Against {baseline}, with its {CONFIDENCE:.0%} confidence interval. Higher is better."
     figure.supxlabel(caption, fontsize="small", parse_math=False)
     figure.savefig(path, dpi=110)
 

@@ -1,4 +1,4 @@
-"""A comparison in words: its table, what to keep in mind, and a verdict in one sentence."""
+"""Put a comparison into words: its table, notes on how to read it, and a verdict in one sentence."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ import pandas
 from hf_mhc.app.comparison import equal_time, tuning
 from hf_mhc.app.comparison.lengths import Lengths
 from hf_mhc.app.comparison.results import CONFIDENCE, PER_BYTE, over_seeds, paired
+from hf_mhc.app.output import printable
 
 ON_TRAINING_DATA = "eval_loss_is_on_training_data"
 
@@ -56,8 +57,10 @@ def _is_worse_on_copies(row: pandas.Series) -> bool:
 
 
 def tuning_notes(tried: dict[str, tuning.Losses]) -> Iterator[str]:
+    """Yield a note for each method whose search for a rate ended without a best rate inside its range."""
     for method, losses in tried.items():
-        name, rate = printable(method), tuning.best(losses)
+        name = printable(method)
+        rate = tuning.best(losses)
         if math.isinf(losses[rate]):
             yield f"For {name}, every rate down to {rate:.3g} diverged. Give it a lower training.learning_rate."
         elif tuning.is_at_edge(losses):
@@ -68,23 +71,25 @@ def tuning_notes(tried: dict[str, tuning.Losses]) -> Iterator[str]:
 
 
 def length_notes(runs: pandas.DataFrame, baseline: str, lengths: Lengths) -> Iterator[str]:
-    base, ends = printable(baseline), over_seeds(lengths.runs, "steps")
+    """Yield what limits the figures at equal time: repeated data, contradictory times, or missing baseline runs."""
+    base = printable(baseline)
+    ends = over_seeds(lengths.runs, "steps")
     if runs.repeats.any():
         yield "The planned runs see tokens twice, and any longer runs see them more often still."
-    for method, own in runs.groupby("method", sort=False):
-        if pair := equal_time.contradiction(lengths.runs if method == baseline else own):
+    for method, method_runs in runs.groupby("method", sort=False):
+        if pair := equal_time.contradiction(lengths.runs if method == baseline else method_runs):
             slow, fast = (f"{run.seconds:,.1f} seconds for {run.steps:,.0f} steps with seed {run.seed}" for run in pair)
             yield (
                 f"The times of {printable(method)} contradict each other: it took {slow}, but {fast}. So no figure "
                 "rests on them. Set compare.timed_steps, or compare again in a new folder on an idle machine."
             )
-    for method, own in runs[runs.method != baseline].groupby("method", sort=False):
-        if not equal_time.can_compare(own, lengths.runs):
+    for method, method_runs in runs[runs.method != baseline].groupby("method", sort=False):
+        if not equal_time.can_compare(method_runs, lengths.runs):
             continue
         name = printable(method)
-        if side := equal_time.lacks_for_time(own, lengths.runs):
+        if side := equal_time.missing_for_time(method_runs, lengths.runs):
             yield f"Equal time with {name} needs a {side} run of {base}, but {lengths.limits[side]}."
-        if side := equal_time.lacks_for_loss(own, lengths.runs):
+        if side := equal_time.missing_for_loss(method_runs, lengths.runs):
             verb, end = ("did not reach", ends.iloc[-1]) if side == "longer" else ("had passed", ends.iloc[0])
             yield (
                 f"In {end.tokens:,.0f} tokens and {end.seconds:,.1f} seconds, {base} {verb} the loss of {name}; "
@@ -99,37 +104,45 @@ def stream_notes(
     lengths: pandas.DataFrame | None,
     boundaries: Mapping[str, str] = {},
 ) -> Iterator[str]:
-    """Say what each method with several `streams` gains beyond a single one. `lengths` are the baseline's runs.
+    """Yield how each method with several `streams` differs from a single stream. `lengths` are the baseline's runs.
 
-    The single stream must have the same boundary, or the gain of tables would be credited to the streams.
+    The single stream must have the same boundary, or the effect of tables would be credited to the streams.
     """
-    finished = {name: own for name, own in runs.groupby("method", sort=False) if own.eval_loss.notna().all()}
+    finished = {
+        name: method_runs
+        for name, method_runs in runs.groupby("method", sort=False)
+        if method_runs.eval_loss.notna().all()
+    }
     if baseline not in finished or streams[baseline]:
         return
     singles = {boundaries.get(name): name for name in reversed(finished) if streams[name] == 1}
-    loss = {name: own.set_index("seed").eval_loss for name, own in finished.items()}
+    loss = {name: method_runs.set_index("seed").eval_loss for name, method_runs in finished.items()}
     for method in (name for name in finished if (streams[name] or 0) > 1):
         if (single := singles.get(boundaries.get(method))) is None:
             continue
         row = paired("all", loss[method] - loss[baseline]) | paired("eval", loss[method] - loss[single])
         note = f"Against {printable(single)}, the loss of {printable(method)} is {_figure(row, 'eval', 'tokens')}"
         if lengths is not None and all(equal_time.can_time(finished[name], lengths) for name in (method, single)):
-            own, other = (equal_time.differences(finished[name], lengths) for name in (method, single))
-            row |= paired("time", own - other)
-            note += "" if math.isnan(row["time_difference"]) else f" and {_figure(row, 'time', 'time')}"
+            several, one = (equal_time.differences(finished[name], lengths) for name in (method, single))
+            row |= paired("time", several - one)
+            if not math.isnan(row["time_difference"]):
+                note += f" and {_figure(row, 'time', 'time')}"
         if row["all_high"] < 0 and row["eval_high"] < 0:
             share = min(1, row["eval_difference"] / row["all_difference"])
-            note += f", so {share:.0%} of its gain over {printable(baseline)} at equal tokens is the streams'"
+            note += (
+                f", so {share:.0%} of its improvement over {printable(baseline)} at equal tokens is due to the streams"
+            )
         elif row["all_high"] < 0:
-            note += f", so none of its gain over {printable(baseline)} is shown to be the streams'"
+            note += f", so none of its improvement over {printable(baseline)} is shown to be due to the streams"
         yield f"{note}."
 
 
 def verdict(
     table: pandas.DataFrame, baseline: str, tried: dict[str, tuning.Losses], loss_name: str = "held-out loss"
 ) -> str:
-    """Judge the method that did best: at equal time, if that is known for all of them."""
-    base, others = printable(baseline), table[table.method != baseline]
+    """Return the verdict on the method that did best: at equal time if that is known for all, else at equal tokens."""
+    base = printable(baseline)
+    others = table[table.method != baseline]
     if table.eval_loss[table.method == baseline].isna().all():
         return f"There is no verdict, because the baseline, {base}, diverged."
     if (finished := others[others.eval_loss.notna()]).empty:
@@ -159,22 +172,22 @@ def verdict(
     return f"Against {base}, {name} {claim}: its {loss_name}{unit} is {figures}{ending}."
 
 
-def _claim(row: pandas.Series, at: str, better: str, worse: str, unclear: str) -> str:
-    return better if row[f"{at}_high"] < 0 else worse if row[f"{at}_low"] > 0 else unclear
+def _claim(row: pandas.Series, prefix: str, better: str, worse: str, unclear: str) -> str:
+    """Choose the claim that the confidence interval in the columns with this prefix supports."""
+    if row[f"{prefix}_high"] < 0:
+        return better
+    return worse if row[f"{prefix}_low"] > 0 else unclear
 
 
-def _figure(row: Mapping[str, float], at: str, equal: str) -> str:
-    mean = row[f"{at}_difference"]
-    return f"{abs(mean):.4f} {'lower' if mean < 0 else 'higher'} at equal {equal}{_interval(row, at)}"
+def _figure(row: Mapping[str, float], prefix: str, equal: str) -> str:
+    """Describe the difference in the columns with this prefix, as in "0.0100 lower at equal time (...)"."""
+    mean = row[f"{prefix}_difference"]
+    return f"{abs(mean):.4f} {'lower' if mean < 0 else 'higher'} at equal {equal} ({_interval(row, prefix)})"
 
 
-def _interval(row: Mapping[str, float], at: str) -> str:
-    low, high = row[f"{at}_low"], row[f"{at}_high"]
+def _interval(row: Mapping[str, float], prefix: str) -> str:
+    low, high = row[f"{prefix}_low"], row[f"{prefix}_high"]
     if math.isnan(low):
-        return " (one seed, so it may be chance)"
-    return f" ({CONFIDENCE:.0%} interval {low:+.4f} to {high:+.4f}{', which includes zero' * int(low <= 0 <= high)})"
-
-
-def printable(name: str) -> str:
-    """A control character would act on the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
+        return "one seed, so it may be chance"
+    interval = f"{CONFIDENCE:.0%} confidence interval {low:+.4f} to {high:+.4f}"
+    return f"{interval}, which includes zero" if low <= 0 <= high else interval

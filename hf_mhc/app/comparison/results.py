@@ -1,4 +1,4 @@
-"""From the runs' figures to a table, with a verdict for each method."""
+"""Summarise the runs' figures in a table, with paired confidence intervals and a verdict for each method."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,27 +13,31 @@ PER_TOKEN, PER_BYTE = "nats per token", "bits per byte"
 
 
 class Outcome(NamedTuple):
+    """The results of a comparison at one size."""
+
     table: pandas.DataFrame
-    runs: pandas.DataFrame  # The planned ones.
-    lengths: pandas.DataFrame | None  # The baseline's of every length, if equal time was measured.
+    runs: pandas.DataFrame  # The planned runs.
+    lengths: pandas.DataFrame | None  # The baseline's runs of every length, if equal time was measured.
     verdict: list[str]
 
 
 def with_bits(runs: pandas.DataFrame) -> pandas.DataFrame:
+    """Return `runs` with a column of bits per byte for each loss."""
     return runs.assign(**{BITS[loss]: runs[loss] * runs[f"{loss}_in_bits"] for loss in LOSSES if loss in runs})
 
 
 def unit_of(runs: pandas.DataFrame) -> str:
-    """Runs are ranked by bits per byte. With one tokenizer, the loss per token is a fixed multiple of that."""
+    """Return the unit of differences: bits per byte if the tokenizers differ, and otherwise nats per token."""
     return PER_BYTE if any(runs[f"{loss}_in_bits"].nunique() > 1 for loss in LOSSES if loss in runs) else PER_TOKEN
 
 
 def in_unit(runs: pandas.DataFrame, unit: str) -> pandas.DataFrame:
+    """Return `runs` with the loss columns in `unit`."""
     return runs.assign(**{loss: runs[BITS[loss]] for loss in LOSSES if loss in runs and unit == PER_BYTE})
 
 
 def with_each_unit(table: pandas.DataFrame, runs: pandas.DataFrame, unit: str) -> pandas.DataFrame:
-    """`table`, whose differences are in `unit`, with each method's losses both per token and per byte."""
+    """Return `table`, whose differences are in `unit`, with each method's losses both per token and per byte."""
     losses = [name for loss in LOSSES if loss in runs for name in (loss, BITS[loss])]
     means = runs.groupby("method")[losses].agg(lambda column: column.mean(skipna=False))
     return table.assign(**{name: table.method.map(means[name]) for name in losses}, unit=unit)
@@ -46,7 +50,7 @@ def with_copies(table: pandas.DataFrame, runs: pandas.DataFrame, baseline: str) 
             continue
         by_seed = runs.pivot(index="seed", columns="method", values=f"{part}_loss").astype(float)
         table = table.assign(**{f"{part}_loss": table.method.map(by_seed.mean(skipna=False))})
-        # With another tokenizer, other tokens are copies.
+        # Under different tokenizers, different tokens count as copies, so those losses cannot be compared.
         if unit_of(runs) == PER_TOKEN:
             rows = [paired(part, by_seed[method] - by_seed[baseline]) for method in table.method]
             table = table.join(pandas.DataFrame(rows, table.index))
@@ -54,35 +58,35 @@ def with_copies(table: pandas.DataFrame, runs: pandas.DataFrame, baseline: str) 
 
 
 def summarise(runs: pandas.DataFrame, baseline: str) -> pandas.DataFrame:
-    """One row for each method. Differences are from the baseline's run of the same seed."""
+    """Return a row for each method. Differences are from the baseline's run of the same seed."""
     rows = []
-    for method, own in runs.groupby("method", sort=False):
+    for method, method_runs in runs.groupby("method", sort=False):
         row: dict[str, Any] = {"method": method}
         for loss in (name for name in LOSSES if name in runs):
             by_seed = runs.pivot(index="seed", columns="method", values=loss).astype(float)
             row[loss] = by_seed[method].mean(skipna=False)
             row |= paired(loss.removesuffix("_loss"), by_seed[method] - by_seed[baseline])
-        # Medians, since other work on the machine may slow one run.
-        row |= own[["seconds", "peak_mib"]].median().to_dict()
-        row |= {"trained_parameters": own.trained_parameters.iloc[0], "verdict": _verdict(row, baseline)}
+        # These are medians, since other work on the machine may slow one run.
+        row |= method_runs[["seconds", "peak_mib"]].median().to_dict()
+        row |= {"trained_parameters": method_runs.trained_parameters.iloc[0], "verdict": _verdict(row, baseline)}
         rows.append(row)
     return pandas.DataFrame(rows)
 
 
 def over_seeds(points: pandas.DataFrame, by: str) -> pandas.DataFrame:
-    """For each value of the column `by`, in rising order, the loss and what it cost."""
+    """Return the mean loss, mean tokens and median seconds for each value of the column `by`, in rising order."""
     return points.groupby(by).agg({"tokens": "mean", "seconds": "median", "eval_loss": "mean"})
 
 
 def paired(name: str, differences: pandas.Series) -> dict[str, float]:
-    """The mean, and Student's interval. A single seed, or a run that diverged, leaves no interval."""
+    """Return the mean and its Student's t confidence interval, which is NaN for one seed or if a run diverged."""
     mean = differences.mean(skipna=False)
-    reach = student_quantile(len(differences) - 1) * differences.sem()
-    return {f"{name}_difference": mean, f"{name}_low": mean - reach, f"{name}_high": mean + reach}
+    half_width = student_quantile(len(differences) - 1) * differences.sem()
+    return {f"{name}_difference": mean, f"{name}_low": mean - half_width, f"{name}_high": mean + half_width}
 
 
-def student_quantile(freedom: int) -> float:
-    return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom))
+def student_quantile(degrees_of_freedom: int) -> float:
+    return float(stats.t.ppf((1 + CONFIDENCE) / 2, degrees_of_freedom))
 
 
 def _verdict(row: dict[str, Any], baseline: str) -> str:

@@ -21,22 +21,24 @@ MODELS = "models"
 
 
 def untrained(trial: Trial) -> Figures:
-    path = trial.folder / FINISHED / "untrained" / f"{key_of(trial.start_settings)}.json"
+    """Return a trial's figures before training, measuring them only if they are not stored."""
+    path = trial.folder / FINISHED / "untrained" / f"{key_of(trial.untrained_settings)}.json"
     if not path.is_file():
-        _store(path, trial.start_settings, worker.run(functools.partial(measure.start, trial), trial))
+        _store(path, trial.untrained_settings, worker.run(functools.partial(measure.untrained, trial), trial))
     return _stored(path)
 
 
-def trained(trial: Trial, follows_loss: bool = False, keeps_model: bool = False) -> Figures:
+def trained(trial: Trial, tracks_loss: bool = False, keeps_model: bool = False) -> Figures:
     """Return the figures of a trial, and train it first if they, or a model that is to be kept, are missing."""
     key = key_of(trial.settings)
-    path, folder = trial.folder / FINISHED / f"{key}.json", trial.folder / UNFINISHED / key
+    path = trial.folder / FINISHED / f"{key}.json"
+    folder = trial.folder / UNFINISHED / key
     # A method may have been renamed since its model was saved.
     saved = (trial.folder / MODELS).glob(f"*-{key[:8]}/{CONFIG_NAME}")
     model = next((config.parent for config in saved), trial.folder / MODELS / trial.name)
     has_diverged = path.is_file() and _stored(path)["eval_loss"] is None
     if not path.is_file() or (keeps_model and not has_diverged and not (model / CONFIG_NAME).is_file()):
-        task = functools.partial(measure.training, trial, folder, follows_loss, model if keeps_model else None)
+        task = functools.partial(measure.training, trial, folder, tracks_loss, model if keeps_model else None)
         _store(path, trial.settings, worker.run(task, trial))
     if folder.is_dir():
         _keep_only_logs(folder, trial.folder / LOGS / trial.name)
@@ -44,17 +46,20 @@ def trained(trial: Trial, follows_loss: bool = False, keeps_model: bool = False)
     return {"method": trial.method, "seed": trial.seed} | _stored(path) | kept
 
 
-def paces(trials: Sequence[Trial], steps: int) -> list[float]:
-    """For each trial, the seconds of a step when they all take turns."""
+def seconds_per_step(trials: Sequence[Trial], steps: int) -> list[float]:
+    """Return each trial's seconds per step under interleaved timing, measuring them only if they are not stored."""
     settings = {"runs": [key_of(trial.settings) for trial in trials], "steps": steps}
     path = trials[0].folder / FINISHED / "paces" / f"{key_of(settings)}.json"
     if not path.is_file():
-        tasks = [functools.partial(measure.pace, trial, steps, Turn(place)) for place, trial in enumerate(trials)]
-        _store(path, settings, {"seconds_a_step": [each["seconds_a_step"] for each in worker.run_in_turns(tasks)]})
+        tasks = [
+            functools.partial(measure.seconds_per_step, trial, steps, Turn(index)) for index, trial in enumerate(trials)
+        ]
+        _store(path, settings, {"seconds_a_step": [each["seconds_a_step"] for each in worker.run_interleaved(tasks)]})
     return list(_stored(path)["seconds_a_step"])
 
 
 def _store(path: Path, settings: Settings, figures: Figures) -> None:
+    # JSON has no NaN or infinity, so the loss of a run that diverged is stored as null.
     figures = json.loads(json.dumps(figures), parse_constant=lambda _: None)
     output.write_file(path, json.dumps({"settings": settings, "figures": figures}, indent=2) + "\n")
 
@@ -64,7 +69,8 @@ def _stored(path: Path) -> Figures:
 
 
 def _keep_only_logs(folder: Path, logs: Path) -> None:
-    for checkpoint in checkpoints.own(folder):
+    """Delete a finished run's working folder, after copying what its tracker wrote to `logs`."""
+    for checkpoint in checkpoints.recorded(folder):
         shutil.rmtree(checkpoint)
     if output.files_below(folder):
         shutil.copytree(folder, logs, dirs_exist_ok=True)

@@ -1,4 +1,4 @@
-"""Take each run's time from steps that the methods make in turns, in place of the run's own clock."""
+"""Replace each run's own wall-clock time with one from interleaved timing, for `compare.timed_steps`."""
 
 import itertools
 import sys
@@ -8,25 +8,27 @@ from hf_mhc.app.comparison import store
 from hf_mhc.app.comparison.measure import Figures
 from hf_mhc.app.comparison.plan import Plan
 
-# The seconds of a step, by method and seed.
+# The seconds per step, by method and seed.
 StepSeconds = dict[tuple[str, int], float]
 
 
-def in_turns(plan: Plan, records: Sequence[Figures]) -> StepSeconds:
-    """Each seed is timed by itself, so that the intervals over the seeds also cover the noise of the timing."""
+def measure_interleaved(plan: Plan, records: Sequence[Figures]) -> StepSeconds:
+    """Time the methods that did not diverge, seed by seed, so that the confidence intervals cover timing noise too."""
     if plan.timed_steps is None:
         return {}
     finished = (trial for trial, run in zip(plan.trials, records, strict=True) if run["eval_loss"] is not None)
-    paces: StepSeconds = {}
+    step_seconds: StepSeconds = {}
     for seed, group in itertools.groupby(finished, lambda trial: trial.seed):
-        print(f"Timing the methods in turns, with seed {seed}", file=sys.stderr)
+        print(f"Timing the methods with their steps interleaved, for seed {seed}", file=sys.stderr)
         trials = list(group)
-        paces |= zip(((trial.method, seed) for trial in trials), store.paces(trials, plan.timed_steps), strict=True)
-    return paces
+        for trial, seconds in zip(trials, store.seconds_per_step(trials, plan.timed_steps), strict=True):
+            step_seconds[trial.method, seed] = seconds
+    return step_seconds
 
 
-def at_pace(run: Figures, paces: StepSeconds) -> Figures:
-    if (pace := paces.get((run["method"], run["seed"]))) is None or run["eval_loss"] is None:
+def retimed(run: Figures, step_seconds: StepSeconds) -> Figures:
+    """Return the run's figures with every time recomputed from its seconds per step, if those were measured."""
+    if (per_step := step_seconds.get((run["method"], run["seed"]))) is None or run["eval_loss"] is None:
         return run
-    on_the_way = [point | {"seconds": pace * point["step"]} for point in run["held_out"]]
-    return run | {"seconds": pace * run["steps"], "held_out": on_the_way}
+    held_out = [point | {"seconds": per_step * point["step"]} for point in run["held_out"]]
+    return run | {"seconds": per_step * run["steps"], "held_out": held_out}

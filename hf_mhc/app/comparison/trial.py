@@ -1,4 +1,4 @@
-"""One run of a comparison, and the settings by which it is known."""
+"""One run of a comparison, and the settings that identify it among the stored runs."""
 
 import functools
 import hashlib
@@ -17,7 +17,7 @@ from hf_mhc.app import recipe_file
 from hf_mhc.app.recipe import DataSource, Recipe, Section
 
 FINISHED, UNFINISHED = "finished-runs", "unfinished-runs"
-# Part of every run's key. Raise it when the same settings come to give other figures, so that runs are made again.
+# This is in every run's key. Raise it when the same settings come to give other figures, so that runs are repeated.
 _RULES = 2
 
 # Plain values, as they are stored in JSON.
@@ -39,15 +39,16 @@ class SecondText(Section):
 
 @dataclass(frozen=True)
 class Trial:
-    """One run. `given` has no defaults filled in, so that the rates that follow another still do."""
+    """One run. `given` is its recipe without defaults, so that derived rates still follow a changed learning rate."""
 
     method: str
     seed: int
     given: Recipe
     second_text: SecondText | None
     folder: Path
-    half: Literal["validation", "reported"] | None = None  # Of the held-out rows, where they must serve as both.
-    reserved: tuple[DataSource, ...] = ()  # What other runs are measured on, and this one may not train on.
+    # Which half of the held-out rows to evaluate on, where they must serve both for tuning and for reporting.
+    half: Literal["validation", "reported"] | None = None
+    reserved: tuple[DataSource, ...] = ()  # Sources that other runs are evaluated on, and this one may not train on.
 
     @functools.cached_property
     def recipe(self) -> Recipe:
@@ -63,17 +64,17 @@ class Trial:
 
     @property
     def needs_own_process(self) -> bool:
-        """Most trackers take a process for one run, and send their last logs as it exits."""
+        """Return whether the run has a tracker that logs a whole process as one run, as most but TensorBoard do."""
         named = self.recipe.training["report_to"]
         return not set(named if isinstance(named, list) else [named]) <= {"none", "tensorboard", None}
 
     def changed(self, changes: dict[str, Any], **fields: Any) -> "Trial":
-        """With these dotted keys set in its recipe."""
+        """Return a copy with these dotted keys set in its recipe, and these fields replaced."""
         return replace(self, given=with_changes(self.given, changes, f"method {self.method!r}"), **fields)
 
     @functools.cached_property
     def settings(self) -> Settings:
-        """All that decides the figures."""
+        """Return all that determines the run's figures."""
         from hf_mhc.app.comparison import inputs
 
         values = self.recipe.settings(inputs.data) | {"contents": inputs.contents(self.recipe), "rules": _RULES}
@@ -81,32 +82,38 @@ class Trial:
         values["reserved"] = [each.model_dump() | {"source": inputs.data(each, streaming)} for each in self.reserved]
         if second := self.second_text:
             values["second_text"] = second.model_dump() | {"source": inputs.data(second.as_source())}
-        values |= {"processes": processes()} if processes() > 1 else {}
-        return values | ({"half": self.half} if self.half else {})
+        if processes() > 1:
+            values["processes"] = processes()
+        if self.half:
+            values["half"] = self.half
+        return values
 
     @property
     def name(self) -> str:
-        """For a tracker. The hash tells the rates, lengths and sizes of a method apart."""
+        """Return the name of the run's logs and model. A hash tells a method's rates, lengths and sizes apart."""
         return f"{as_file_name(self.method)}-seed-{self.seed}-{key_of(self.settings)[:8]}"
 
     @property
     def tokenizer(self) -> Path:
-        """Where the comparison keeps a tokenizer that is trained on its data."""
+        """Return the folder in which the comparison keeps a tokenizer that is trained on its data."""
         settings = {name: self.settings[name] for name in ("data", "reserved")}
         settings["size"] = (self.recipe.model.config or {}).get("vocab_size")
         return self.folder / FINISHED / f"tokenizer-{key_of(settings)}"
 
     @property
-    def start_settings(self) -> Settings:
-        """All that decides the losses before training. The methods that start exactly share these."""
+    def untrained_settings(self) -> Settings:
+        """Return all that determines the losses before training. Methods with an exact initialisation share these."""
         from hf_mhc.connections import registry
 
         values = {name: self.settings.get(name) for name in ("data", "second_text", "reserved", "half", "contents")}
-        model, chosen = self.recipe.model, registry.typed(self.recipe.model.mhc_options)
+        model = self.recipe.model
+        chosen = registry.typed(model.mhc_options)
         kind = registry.CONNECTIONS[chosen.connection]
         is_exact = not model.mhc_enabled or kind.starts_exactly(chosen)
         values["model"] = model.model_dump(exclude={"mhc"} if is_exact else None)
-        return values | ({} if self.recipe.model.config is None else {"seed": self.seed})
+        if model.config is not None:
+            values["seed"] = self.seed
+        return values
 
 
 def key_of(settings: Settings) -> str:
@@ -130,7 +137,7 @@ def with_changes(recipe: Recipe, changes: dict[str, Any], where: str) -> Recipe:
 
 
 def dotted(changes: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A nested change sets only the keys that it names."""
+    """Flatten nested changes into pairs of a dotted key and a value, so that they set only the keys that they name."""
     for key, value in changes.items():
         if isinstance(value, dict):
             yield from dotted(value, f"{prefix}{key}.")

@@ -15,33 +15,33 @@ from hf_mhc.app.recipe import DataSource
 MOST_RATES = 8
 _SEED = 1000
 
-# The loss at each rate that was tried. That of a run that diverged is infinite.
+# The loss at each rate that was tried, which is infinite for a run that diverged.
 Losses = dict[float, float]
 
 
 def tune(plan: Plan) -> dict[str, Losses]:
-    """Every run has one seed, which no reported run has."""
+    """Return each method's validation losses by rate. All of these runs use one seed, which no reported run has."""
     reported = {trial.seed for trial in plan.trials}
     seed = next(each for each in itertools.count(_SEED) if each not in reported)
     firsts = {trial.method: trial for trial in plan.first_trials}
 
     def loss(method: str, rate: float) -> float:
         print(f"Tuning {method!r} at the rate {rate:.3g}", file=sys.stderr)
-        found = store.trained(_screening(firsts[method], rate, seed, plan.validation))["eval_loss"]
-        return math.inf if found is None else float(found)
+        value = store.trained(_tuning_trial(firsts[method], rate, seed, plan.validation))["eval_loss"]
+        return math.inf if value is None else float(value)
 
     return search({method: trial.rate for method, trial in firsts.items()}, loss)
 
 
-def _screening(trial: Trial, rate: float, seed: int, validation: DataSource | None) -> Trial:
-    # Without data.eval, rows of the training data are held out.
+def _tuning_trial(trial: Trial, rate: float, seed: int, validation: DataSource | None) -> Trial:
+    """Return the trial that tries `rate`. Without `validation`, it evaluates on rows held out of the training data."""
     changes = {"training.learning_rate": rate, "data.eval": validation and [validation.model_dump()]}
     reported = tuple(trial.given.data.sources("eval"))
     return trial.changed(changes, seed=seed, second_text=None, half=trial.half and "validation", reserved=reported)
 
 
 def search(guesses: dict[str, float], loss: Callable[[str, float], float]) -> dict[str, Losses]:
-    """While any method's best rate is at the edge of its grid, every method gets one more run."""
+    """Search the rates around each guess. While any method's best is at an edge, every method gets one more run."""
     tried = {
         name: {rate: loss(name, rate) for rate in (guess, guess / 2, guess * 2)} for name, guess in guesses.items()
     }
@@ -53,7 +53,7 @@ def search(guesses: dict[str, float], loss: Callable[[str, float], float]) -> di
 
 
 def best(losses: Losses) -> float:
-    """If every run diverged, the lowest rate."""
+    """Return the rate with the lowest loss, or the lowest rate if every run diverged."""
     return min(losses, key=lambda rate: (losses[rate], rate if math.isinf(losses[rate]) else 0))
 
 
@@ -62,12 +62,13 @@ def is_at_edge(losses: Losses) -> bool:
 
 
 def next_rate(losses: Losses) -> float:
-    """Beyond the edge, or else halfway to the better neighbour of the best rate."""
-    rates, rate = sorted(losses), best(losses)
+    """Return a rate beyond the edge if the best is there, and otherwise halfway, in log, to its better neighbour."""
+    rates = sorted(losses)
+    rate = best(losses)
     if is_at_edge(losses):
         return rate / 2 if rate == rates[0] else rate * 2
-    place = rates.index(rate)
-    return math.sqrt(rate * min(rates[place - 1], rates[place + 1], key=losses.__getitem__))
+    index = rates.index(rate)
+    return math.sqrt(rate * min(rates[index - 1], rates[index + 1], key=losses.__getitem__))
 
 
 def as_table(tried: dict[str, Losses]) -> pandas.DataFrame:

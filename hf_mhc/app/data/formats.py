@@ -1,6 +1,6 @@
-"""The rows of one file, with every value as it was typed, and from any place that an earlier reader had reached.
+"""Read the rows of one file, keeping every value as it was typed, and resuming from any saved position.
 
-`datasets` turns "007" into 7 and drops surplus cells. pandas and pyarrow tell neither a row's line nor its place.
+`datasets` turns "007" into 7 and drops extra cells. pandas and pyarrow tell neither a row's line nor its byte offset.
 """
 
 import csv
@@ -21,17 +21,16 @@ import pyarrow.parquet
 import tenacity
 from fsspec.compression import compr, zstd
 
-Part: TypeAlias = str | datasets.Dataset  # A path, the address of a file on the Hub, or a downloaded data set.
-Rows = Iterator[tuple[str, Any]]  # Each comes with its place, such as "Line 3".
+Part: TypeAlias = str | datasets.Dataset  # A path, the URL of a file on the Hub, or a downloaded data set.
+Rows = Iterator[tuple[str, Any]]  # Pairs of a location, such as "Line 3", and a row.
 
-MOST_CHARACTERS, _MOST_DEPTH = 50_000_000, 100  # of a row
-TOO_LONG = f"makes a row of over {MOST_CHARACTERS:,} characters. Split it into shorter rows."
+MOST_CHARACTERS, _MOST_DEPTH = 50_000_000, 100  # The limits of one row.
 _TOO_DEEP = f"is nested more than {_MOST_DEPTH} deep. Flatten or remove it."
 _QUOTING = "Put a cell in quotes if it holds a delimiter or a quote, and double the quotes within it."
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-_DAMAGED = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, pyarrow.ArrowException)
+_READ_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, pyarrow.ArrowException)
 _MOST_TITLE_LINES = 20
-_BATCH = 256  # rows
+_BATCH_ROWS = 256
 
 
 class _Decimal(float):
@@ -45,13 +44,14 @@ class _Decimal(float):
 
 
 def _is_outage(error: BaseException) -> bool:
+    """Return whether a failed request is worth retrying, as it is unless the file is missing or access is refused."""
     status = getattr(getattr(error, "response", None), "status_code", 500)
     return isinstance(error, Exception) and not isinstance(error, FileNotFoundError) and status not in range(400, 408)
 
 
 _JSON = json.JSONDecoder(parse_float=_Decimal)
 # `datasets` does not wait for a server that answers 502 or 503.
-_patiently = tenacity.retry(
+_with_retries = tenacity.retry(
     retry=tenacity.retry_if_exception(_is_outage),
     wait=tenacity.wait_fixed(30),
     stop=tenacity.stop_after_attempt(30),
@@ -67,14 +67,15 @@ def ending(name: str) -> str | None:
 
 
 def column_key(name: str) -> str:
-    """A column's case and spacing make no difference."""
+    """Normalise a column's name, so that case and spacing make no difference."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 class Reader:
-    """An iterator of rows, each after where it stands.
+    """An iterator over one file's rows, as pairs of a location (for error messages) and a dict of columns.
 
-    A table's header is the line that holds one of `headers`, and `documents` says what a row of a `.txt` is.
+    A table's header is the line that holds one of the column sets in `headers`. `documents` says what a row of a
+    `.txt` is. `position` is that of an earlier reader, from which this one continues.
     """
 
     def __init__(self, part: Part, headers: Sequence[set[str]], documents: str, position: Sequence[int] = ()) -> None:
@@ -82,11 +83,12 @@ class Reader:
         self.name = part if isinstance(part, str) else f"{part.info.dataset_name}"
         self.count, self.line, self._offset = position or (0, 0, 0)
         self._text: TextIO | None = None
-        self._rows, self._room = self._read(), MOST_CHARACTERS
+        self._rows = self._read()
+        self._characters_left = MOST_CHARACTERS  # How many more the current row may have.
 
     @property
     def position(self) -> tuple[int, int, int]:
-        """The rows and the lines that have been read, and where the next line begins."""
+        """Return the numbers of rows and of lines that have been read, and the offset of the next line."""
         return self.count, self.line, self._offset if self._text is None else self._text.tell()
 
     def __iter__(self) -> Self:
@@ -94,26 +96,28 @@ class Reader:
 
     def __next__(self) -> tuple[str, dict[str, Any]]:
         try:
-            place, row = next(self._rows)
+            location, row = next(self._rows)
             if not isinstance(row, dict | str):
-                raise ValueError(f'{place} is not a row. Write it as {{"column": "value"}}.')
+                raise ValueError(f'{location} is not a row. Write it as {{"column": "value"}}.')
             if _is_too_deep(row):
-                raise ValueError(f"{place} {_TOO_DEEP}")
+                raise ValueError(f"{location} {_TOO_DEEP}")
         except UnicodeError:
             raise ValueError(f"Cannot read {self.name!r}: it is not in UTF-8. Save it again, as UTF-8.") from None
-        except (*_DAMAGED, ValueError) as error:
-            remedy = ". Check the file, or the connection to it." * isinstance(error, _DAMAGED)
+        except (*_READ_ERRORS, ValueError) as error:
+            remedy = ". Check the file, or the connection to it." if isinstance(error, _READ_ERRORS) else ""
             raise ValueError(f"Cannot read {self.name!r}: {error}{remedy}") from error
-        self.count, self._room = self.count + 1, MOST_CHARACTERS
-        return f"{place} of {self.name}", {"text": row} if isinstance(row, str) else row
+        self.count += 1
+        self._characters_left = MOST_CHARACTERS
+        return f"{location} of {self.name}", {"text": row} if isinstance(row, str) else row
 
     def _read(self) -> Rows:
+        """Open the file, decompressing it if need be, and yield its rows with the reader for its format."""
         if not isinstance(self.part, str):
-            yield from self._numbered(self.part.with_format("arrow").iter(_BATCH))
+            yield from self._numbered(self.part.with_format("arrow").iter(_BATCH_ROWS))
             return
         if (known := ending(self.name)) is None:
             raise ValueError(f"its format is unknown. {ENDINGS_RULE}")
-        with _on_hub(self.name) if self.name.startswith("hf://") else Path(self.name).open("rb") as self.file:
+        with _open_on_hub(self.name) if self.name.startswith("hf://") else Path(self.name).open("rb") as self.file:
             unpacked = compr[_COMPRESSIONS.get(PurePosixPath(self.name).suffix.lower())](self.file, mode="rb")
             yield from _READERS[known](self, unpacked)
 
@@ -122,17 +126,22 @@ class Reader:
         return self._text
 
     def _from_position(self, text: TextIO) -> Iterator[str]:
+        """Yield the lines from the saved offset on, counting them and enforcing the limit on a row's length."""
         text.seek(self._offset)
         for line in _lines(text):
-            self.line, self._room = self.line + 1, self._room - len(line)
+            self.line += 1
+            self._characters_left -= len(line)
             if "\0" in line:
                 raise ValueError(f"Line {self.line} holds NUL bytes, as UTF-16 does. Save it again, as UTF-8.")
-            if self._room < 0:
-                raise ValueError(f"Line {self.line} {TOO_LONG}")
+            if self._characters_left < 0:
+                raise ValueError(
+                    f"Line {self.line} makes a row of over {MOST_CHARACTERS:,} characters. Split it into shorter rows."
+                )
             # Files that were joined with `cat` have byte-order marks within.
             yield line.removeprefix("\ufeff")
 
     def _numbered(self, batches: Iterable[pyarrow.RecordBatch], first: int = 0) -> Rows:
+        """Return the rows of `batches` that have not been read yet. `first` is how many rows precede the batches."""
         rows = enumerate((row for batch in batches for row in batch.to_pylist()), first + 1)
         return ((f"Row {number}", _without_nulls(row)) for number, row in rows if number > self.count)
 
@@ -143,25 +152,29 @@ class Reader:
             yield f"Line {self.line}", "".join([first, *rest]).rstrip("\n")
 
     def _json(self, file: BinaryIO) -> Rows:
+        """Yield the rows of JSON Lines, or of a single JSON document, which is read whole."""
         text = self._decode(file)
         top = [line.strip() for line in itertools.islice(filter(str.strip, _lines(text)), 2)]
         # `Dataset.to_json` writes JSON Lines under the ending .json.
-        is_by_line = ending(self.name) != ".json" or not top or (top[1:] and top[0][0] != "[" and top[0][-1] in '}"')
-        if is_by_line and top[:1] not in (["["], ["{"]):
+        looks_like_lines = len(top) > 1 and top[0][0] != "[" and top[0][-1] in '}"'
+        is_indented_document = top[:1] in (["["], ["{"])
+        if (ending(self.name) != ".json" or not top or looks_like_lines) and not is_indented_document:
             lines = filter(str.strip, self._from_position(text))
-            yield from ((f"Line {self.line}", _parsed(line, self.line)) for line in lines)
+            yield from ((f"Line {self.line}", _parse_json(line, self.line)) for line in lines)
         else:
             text.seek(0)
-            rows = enumerate(_rows_in(_parsed(text.read()), self.headers), 1)
+            rows = enumerate(_rows_in(_parse_json(text.read()), self.headers), 1)
             yield from ((f"Row {number}", row) for number, row in rows if number > self.count)
 
     def _table(self, file: BinaryIO) -> Rows:
+        """Yield the rows of a CSV or TSV file, whose header may come after a title."""
         csv.field_size_limit(MOST_CHARACTERS + 1)
-        top = list(itertools.islice(_lines(text := self._decode(file)), _MOST_TITLE_LINES))
+        text = self._decode(file)
+        top = list(itertools.islice(_lines(text), _MOST_TITLE_LINES))
         index, header, dialect = _find_header(top, "\t" if ending(self.name) == ".tsv" else ",;\t|", self.headers)
-        if twice := [name for name in header if name.strip() and header.count(name) > 1]:
-            raise ValueError(f"Two columns are named {twice[0]!r}. Rename one.")
-        first = self.line + 1 if self.count else index + 2
+        if duplicates := [name for name in header if name.strip() and header.count(name) > 1]:
+            raise ValueError(f"Two columns are named {duplicates[0]!r}. Rename one.")
+        first = self.line + 1 if self.count else index + 2  # The number of the line on which the next row begins.
         lines = itertools.islice(self._from_position(text), first - 1 - self.line, None)
         try:
             for cells in csv.reader(lines, strict=True, **dialect):
@@ -176,11 +189,13 @@ class Reader:
             raise ValueError(f"Line {first} has broken quoting ({error}). {_QUOTING}") from None
 
     def _parquet(self, file: BinaryIO) -> Rows:
-        table, first = pyarrow.parquet.ParquetFile(file), 0
+        """Yield the rows of a Parquet file, without reading the row groups that lie before the saved position."""
+        table = pyarrow.parquet.ParquetFile(file)
+        first = 0
         for group in range(table.num_row_groups):
             size = table.metadata.row_group(group).num_rows
             if first + size > self.count:
-                yield from self._numbered(table.iter_batches(_BATCH, [group]), first)
+                yield from self._numbered(table.iter_batches(_BATCH_ROWS, [group]), first)
             first += size
 
     def _arrow(self, file: BinaryIO) -> Rows:
@@ -191,32 +206,35 @@ class Reader:
 
 
 def _lines(text: TextIO) -> Iterator[str]:
-    """Iterating over the file itself would disable `tell`."""
+    """Iterate over lines with `readline`, because iterating over the file itself would disable `tell`."""
     return iter(lambda: text.readline(MOST_CHARACTERS + 1), "")
 
 
-def _on_hub(address: str) -> fsspec.spec.AbstractBufferedFile:
-    file = _patiently(fsspec.filesystem("hf").open)(address)
-    file.read = _patiently(file.read)
+def _open_on_hub(url: str) -> fsspec.spec.AbstractBufferedFile:
+    file = _with_retries(fsspec.filesystem("hf").open)(url)
+    file.read = _with_retries(file.read)
     return file
 
 
-def _parsed(text: str, line: int = 0) -> Any:
+def _parse_json(text: str, line: int = 0) -> Any:
     try:
         return _JSON.decode(text)
     except json.JSONDecodeError as error:
         where = f"Line {line or error.lineno} is not JSON ({error.msg}, at column {error.colno})"
         raise ValueError(f"{where}. Fix or remove it.") from None
     except RecursionError:
-        raise ValueError(f"{f'Line {line}' if line else 'A row'} {_TOO_DEEP}") from None
+        where = f"Line {line}" if line else "A row"
+        raise ValueError(f"{where} {_TOO_DEEP}") from None
 
 
 def _rows_in(document: Any, headers: Sequence[set[str]]) -> list[Any]:
-    """A JSON document is a list of rows, or has one under a key, or is a single row."""
+    """Return the rows of a JSON document, which is a list of rows, has such a list under a key, or is a single row."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
     lists = [each for each in document.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-    if len(tables := [each for each in lists if _names(each[0], headers)]) == 1 and not _names(document, headers):
+    if len(tables := [each for each in lists if _has_columns(each[0], headers)]) == 1 and not _has_columns(
+        document, headers
+    ):
         return tables[0]
     is_single = "input_ids" in document or (lists and not tables)
     values = [document["text"]] if "text" in document else document.values()
@@ -238,7 +256,7 @@ def _is_too_deep(row: Any) -> bool:
 
 
 def _without_nulls(value: Any, is_row: bool = True) -> Any:
-    """Arrow gives each nested object the keys of all the others."""
+    """Remove null keys from nested objects, because Arrow gives each of them the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(each, False) for key, each in value.items() if is_row or each is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
@@ -247,14 +265,19 @@ def _without_nulls(value: Any, is_row: bool = True) -> Any:
 
 
 def _joins_rows(cells: list[str]) -> bool:
-    """Many writers of TSV quote nothing. Then a text that begins with a quote swallows whole rows."""
+    """Return whether a stray quote has merged whole rows into these cells, as it can in a TSV that quotes nothing."""
     return all(line.count("\t") == len(cells) - 1 for line in "\t".join(cells).split("\n") if line)
 
 
 def _find_header(top: list[str], delimiters: str, headers: Sequence[set[str]]) -> tuple[int, list[str], dict[str, Any]]:
-    """The first line that names the wanted columns. Failing that, the first line, so that an error can show it."""
-    candidates, lines = [], [(index, line) for index, line in enumerate(top) if line.strip()]
-    if lines and (declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0][1], re.IGNORECASE)):  # Excel's
+    """Return the header's line index, its cells and the CSV dialect.
+
+    The header is the first line that names the wanted columns, or else the first line, so that an error can show it.
+    """
+    candidates = []
+    lines = [(index, line) for index, line in enumerate(top) if line.strip()]
+    # Excel may declare the delimiter on a line of its own.
+    if lines and (declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0][1], re.IGNORECASE)):
         delimiters, lines = declared[1], lines[1:]
     for index, line in lines:
         dialects: list[dict[str, Any]] = [
@@ -262,14 +285,14 @@ def _find_header(top: list[str], delimiters: str, headers: Sequence[set[str]]) -
             for each in delimiters
         ]
         splits = [(next(csv.reader([line], **dialect)), dialect) for dialect in dialects]
-        candidates.append((index, *max(splits, key=lambda each: (_names(each[0], headers), len(each[0])))))
-    named = [each for each in candidates if _names(each[1], headers)]
-    # A title of one word may be a column's name too.
+        candidates.append((index, *max(splits, key=lambda each: (_has_columns(each[0], headers), len(each[0])))))
+    named = [each for each in candidates if _has_columns(each[1], headers)]
+    # A one-word title above the table may equal a column's name, so a line of several cells is preferred.
     wide = [each for each in named if sum(map(bool, each[1])) > 1]
     return next(iter(wide or named or candidates), (0, [], {}))
 
 
-def _names(cells: Iterable[str], headers: Sequence[set[str]]) -> bool:
+def _has_columns(cells: Iterable[str], headers: Sequence[set[str]]) -> bool:
     return any(header <= set(map(column_key, cells)) for header in headers)
 
 

@@ -1,4 +1,4 @@
-"""What a row stands for: a text, a conversation, or tokens."""
+"""Interpret a row, by way of the recipe's template, as a text, a conversation or token ids."""
 
 import itertools
 import string
@@ -12,7 +12,7 @@ from hf_mhc.app.recipe import DEFAULT_TEMPLATE
 
 class Text(NamedTuple):
     text: str
-    prompt: str | None = None  # what stands before the template's last column, if it has several
+    prompt: str | None = None  # The text before the template's last column, if it has several columns.
 
 
 class Tokens(NamedTuple):
@@ -22,12 +22,12 @@ class Tokens(NamedTuple):
 
 Content = Text | Chat | Tokens
 
-# What the default template takes, in this order.
+# The sets of columns that the default template recognises, in order of preference.
 _LAYOUTS = (("input_ids",), ("text",), ("messages",), ("conversations",), ("prompt", "completion"))
 
 
 class Template:
-    """Turns rows into their contents. With `for_replies`, turns come before a text that stands beside them."""
+    """A reader of rows by a format string. `for_replies` prefers a row's chat columns to its `text` column."""
 
     def __init__(self, template: str, for_replies: bool = False) -> None:
         remedy = "Write columns as {name}, and double any other brace."
@@ -39,14 +39,14 @@ class Template:
         if not self.fields:
             raise ValueError(f"The template {template!r} uses no column. {remedy}")
         self.is_default = template == DEFAULT_TEMPLATE
-        self.is_bare = not any(literal.strip() for literal, *_ in self.pieces)
+        self.has_only_columns = not any(literal.strip() for literal, *_ in self.pieces)
         self.layouts: Sequence[tuple[str, ...]] = _LAYOUTS if self.is_default else (self.fields,)
         if for_replies:
             self.layouts = sorted(self.layouts, key=lambda layout: layout == ("text",))
         self.headers = [set(map(formats.column_key, layout)) for layout in self.layouts]
 
     def content(self, row: dict[str, Any], where: str) -> Content | None:
-        """None for a blank row."""
+        """Return the row's content, or None if it is blank. `where` locates the row in error messages."""
         if len(row) == 1 and self.is_default and type(text := row.get("text")) is str:
             return Text(text) if text.strip() else None
         present = [found for layout in self.layouts if (found := _columns(row, layout, where))]
@@ -60,13 +60,13 @@ class Template:
         if values is None:
             return None
         if missing := [name for name, value in values.items() if value is None]:
-            raise ValueError(f"{where} has no {missing[0]!r}. Fix or remove it.")
+            raise ValueError(f"{where} has no {missing[0]!r}. Fill in that column, or remove the row.")
         layout = tuple(values)
-        if self.is_bare and layout == ("input_ids",):
+        if self.has_only_columns and layout == ("input_ids",):
             return _tokens(values | (_columns(row, ["labels"], where) or {}), row.get("attention_mask"), where)
         turns = [name for name, value in values.items() if chats.holds_turns(value)]
         is_chat = layout in (("messages",), ("conversations",)) or (self.is_default and layout != ("text",))
-        if self.is_bare and (is_chat or (turns and len(layout) <= 2)):
+        if self.has_only_columns and (is_chat or (turns and len(layout) <= 2)):
             return chats.read(list(values.values()), row, where)
         if turns:
             raise ValueError(
@@ -76,11 +76,15 @@ class Template:
         return self._text(values, where)
 
     def _text(self, values: dict[str, Any], where: str) -> Text:
-        formatter, parts, prompt = string.Formatter(), [], ""
+        """Fill in the template with a row's values."""
+        formatter = string.Formatter()
+        parts: list[str] = []
+        prompt = ""
         for literal, field, spec, conversion in self.pieces:
             parts.append(literal)
             if field is not None:
-                prompt, value = "".join(parts), chats.as_text(values[field], where)
+                prompt = "".join(parts)
+                value = chats.as_text(values[field], where)
                 parts.append(format(formatter.convert_field(value, conversion), spec or ""))
         return Text("".join(parts), prompt if len(self.fields) > 1 else None)
 
@@ -90,6 +94,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _columns(row: dict[str, Any], names: Iterable[str], where: str) -> dict[str, Any] | None:
+    """Return the row's values for `names`, ignoring case and spacing, or None if it lacks one of those columns."""
     found = {}
     for name in names:
         keys = [name] if name in row else [key for key in row if formats.column_key(key) == formats.column_key(name)]
@@ -102,6 +107,7 @@ def _columns(row: dict[str, Any], names: Iterable[str], where: str) -> dict[str,
 
 
 def _tokens(values: dict[str, Any], mask: Any, where: str) -> Tokens:
+    """Validate a pre-tokenized row, and drop the padding that its attention mask marks."""
     lists = {name: chats.from_json(value) for name, value in (values | {"attention_mask": mask}).items()}
     for name, value in lists.items():
         is_ids = isinstance(value, list) and all(type(each) is int for each in value)

@@ -1,5 +1,6 @@
 """Train a tokenizer on a corpus, or give one a chat template."""
 
+import math
 from collections.abc import Container, Iterator, Sequence
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -7,28 +8,32 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hf_mhc.app.data.chats import Chat
 from hf_mhc.app.data.corpus import Corpus, hash_of
-from hf_mhc.app.data.encoding import adds_begin
+from hf_mhc.app.data.encoding import adds_bos
 from hf_mhc.app.data.rows import Content, Text
 
-_END = "<|endoftext|>"
-_MOST_CHARACTERS, _MOST_FILES, _PIECE = 64_000_000, 256, 1 << 20
+_EOS = "<|endoftext|>"
+_MOST_CHARACTERS = 64_000_000
+_MOST_FILES = 256
+_CHUNK_CHARACTERS = 1 << 20
 
 
 def train(corpora: Sequence[Corpus], size: int, held_out: Container[int]) -> PreTrainedTokenizerFast:
-    """Train a byte-level BPE on an equal share of the start of each file, without the rows of those hashes."""
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    """Train a byte-level BPE tokenizer of `size` tokens, skipping the rows whose `hash_of_text` is in `held_out`."""
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[_END], initial_alphabet=alphabet)
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[_EOS], initial_alphabet=alphabet)
     trainer.show_progress = False
-    core.train_from_iterator(_sample(corpora, held_out), trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_END)
+    bpe.train_from_iterator(_sample(corpora, held_out), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=_EOS)
 
 
-def set_chat_template(tokenizer: PreTrainedTokenizerBase, given: str) -> None:
-    # In the template itself, so that chats begin alike in training and afterwards.
-    lacks_begin = adds_begin(tokenizer) and "bos_token" not in given and tokenizer.bos_token not in given
-    tokenizer.chat_template = "{{ bos_token }}" + given if lacks_begin else given
+def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str) -> None:
+    """Give the tokenizer a chat template, with BOS in front if the tokenizer adds BOS and the template does not."""
+    # BOS goes into the template itself, so that chats begin alike in training and in inference.
+    lacks_bos = adds_bos(tokenizer) and "bos_token" not in template and tokenizer.bos_token not in template
+    tokenizer.chat_template = "{{ bos_token }}" + template if lacks_bos else template
 
 
 def hash_of_text(where: str, content: Content) -> int:
@@ -43,16 +48,18 @@ def _texts(where: str, content: Content) -> list[str]:
 
 
 def _sample(corpora: Sequence[Corpus], held_out: Container[int]) -> Iterator[str]:
-    parts = [(corpus, part) for corpus in corpora for part in corpus.found.parts]
-    parts, left = parts[:: -(-len(parts) // _MOST_FILES)], _MOST_CHARACTERS
+    """Yield an equal share of text from the beginning of each file. A short file leaves its share to the later ones."""
+    parts = [(corpus, part) for corpus in corpora for part in corpus.files.parts]
+    parts = parts[:: math.ceil(len(parts) / _MOST_FILES)]
+    remaining = _MOST_CHARACTERS
     for number, (corpus, part) in enumerate(parts):
-        keep = left - left // (len(parts) - number)
+        for_later_files = remaining - remaining // (len(parts) - number)
         for where, content in corpus.contents([part]):
             if hash_of_text(where, content) in held_out:
                 continue
             for text in _texts(where, content):
-                share = text[: left - keep].encode(errors="replace").decode()
-                yield from (share[at : at + _PIECE] for at in range(0, len(share), _PIECE))
-                left = max(keep, left - len(text))
-            if left == keep:
+                share = text[: remaining - for_later_files].encode(errors="replace").decode()
+                yield from (share[at : at + _CHUNK_CHARACTERS] for at in range(0, len(share), _CHUNK_CHARACTERS))
+                remaining = max(for_later_files, remaining - len(text))
+            if remaining == for_later_files:
                 break

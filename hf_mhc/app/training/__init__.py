@@ -1,1 +1,1 @@
-"""Fine-tuning: learning rates, recipes, data and the training run."""
+"""A recipe's training run: its data, model and Trainer, its checkpoints, and resuming."""

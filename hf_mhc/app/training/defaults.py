@@ -1,4 +1,4 @@
-"""What a recipe leaves unsaid."""
+"""The defaults for what a recipe leaves out."""
 
 from hf_mhc.app.recipe import Recipe
 from hf_mhc.integrations.trainer import optim
@@ -24,11 +24,15 @@ def with_defaults(recipe: Recipe) -> Recipe:
 
 
 def rules_for_rates(recipe: Recipe) -> tuple[dict[str, float], dict[str, float], dict[str, float]]:
-    """Return the connections' default rates, those of "pretraining", and the full ones. `learning_rate` is set."""
+    """Return the connections' rates by role: the defaults, those of "pretraining", and the defaults before scaling.
+
+    The recipe must already have a `learning_rate`.
+    """
     roles = optim.known_roles(recipe.model.mhc.get("connection", "streams")).values()
-    lr, is_alone = recipe.training["learning_rate"], recipe.tune == "connections"
-    full = {role.name: rate for role in roles if (rate := optim.default_rate(role, is_alone))}
-    # With nothing else to train, learning_rate is that of phi, and the other rates keep their proportion.
+    lr = recipe.training["learning_rate"]
+    is_alone = recipe.tune == "connections"
+    unscaled = {role.name: rate for role in roles if (rate := optim.default_rate(role, is_alone))}
+    # When only the connections train, learning_rate is the rate of phi, and the other rates keep their proportion.
     scale = lr / _LEARNING_RATES["connections"] if is_alone else optim.Rate(1.0, "capped").at(lr) or 0.0
-    default = {name: scale * rate for name, rate in full.items()}
-    return default, default | dict(optim.chosen_rates("pretraining", roles, lr) or {}), full
+    default = {name: scale * rate for name, rate in unscaled.items()}
+    return default, default | dict(optim.chosen_rates("pretraining", roles, lr) or {}), unscaled

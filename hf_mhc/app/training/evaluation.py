@@ -11,7 +11,7 @@ from hf_mhc.app.data.encoding import IGNORED_LABEL
 from hf_mhc.app.data.sequences import Row, Sequences, collate, model_inputs
 from hf_mhc.diagnostics.copies import is_copy
 
-_MOST_LOSS = 700  # Its exponential is still a finite number.
+_MOST_LOSS = 700  # The perplexity is capped here, where the exponential is still a finite float.
 
 
 def text_loss(model: PreTrainedModel, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -51,7 +51,7 @@ def mean_loss(model: PreTrainedModel, tokens: torch.utils.data.Dataset[Row], bat
 
 
 def figures(loss: float, tokens: Sequences, tokenizer: PreTrainedTokenizerBase) -> dict[str, float]:
-    """The loss in other units. The bytes are those of the predicted tokens in UTF-8, and a special token has none."""
+    """Return the loss with its perplexity and bits per byte, counting the UTF-8 bytes of scored, non-special tokens."""
     count = size = 0
     for index in range(len(tokens)):
         labels = tokens[index]["labels"][1:]

@@ -20,7 +20,10 @@ from hf_mhc.models.loading import resolve_config
 
 
 def prepare(recipe: Recipe) -> peft.LoraConfig | None:
-    """What can fail before the data is read. Gives connections that train alone their channel gains."""
+    """Check what can fail before the data is read, and return the LoRA config, if any.
+
+    It also turns `channel_gains` on by default in `recipe`, where new connections are all that trains.
+    """
     lora = peft.LoraConfig(**recipe.lora) if recipe.tune == "lora" else None
     if not _check_source(recipe.model) and recipe.tune == "connections":
         recipe.model.mhc.setdefault("channel_gains", True)
@@ -28,7 +31,7 @@ def prepare(recipe: Recipe) -> peft.LoraConfig | None:
 
 
 def _check_source(section: ModelSection) -> bool:
-    """Whether the model has mHC already. Reads only its config, so that a wrong name fails before other work."""
+    """Return whether the model has mHC already. Only its config is read, so that a wrong name fails early."""
     has_mhc = section.name_or_path is not None and pretrained.has_mhc(section.name_or_path)
     if has_mhc and not section.mhc_enabled:
         raise ValueError(
@@ -39,6 +42,8 @@ def _check_source(section: ModelSection) -> bool:
 
 
 def build(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, lora: peft.LoraConfig | None) -> PreTrainedModel:
+    """Load or initialise the model, sharded if the recipe says so, and set it to train."""
+
     def new() -> PreTrainedModel:
         return _from_config(AutoModelForCausalLM, _config(recipe, tokenizer), recipe.model)
 
@@ -52,8 +57,9 @@ def build(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, lora: peft.LoraCon
 
 
 def set_to_train(model: PreTrainedModel, recipe: Recipe, lora: peft.LoraConfig | None) -> PreTrainedModel:
+    """Freeze the weights that the recipe does not train, and add the LoRA adapter, if any."""
     section = recipe.model
-    # A baseline is checkpointed if its mHC counterpart would be.
+    # A baseline uses activation checkpointing if its mHC counterpart would.
     if not section.mhc_enabled and section.mhc_options.get("checkpoint"):
         enable_checkpointing(model)
     if recipe.tune == "connections":
@@ -66,33 +72,42 @@ def set_to_train(model: PreTrainedModel, recipe: Recipe, lora: peft.LoraConfig |
 
 
 def skeleton(recipe: Recipe, tokenizer: PreTrainedTokenizerBase, changes: Mapping[str, int] = {}) -> PreTrainedModel:
-    """Build the model on the meta device, and without any adapter. `changes` are to its config."""
-    section, source, chosen = recipe.model, str(recipe.model.name_or_path), recipe.model.mhc_options
+    """Build the model on the meta device, without any adapter. `changes` override fields of its config."""
+    section = recipe.model
+    source = str(section.name_or_path)
+    mhc_options = section.mhc_options
     if section.config is None and (adapter := describe_base(source, {})) is not None:
-        source, chosen = adapter["base_model_name_or_path"], adapter["options"] | chosen
+        source = adapter["base_model_name_or_path"]
+        mhc_options = adapter["options"] | mhc_options
     if section.config is not None:
-        config, kind = _config(recipe, tokenizer), AutoModelForCausalLM
+        config = _config(recipe, tokenizer)
+        auto_class = AutoModelForCausalLM
     elif section.mhc_enabled:
-        config = resolve_config(pretrained.mhc_class(source), source, chosen)[0]
-        kind = pretrained.auto_class(source)
+        config = resolve_config(pretrained.mhc_class(source), source, mhc_options)[0]
+        auto_class = pretrained.auto_class(source)
     else:
-        config, kind = AutoConfig.from_pretrained(source, trust_remote_code=False), pretrained.auto_class(source)
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        auto_class = pretrained.auto_class(source)
         config = config.base_config if isinstance(config, MHCConfig) else config
     config.get_text_config().update(changes)
     with torch.device("meta"):
-        return _from_config(kind, config, section)
+        return _from_config(auto_class, config, section)
 
 
 def _pretrained(section: ModelSection, **sharding: object) -> PreTrainedModel:
+    """Load the recipe's pretrained model. An mHC adapter is merged into its base, so that all of it can train."""
+    source = str(section.name_or_path)
     if not section.mhc_enabled:
-        return pretrained.load_plain(str(section.name_or_path), dtype=section.dtype, **sharding)
-    source, settings = str(section.name_or_path), section.mhc_options | sharding
+        return pretrained.load_plain(source, dtype=section.dtype, **sharding)
+    settings = section.mhc_options | sharding
     model = pretrained.mhc_class(source).from_pretrained(source, dtype=section.dtype, **settings)
     return merged(model).requires_grad_() if isinstance(model, peft.PeftModel) else model
 
 
 def _config(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
-    section, fields = recipe.model, recipe.model.config or {}
+    """Return the config of a model from scratch, with the tokenizer's size and special tokens as defaults."""
+    section = recipe.model
+    fields = section.config or {}
     if "model_type" not in fields:
         raise ValueError("model.config needs a model_type, such as llama.")
     defaults = AutoConfig.for_model(fields["model_type"])
@@ -100,10 +115,13 @@ def _config(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedCon
         if not hasattr(defaults, name) and name not in ("attn_implementation", "rope_theta", "use_mixture_of_depths"):
             raise options.unknown("key of model.config", name, defaults.to_dict())
     special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    config = AutoConfig.for_model(**{"vocab_size": len(tokenizer)} | special | experts.balancing(defaults) | fields)
+    derived = {"vocab_size": len(tokenizer)} | special | experts.balancing_fields(defaults)
+    config = AutoConfig.for_model(**derived | fields)
     return MHCConfig(config, **section.mhc_options) if section.mhc_enabled else config
 
 
-def _from_config(kind: type[AutoModelForCausalLM], config: PreTrainedConfig, section: ModelSection) -> PreTrainedModel:
+def _from_config(
+    auto_class: type[AutoModelForCausalLM], config: PreTrainedConfig, section: ModelSection
+) -> PreTrainedModel:
     dtype = config.dtype if section.dtype == "auto" else section.dtype
-    return kind.from_config(config, dtype=dtype, trust_remote_code=False)
+    return auto_class.from_config(config, dtype=dtype, trust_remote_code=False)

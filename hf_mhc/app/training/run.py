@@ -1,4 +1,4 @@
-"""A recipe's data, model and Trainer."""
+"""Assemble a recipe's data, model and Trainer, and train, evaluate and save the model."""
 
 import functools
 import json
@@ -15,10 +15,10 @@ from hf_mhc.app.cluster import experts, layout
 from hf_mhc.app.cluster.sharded_stream import ShardedStream
 from hf_mhc.app.data import sequences
 from hf_mhc.app.data.sequences import Sequences
-from hf_mhc.app.data.stream import Stream
+from hf_mhc.app.data.streaming import StreamingDataset
 from hf_mhc.app.recipe import DataSource, Recipe
 from hf_mhc.app.training import evaluation, model
-from hf_mhc.app.training.data import Data
+from hf_mhc.app.training.data import RecipeData
 from hf_mhc.app.training.defaults import with_defaults
 from hf_mhc.app.training.evaluation import mean_loss
 from hf_mhc.app.training.trainer import RecipeTrainer
@@ -29,9 +29,10 @@ from hf_mhc.integrations.trainer.hooks import prepare_trainer
 from hf_mhc.integrations.trainer.muon import muon
 
 _FIXED_ARGUMENTS = {
-    # The push comes at the end, and is of the exported model. Trainer would pickle a token into each checkpoint.
+    # A recipe pushes the finished model itself. Given a token, Trainer would also pickle it into each checkpoint.
     "push_to_hub": False,
     "hub_token": None,
+    # The filter would hide a diverged loss from the logs, where `_StopOnDivergence` looks for it.
     "logging_nan_inf_filter": False,
     # Trainer would prune every folder that is named like a checkpoint.
     "save_total_limit": None,
@@ -39,15 +40,17 @@ _FIXED_ARGUMENTS = {
 
 
 def arguments(recipe: Recipe, kind: type[TrainingArguments] = TrainingArguments) -> TrainingArguments:
-    """Without the keys and values that only a recipe has."""
-    # Batches of token ids are too small to gain from pinned memory, and without a GPU it warns.
+    """Return the recipe's `TrainingArguments`, leaving out the keys and values that only a recipe understands."""
+    # Batches of token ids are too small to benefit from pinned memory, which also warns where there is no GPU.
     values = {"include_num_input_tokens_seen": "non_padding", "dataloader_pin_memory": False}
     values |= with_defaults(recipe).training | _FIXED_ARGUMENTS
     values |= layout.trainer_arguments(recipe)
     values.pop("max_tokens", None)
     if values.get("optim") == "muon":
         del values["optim"]
-    return kind(**values | ({"ignore_data_skip": True} if recipe.data.streaming else {}))
+    if recipe.data.streaming:  # The dataset restores its own position, so Trainer must skip no batches.
+        values["ignore_data_skip"] = True
+    return kind(**values)
 
 
 class DivergedError(ValueError):
@@ -59,17 +62,21 @@ class DivergedError(ValueError):
 
 
 class Run:
-    """A recipe that is ready to train. `earlier` and `reserved` are as in `Data`."""
+    """A recipe that is ready to train. `resume_from` and `reserved` are as in `RecipeData`."""
 
     def __init__(
-        self, recipe: Recipe, args: TrainingArguments, earlier: Path | None = None, reserved: Sequence[DataSource] = ()
+        self,
+        recipe: Recipe,
+        args: TrainingArguments,
+        resume_from: Path | None = None,
+        reserved: Sequence[DataSource] = (),
     ) -> None:
         layout.refuse_other_launch(recipe, args)
-        self.named_rates = recipe.connection_lr
+        self.given_rates = recipe.connection_lr
         self.recipe = recipe = with_defaults(recipe)
         lora = model.prepare(recipe)
         with args.main_process_first():
-            self.data = data = Data(recipe, args, earlier, reserved)
+            self.data = data = RecipeData(recipe, args, resume_from, reserved)
         self.tokenizer, self.held_out = data.tokenizer, data.held_out
         if budget := recipe.training.get("max_tokens"):
             args.max_steps = data.steps(args, budget)
@@ -77,30 +84,35 @@ class Run:
         set_seed(args.seed)
         self.model = model.build(recipe, self.tokenizer, lora)
         pretrained.check_positions(self.model.config, data.longest)
-        if self.tokenizer.chat_template is not None:
+        if self.tokenizer.chat_template is not None:  # Generation must stop where the template ends a reply.
             stops = np.ravel(self.model.generation_config.eos_token_id).tolist()
-            if missing := [each for each in data.encoder.ends if each not in stops]:
+            if missing := [each for each in data.encoder.stop_ids if each not in stops]:
                 self.model.generation_config.eos_token_id = [each for each in stops if each is not None] + missing
         self.use_cache = getattr(self.model.config, "use_cache", True)
         if recipe.model.mhc_enabled:
             recipe.model.mhc |= registry.in_effect(self.model.config.mhc_options)
-        train: Sequences | Stream | ShardedStream = data.train
-        if isinstance(train, Stream):
-            train = ShardedStream(data.lane, args, earlier)
-            data.train = next(iter(train.streams.values()))
-        # Trainer refuses to save the optimizer of a model that is sharded at load, which `RecipeTrainer` can.
-        saves_only_model, args.save_only_model = args.save_only_model, layout.is_sharded_at_load(recipe)
-        length = recipe.data.max_length * (recipe.parallelism.cp_size > 1)
+        train: Sequences | StreamingDataset | ShardedStream = data.train
+        if isinstance(train, StreamingDataset):
+            train = ShardedStream(data.open_shard, args, resume_from)
+            data.train = next(iter(train.shards.values()))
+        # Context parallelism needs every batch to have the full length, which it divides evenly.
+        length = recipe.data.max_length if recipe.parallelism.cp_size > 1 else 0
         collate = functools.partial(sequences.collate, length=length)
+        # For a model that is sharded at load, Trainer's constructor insists on `save_only_model`. The user's value is
+        # put back afterwards, because `RecipeTrainer` can save the optimizer.
+        save_only_model = args.save_only_model
+        args.save_only_model = is_sharded_at_load = layout.is_sharded_at_load(recipe)
         self.trainer = trainer = RecipeTrainer(self.model, args, collate, train, self.held_out, self.tokenizer)
-        trainer.is_sharded_at_load, args.save_only_model = args.save_only_model, saves_only_model
-        self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.is_sharded_at_load
+        args.save_only_model = save_only_model
+        trainer.is_sharded_at_load = is_sharded_at_load
+        self.is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded_at_load
         rates = recipe.connection_lr
         if recipe.training.get("optim") == "muon":
             if trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2):
                 raise ValueError("DeepSpeed and FSDP1 flatten the matrices that Muon needs. Use FSDP2, or AdamW.")
-            adam = (args.adam_beta1, args.adam_beta2), args.adam_epsilon
-            trainer.optimizer, rates = muon(self.model, args.learning_rate, args.weight_decay, rates, *adam), {}
+            betas = args.adam_beta1, args.adam_beta2
+            trainer.optimizer = muon(self.model, args.learning_rate, args.weight_decay, rates, betas, args.adam_epsilon)
+            rates = {}  # The optimizer has them already.
         self.trained_parameters = trainer.get_num_trainable_parameters()
         if recipe.data.isolate_documents and not trainer.is_deepspeed_enabled:
             sequences.refuse_leaks(self.model)
@@ -129,35 +141,38 @@ class Run:
         return metrics | self.held_out_facts()
 
     def held_out_facts(self) -> dict[str, int]:
-        """Return what a reader of the held-out loss must know of its rows, if anything. Every process calls this."""
+        """Return the metrics that qualify the held-out loss, such as dropped rows. Every process calls this."""
         train = self.trainer.train_dataset
-        dropped = train.dropped_rows() if isinstance(train, ShardedStream) else train.losses["dropped"]
+        dropped = train.dropped_rows() if isinstance(train, ShardedStream) else train.counts["dropped"]
         facts = {"dropped_rows": dropped, "eval_loss_is_on_training_data": self.data.evaluates_on_training_data}
         return {name: value for name, value in facts.items() if value}
 
-    def go_on_from(self, checkpoint: Path, has_other_data: bool = False) -> None:
-        self.trainer.go_on_from(checkpoint)
-        if isinstance(lanes := self.trainer.train_dataset, ShardedStream) and not self.data.restarts_stream:
-            lanes.restore(checkpoint, has_other_data)
+    def resume(self, checkpoint: Path, has_other_data: bool = False) -> None:
+        """Prepare Trainer to resume from `checkpoint`, and restore the position of a streaming dataset."""
+        self.trainer.resume(checkpoint)
+        if isinstance(dataset := self.trainer.train_dataset, ShardedStream) and not self.data.restarts_streaming:
+            dataset.restore(checkpoint, has_other_data)
 
     def train(self, checkpoint: Path | None = None) -> dict[str, Any]:
+        """Train, merge a LoRA adapter into the model if that is possible, and return Trainer's metrics."""
         trainer = self.trainer
         if checkpoint and not trainer.first_step:
-            self.go_on_from(checkpoint)
+            self.resume(checkpoint)
         try:
             metrics = dict(trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint)).metrics)
         except Exception as error:
             if trainer.control.should_save and not isinstance(error, DivergedError):
                 raise output.failed_save(Path(trainer.args.output_dir), error) from error
             raise
-        if isinstance(self.data.train, Stream):
-            sequences.warn_of_losses(self.data.train.losses)
-        # Shards cannot be merged, so there the result is the adapter.
+        if isinstance(self.data.train, StreamingDataset):
+            sequences.warn_of_omissions(self.data.train.counts)
+        # An adapter cannot be merged into a sharded model, so there the adapter itself is the result.
         if self.recipe.tune == "lora" and not self.is_sharded:
             self.model = merged(self.model)
         return metrics
 
     def export(self, folder: Path, metrics: dict[str, Any]) -> None:
+        """Save the model, its tokenizer, the recipe and the metrics into `folder`. Every process calls this."""
         trainer = self.trainer
         # Every process takes part in gathering the shards.
         is_wrapped = self.is_sharded and not trainer.is_sharded_at_load
@@ -169,8 +184,8 @@ class Run:
         # Trainer turns the cache off in the config, where it would be saved.
         self.model.config.use_cache = self.use_cache
         experts.stop_balancing(self.model.config, self.recipe)
-        # Rates that follow learning_rate stay unsaid, so that they follow another.
-        self.recipe.connection_lr = self.named_rates
+        # Only the rates that the user gave are saved, so that the others still follow a changed learning_rate.
+        self.recipe.connection_lr = self.given_rates
         with output.staged(folder, replaces_result=True) as scratch:
             self.model.save_pretrained(scratch, state_dict=weights)
             pretrained.save_preprocessors(self.model, self.tokenizer, scratch)
@@ -179,7 +194,7 @@ class Run:
 
 
 class _StopOnDivergence(TrainerCallback):
-    """Checks at each log and before each save, so that a broken checkpoint never pushes out a good one."""
+    """A callback that checks for divergence at each log and before each save, so that good checkpoints are kept."""
 
     def __init__(self, mixed_precision: str) -> None:
         # In fp16 the gradients overflow now and then, and the step is skipped.
@@ -198,7 +213,7 @@ class _StopOnDivergence(TrainerCallback):
 
 
 class _LossBefore(TrainerCallback):
-    """A sharded model can run only once Trainer has prepared it."""
+    """A callback that evaluates before the first step. A sharded model can run only once Trainer has prepared it."""
 
     def __init__(self, trainer: Trainer, held_out: Sequences, metrics: dict[str, Any]) -> None:
         self.trainer, self.held_out, self.metrics = trainer, held_out, metrics
