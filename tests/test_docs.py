@@ -206,6 +206,14 @@ def test_the_manual_lists_every_command():
     assert sorted(listed) == sorted(arguments.build_parser()._subparsers._group_actions[0].choices)
 
 
+@pytest.mark.parametrize("variant", models.VARIANTS)
+def test_the_stored_format_names_every_tensor(variant):
+    section = (DOCS / "models.md").read_text().partition("## The stored format")[2]
+    named = set(re.findall(r"`(?:\w+\.)?(\w+)`", section))
+    stored = {key.rpartition(".")[2] for key in models.connections(models.moved(**models.VARIANTS[variant]))}
+    assert stored and stored <= named
+
+
 def test_the_guide_for_contributors_names_files_that_exist():
     paths = re.findall(r"`(\w+/[\w/.]+)`", (DOCS / "contributing.md").read_text())
     missing = [path for path in paths if not (ROOT / path).exists() and not (ROOT / "hf_mhc" / path).exists()]
