@@ -16,7 +16,7 @@ PHI = Role("phi", 1e-3, rate_alone=3e-3, decays=True, in_pretraining=0.5)
 BIAS = Role("bias", 3e-3, rate_alone=3e-2, in_pretraining=3.75)
 ALPHA = Role("alpha", 1e-3, rate_alone=1e-2, in_pretraining=1.25)
 
-# These options change how a model runs or was initialised, not what it computes, so they may differ from a checkpoint's.
+# These options affect only how a model runs or was initialised, so they may differ from a checkpoint's.
 RUN_TIME = ("checkpoint", "mixing_init", "stream_start")
 
 # The parameter for each field of `Weights`.
