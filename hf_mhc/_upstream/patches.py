@@ -68,7 +68,7 @@ PLACES = {
 }
 
 
-class Call(NamedTuple):
+class PatchedCall(NamedTuple):
     """A call that a patch has caught. Its arguments may be changed before it proceeds."""
 
     function: Callable[..., Any]
@@ -114,14 +114,14 @@ def require(feature: str) -> None:
     """For an mHC model that is about to use a feature: refuse unless all of its patches fit."""
     for place in PLACES.values():
         if place.feature == feature:
-            with leaning_on(place.module):
+            with using_private_api(place.module):
                 function = pkgutil.resolve_name(f"{place.module}:{place.function}")
             for argument in set(place.arguments) - inspect.signature(function).parameters.keys():
                 raise _misfit(place.module, f"{place.function} has no argument {argument!r}")
 
 
 @contextlib.contextmanager
-def leaning_on(module: str) -> Iterator[None]:
+def using_private_api(module: str) -> Iterator[None]:
     """Around the use of a library's private names, for an mHC model."""
     try:
         yield
@@ -181,9 +181,9 @@ def _any_concerns(concerns: Concerns, *values: Any) -> bool:
 
 def _handle(name: str, handler: str, function: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
     require(PLACES[name].feature)
-    with leaning_on(PLACES[name].module):
+    with using_private_api(PLACES[name].module):
         handle = pkgutil.resolve_name(handler)
-    return handle(Call(function, instance, inspect.signature(function).bind(*args, **kwargs)))
+    return handle(PatchedCall(function, instance, inspect.signature(function).bind(*args, **kwargs)))
 
 
 def _misfit(module: str, cause: str) -> ValueError:

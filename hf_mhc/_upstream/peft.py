@@ -6,7 +6,7 @@ from typing import Any
 import peft
 from torch import nn
 
-from hf_mhc._upstream.patches import leaning_on
+from hf_mhc._upstream.patches import using_private_api
 
 
 class AdapterModel:
@@ -23,7 +23,7 @@ class AdapterModel:
         return self.host_class._enable_peft_forward_hooks(self, *args, **kwargs)
 
 
-@leaning_on("peft")
+@using_private_api("peft")
 def empty_lora() -> "peft.LoraConfig":
     """An adapter with no layers of its own."""
     from peft.utils.constants import DUMMY_TARGET_MODULES
@@ -31,7 +31,7 @@ def empty_lora() -> "peft.LoraConfig":
     return peft.LoraConfig(target_modules=DUMMY_TARGET_MODULES)
 
 
-@leaning_on("peft")
+@using_private_api("peft")
 def add_modules_to_save(model: nn.Module, names: Iterable[str], adapter: str, inference_mode: bool) -> None:
     from peft.utils.other import set_additional_trainable_modules
 
@@ -39,7 +39,7 @@ def add_modules_to_save(model: nn.Module, names: Iterable[str], adapter: str, in
     set_additional_trainable_modules(model, addition, {}, adapter)
 
 
-@leaning_on("peft")
+@using_private_api("peft")
 def remove_module_to_save(parent: nn.Module, name: str, adapter: str) -> None:
     """Drop an adapter's copy of a child, and with the last copy, PEFT's wrapper."""
     wrapper = getattr(parent, name)

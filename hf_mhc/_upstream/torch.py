@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_mhc._upstream.patches import leaning_on
+from hf_mhc._upstream.patches import using_private_api
 
 
 def is_watched() -> bool:
@@ -74,7 +74,7 @@ def is_sharded_class(kind: type) -> bool:
     return any(base.__name__ == "FSDPModule" for base in kind.__mro__)
 
 
-@leaning_on("torch")
+@using_private_api("torch")
 def fsdp_settings(model: nn.Module) -> dict[str, Any]:
     """The arguments of `fully_shard` that shard another module like those of `model`. Empty if none is sharded."""
     for module in model.modules():

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from hf_mhc._upstream.patches import leaning_on
+from hf_mhc._upstream.patches import using_private_api
 
 
-@leaning_on("vllm")
+@using_private_api("vllm")
 def served_config(adapter_manager: Any) -> Any:
     return getattr(adapter_manager._adapter_manager.model, "config", None)
 
 
-@leaning_on("vllm")
+@using_private_api("vllm")
 def adapter_folder(request: Any) -> Path:
     """An adapter on the Hub is downloaded, as vLLM is about to do."""
     if Path(request.lora_path).is_dir():
@@ -21,7 +21,7 @@ def adapter_folder(request: Any) -> Path:
     return Path(get_adapter_absolute_path(request.lora_path))
 
 
-@leaning_on("vllm")
+@using_private_api("vllm")
 def compile_present_forward(decoder: Any) -> None:
     """vLLM compiles the `forward` that a decoder had in its constructor, which is the family's."""
     from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
@@ -30,12 +30,12 @@ def compile_present_forward(decoder: Any) -> None:
         TorchCompileWithNoGuardsWrapper.__init__(decoder, decoder._compile_prefix, decoder._is_encoder)
 
 
-@leaning_on("vllm")
+@using_private_api("vllm")
 def is_pipelined(served: Any) -> bool:
     return served.pp_group.world_size > 1
 
 
-@leaning_on("vllm")
+@using_private_api("vllm")
 def receive_streams(served: Any, count: int) -> None:
     """Widen the buffers for what the stage before sends, `[tokens, C]`, to `[tokens, count, C]`."""
     allocate = served.make_empty_intermediate_tensors

@@ -25,7 +25,7 @@ def require_fit() -> None:
         patches.require("vLLM")
 
 
-def on_built(call: patches.Call) -> None:
+def on_built(call: patches.PatchedCall) -> None:
     from hf_mhc.integrations.distributed import stages
     from hf_mhc.models.stacks import decoder_of
 
@@ -39,7 +39,7 @@ def on_built(call: patches.Call) -> None:
         upstream.compile_present_forward(decoder)
 
 
-def on_compile_class(call: patches.Call) -> Any:
+def on_compile_class(call: patches.PatchedCall) -> Any:
     """vLLM sets compilation up in a class's constructor, and our classes are put in front after that has run."""
     from hf_mhc.core.mhc_mixins import original_class
 
@@ -47,7 +47,7 @@ def on_compile_class(call: patches.Call) -> Any:
     return call.proceed()
 
 
-def on_load_adapter(call: patches.Call) -> Any:
+def on_load_adapter(call: patches.PatchedCall) -> Any:
     """vLLM would apply an adapter's LoRA matrices, and pass over all else."""
     _check_adapter(upstream.adapter_folder(call.arguments["lora_request"]), upstream.served_config(call.instance))
     return call.proceed()

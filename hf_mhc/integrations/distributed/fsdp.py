@@ -48,19 +48,19 @@ def _without_casts(arguments: dict[str, Any]) -> bool:
     return True
 
 
-def on_state(call: patches.Call) -> None:
+def on_state(call: patches.PatchedCall) -> None:
     _without_casts(call.arguments)
     call.proceed()
 
 
-def on_group(call: patches.Call) -> None:
+def on_group(call: patches.PatchedCall) -> None:
     arguments = call.arguments
     if not _without_casts(arguments):
         claimed = set(arguments["params"])
         inside = [each for each in _connections_in(arguments["modules"]) if claimed.intersection(each.parameters())]
         own = {parameter for connection in inside for parameter in connection.parameters()}
         arguments["params"] = [parameter for parameter in arguments["params"] if parameter not in own]
-        with patches.leaning_on("torch"):
+        with patches.using_private_api("torch"):
             mesh = arguments["mesh_info"].mesh
         _shard(inside, mesh=mesh, offload_policy=arguments["offload_policy"])
     call.proceed()

@@ -28,7 +28,7 @@ _LOGGER = logging.getLogger(__name__)
 _QUEUE = ThreadPoolExecutor(1)  # Pushes go out in the order in which they were asked for.
 
 
-def on_init_repository(call: patches.Call) -> None:
+def on_init_repository(call: patches.PatchedCall) -> None:
     """Refuse before the training what a push would refuse after it."""
     trainer = call.instance
     if trainer.is_world_process_zero():
@@ -38,7 +38,7 @@ def on_init_repository(call: patches.Call) -> None:
             rules.refuse_adapter_over_model(repository)
 
 
-def on_push(call: patches.Call) -> CommitInfo | Future[CommitInfo] | None:
+def on_push(call: patches.PatchedCall) -> CommitInfo | Future[CommitInfo] | None:
     """Do the work of `Trainer.push_to_hub`."""
     call.bound.apply_defaults()
     trainer, arguments = call.instance, call.arguments
@@ -69,7 +69,7 @@ def on_push(call: patches.Call) -> CommitInfo | Future[CommitInfo] | None:
     return job.result() if arguments["blocking"] else job
 
 
-def on_checkpoint(call: patches.Call) -> None:
+def on_checkpoint(call: patches.PatchedCall) -> None:
     """Push the model in the background after a checkpoint, and the checkpoint too if `hub_strategy` asks for it."""
     trainer, checkpoint = call.instance, Path(call.arguments["checkpoint_folder"])
     args = trainer.args

@@ -337,13 +337,13 @@ def _active_adapter(model: Any) -> str:
     return (model.active_adapters() if callable(model.active_adapters) else model.active_adapters)[0]
 
 
-def on_swap(call: patches.Call) -> Any:
+def on_swap(call: patches.PatchedCall) -> Any:
     if holds_connections(call.arguments["model"]) or any(map(is_connection_key, call.arguments["state_dict"])):
         raise ValueError("Adapters with mHC connections cannot be hot-swapped. Use load_adapter and set_adapter.")
     return call.proceed()
 
 
-def on_wrap(call: patches.Call) -> None:
+def on_wrap(call: patches.PatchedCall) -> None:
     wrapped, model = call.instance, call.arguments["model"]
     with joined(model, call.arguments["peft_config"]) as call.arguments["peft_config"]:
         call.proceed()
@@ -353,7 +353,7 @@ def on_wrap(call: patches.Call) -> None:
             add_mixin(wrapped.base_model, _MHCTuner)
 
 
-def on_load(call: patches.Call) -> None:
+def on_load(call: patches.PatchedCall) -> None:
     """On a plain model, PEFT would pass over the connections without a word."""
     wrapped, source = call.instance, call.arguments["model_id"]
     if roles_of(wrapped):

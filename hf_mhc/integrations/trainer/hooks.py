@@ -61,7 +61,7 @@ def prepare_trainer(trainer: "Trainer", connection_lr: optim.Choice = None) -> "
     return trainer
 
 
-def on_train(call: patches.Call) -> Any:
+def on_train(call: patches.PatchedCall) -> Any:
     """Run `Trainer.train`, with the model fitted to the checkpoint that it resumes, and with its rates logged."""
     trainer, checkpoint = call.instance, call.arguments.get("resume_from_checkpoint")
     for kind in type(trainer).__mro__:
@@ -85,7 +85,7 @@ def on_train(call: patches.Call) -> Any:
         return call.proceed()
 
 
-def on_create_optimizer(call: patches.Call) -> Optimizer:
+def on_create_optimizer(call: patches.PatchedCall) -> Optimizer:
     """Run `Trainer.create_optimizer`, and give the connections their rates if it builds the optimizer."""
     trainer, notes = call.instance, _notes(call.instance)
     _, optimizer_arguments = trainer.optimizer_cls_and_kwargs or (None, {})

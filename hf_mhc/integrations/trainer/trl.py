@@ -6,7 +6,7 @@ Only a constructor's arguments tell that reference from one that the user has pa
 import copy
 from typing import TYPE_CHECKING
 
-from hf_mhc._upstream.patches import Call
+from hf_mhc._upstream.patches import PatchedCall
 from hf_mhc.config import has_mhc
 from hf_mhc.connections import is_connection_key
 from hf_mhc.core.mhc_connection import connection_modules
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 
-def on_init(call: Call) -> None:
+def on_init(call: PatchedCall) -> None:
     """Match the reference that TRL has loaded to the policy, and leave a user's own alone."""
     if call.arguments.get("ref_model") is None:
         match_reference(call.instance)
