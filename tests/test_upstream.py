@@ -12,6 +12,9 @@ USED = """
     torch:_C._autograd._top_saved_tensors_default_hooks torch:Tensor._version torch:nn.Module._apply
     torch:_C._FunctionBase._raw_saved_tensors torch.autograd.forward_ad:_current_level
     torch.distributed.fsdp:FSDPModule._get_fsdp_state
+    torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._pre_forward
+    torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._post_forward
+    torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup._record_post_forward
     transformers:PreTrainedModel._initialize_weights transformers:PreTrainedModel._keys_to_ignore_on_load_missing
     transformers:PreTrainedModel._init_weights transformers:Trainer._push_from_checkpoint
     transformers:PreTrainedModel._can_set_attn_implementation transformers:PreTrainedModel._can_record_outputs
@@ -27,6 +30,8 @@ MENTIONED = {
     "_raise_exceptions_for_missing_entries": "transformers.utils.hub",
     "_pp_stage": "transformers.distributed.pipeline_parallel",
     "_fsdp_param_group": "torch.distributed.fsdp._fully_shard._fsdp_state",
+    "_pre_forward_hook_handle": "torch.distributed.fsdp._fully_shard._fsdp_state",
+    "_post_forward_hook_handle": "torch.distributed.fsdp._fully_shard._fsdp_state",
     "_last_lr": "torch.optim.lr_scheduler",
     "_internal_call": "transformers.trainer",
     "_hf_hook": "accelerate.hooks",

@@ -8,8 +8,6 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_mhc._upstream.patches import using_private_api
-
 
 def is_watched() -> bool:
     """Whether a compiler, a tracer or a dispatch mode needs to see each op."""
@@ -67,20 +65,6 @@ def children(module: nn.Module) -> dict[str, Any]:
 def shared_library() -> ctypes.CDLL:
     """PyTorch's compiled core, through which its OpenMP runtime can be reached."""
     return ctypes.CDLL(torch._C.__file__)
-
-
-def is_sharded_class(kind: type) -> bool:
-    """Whether `fully_shard` made it. Importing FSDP to ask would take a second."""
-    return any(base.__name__ == "FSDPModule" for base in kind.__mro__)
-
-
-@using_private_api("torch")
-def fsdp_settings(model: nn.Module) -> dict[str, Any]:
-    """The arguments of `fully_shard` that shard another module like those of `model`. Empty if none is sharded."""
-    for module in model.modules():
-        if is_sharded_class(type(module)) and (group := module._get_fsdp_state()._fsdp_param_group):  # type: ignore[operator]
-            return {"mesh": group.mesh_info.mesh, "offload_policy": group.offload_policy}
-    return {}
 
 
 def stored_rates(scheduler_state: dict[str, Any]) -> list[float]:
