@@ -8,6 +8,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import hf_mhc
 from hf_mhc.integrations.trainer import muon as source
@@ -57,6 +60,30 @@ def test_each_expert_gets_an_orthogonal_step_of_its_own(experts, width, is_tall,
         assert 0.6 < lengths.min() <= lengths.max() < 1.25
         # Products in bf16 would be off by a hundredth.
         assert (step - lengths.diag_embed()).abs().max() < 1e-4
+
+
+def test_shards_that_are_offloaded_from_a_gpu_are_orthogonalised_there_and_stepped_on_the_cpu(monkeypatch, request):
+    """The meta device stands in for the GPU. The tensors are fake, because real ones cannot be copied back from it."""
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    devices, orthogonalise = [], source._orthogonalised
+
+    def note_device(updates, group):
+        devices.append(updates[0].device.type)
+        return orthogonalise(updates, group)
+
+    monkeypatch.setattr(source, "_orthogonalised", note_device)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        shards = [DTensor.from_local(torch.ones(4, 8), mesh, [Shard(0)]) for _ in range(3)]
+        model = nn.ModuleList([nn.ParameterList(shards)])
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        monkeypatch.setattr(type(mesh), "device_type", "meta")
+        monkeypatch.setattr(torch, "meta", torch.cpu, raising=False)  # DTensor asks this module for a device count.
+        hf_mhc.muon(model).step()
+    assert devices == ["meta"]
+    assert {parameter.to_local().device.type for parameter in model.parameters()} == {"cpu"}
 
 
 def multiplied_by_a_vector(model):

@@ -146,14 +146,19 @@ def _kind_of(parameter: Tensor) -> tuple[Any, ...]:
 
 def _orthogonalised_by_owners(updates: list[Any], group: dict[str, Any]) -> list[Tensor]:
     """Orthogonalise sharded matrices: each process gathers a few, works on them, and sends their shards back."""
-    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor import Shard
 
-    mesh, wanted = updates[0].device_mesh, len(updates)
-    padded = updates + [torch.zeros_like(updates[0])] * (-wanted % mesh.size())
-    stack: Any = torch.stack(padded).to(_product_dtype(updates[0].device))
-    by_matrix = [Shard(0)] * mesh.ndim
-    own = _orthogonalised(list(stack.redistribute(mesh, by_matrix).to_local()), group)
-    return list(DTensor.from_local(torch.stack(own), mesh, by_matrix).redistribute(mesh, stack.placements))[:wanted]
+    mesh = updates[0].device_mesh
+    # Every process must get as many matrices as the others.
+    padding = [torch.zeros_like(updates[0])] * (-len(updates) % mesh.size())
+    # FSDP's CPU offloading keeps the shards on the CPU, but the collectives run on the mesh's device.
+    mesh_device = torch.device(mesh.device_type)
+    shards: Any = torch.stack(updates + padding).to(mesh_device, _product_dtype(mesh_device))
+    by_matrix = shards.redistribute(mesh, [Shard(0)] * mesh.ndim)
+    local_matrices = by_matrix.to_local()
+    local_matrices.copy_(torch.stack(_orthogonalised(list(local_matrices), group)))
+    results = by_matrix.redistribute(mesh, shards.placements).to(updates[0].device)
+    return list(results)[: len(updates)]
 
 
 def _orthogonalised(updates: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
