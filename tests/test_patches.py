@@ -14,7 +14,7 @@ import peft
 import pytest
 import torch
 from peft.utils import hotswap
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM
 
@@ -33,12 +33,17 @@ class Base:
     pp_group = types.SimpleNamespace(world_size=1)
     def __init__(self, config): self.config = config
     def _decorate_cls_for_torch_compile(self, cls): pass
+    def set_aux_hidden_state_layers(self, layers): pass
 """,
     "lora/worker_manager": """
 class WorkerLoRAManager:
     def _load_adapter(self, lora_request): pass
 """,
 }
+
+
+# sentence-transformers is optional, and tests/integrations/test_sentence_transformers.py covers its patch.
+PATCHES = [name for name, place in patches.PLACES.items() if place.feature != "sentence-transformers"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -48,7 +53,7 @@ def vllm(tmp_path_factory):
         (path := folder / f"vllm/{name}.py").parent.mkdir(parents=True, exist_ok=True)
         path.write_text(code)
     # TRL must not take the stand-in for vLLM.
-    for place in patches.PLACES.values():
+    for place in map(patches.PLACES.get, PATCHES):
         if not place.module.startswith("vllm"):
             importlib.import_module(place.module)
     sys.path.insert(0, str(folder))
@@ -74,7 +79,8 @@ def adapt(load, folder):
 def shard(load, folder):
     torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
     try:
-        fully_shard(load(), mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        fully_shard(load(), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     finally:
         torch.distributed.destroy_process_group()
 
@@ -85,6 +91,7 @@ def serve(load, folder):
 
     model = load()
     Base(model.config)._decorate_cls_for_torch_compile(cls=type(model))
+    Base(model.config).set_aux_hidden_state_layers((1,))
     for path in (folder, "maker/adapter"):
         WorkerLoRAManager()._load_adapter(types.SimpleNamespace(lora_path=path))
 
@@ -115,14 +122,14 @@ def unpatched(place):
     return installed.__wrapped__
 
 
-@pytest.mark.parametrize("name", patches.PLACES)
+@pytest.mark.parametrize("name", PATCHES)
 def test_it_fits_and_is_in_place(name):
     place = patches.PLACES[name]
     patches.require(place.feature)
     assert getattr(*owner_of(place)).__code__.co_filename == patches.__file__
 
 
-@pytest.mark.parametrize("name", patches.PLACES)
+@pytest.mark.parametrize("name", PATCHES)
 def test_a_patched_function_pickles_and_copies(name):
     function = getattr(*owner_of(patches.PLACES[name]))
     assert pickle.loads(pickle.dumps(function)) == function == copy.deepcopy(function)
@@ -142,7 +149,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", patches.PLACES)
+@pytest.mark.parametrize("name", PATCHES)
 def test_where_it_does_not_fit_only_an_mhc_model_notices(name, plain_folder, monkeypatch, tmp_path):
     place = patches.PLACES[name]
     use, library = USES[place.feature], place.module.partition(".")[0]

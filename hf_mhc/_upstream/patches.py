@@ -55,12 +55,24 @@ PLACES = {
         )
         for name, given in TRL_METHODS.items()
     },
+    "sentence_transformers.push": PatchTarget(
+        "sentence-transformers",
+        "sentence_transformers.base.model",
+        "BaseModel.push_to_hub",
+        (
+            *("repo_id", "private", "token", "revision", "create_pr", "commit_message"),
+            *("exist_ok", "local_model_path", "train_datasets", "safe_serialization"),
+        ),
+    ),
     "vllm.stage": PatchTarget("vLLM", "vllm.model_executor.models.transformers.base", "Base.__init__"),
     "vllm.compile": PatchTarget(
         "vLLM",
         "vllm.model_executor.models.transformers.base",
         "Base._decorate_cls_for_torch_compile",
         ("cls",),
+    ),
+    "vllm.eagle": PatchTarget(
+        "vLLM", "vllm.model_executor.models.transformers.base", "Base.set_aux_hidden_state_layers"
     ),
     "vllm.adapter": PatchTarget(
         "vLLM", "vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", ("lora_request",)

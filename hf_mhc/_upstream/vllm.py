@@ -1,5 +1,6 @@
 """vLLM's private names. Its plugins load in every process, so nothing is imported until it is needed."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,19 @@ def compile_present_forward(decoder: Any) -> None:
 
     if isinstance(decoder, TorchCompileWithNoGuardsWrapper) and not decoder.do_not_compile:
         TorchCompileWithNoGuardsWrapper.__init__(decoder, decoder._compile_prefix, decoder._is_encoder)
+
+
+@using_private_api("vllm")
+def collapse_recorded_streams(served: Any, collapse: Callable[[Any], Any]) -> None:
+    """Apply `collapse` to the streams, `[1, tokens, n, C]`, before vLLM records a layer's output for a draft model."""
+    record = type(served)._record_layer_output
+
+    def record_collapsed(layer: Any, args: Any, output: Any) -> None:
+        state = output[0] if isinstance(output, tuple) else output
+        # The last layer, and any before `first_layer`, return a single stream.
+        record(served, layer, args, collapse(state) if state.ndim == 4 else state)
+
+    served._record_layer_output = record_collapsed
 
 
 @using_private_api("vllm")

@@ -31,7 +31,9 @@ def install() -> None:
     patches.before("fsdp.group", _lists_connections, _handler("distributed.fsdp:on_group"))
     for method in patches.TRL_METHODS:
         patches.after(f"trl.{method}", _trains_connections, _handler("trainer.trl:on_init"))
+    patches.before("sentence_transformers.push", _has_connections, _handler("hub.sentence_transformers:on_push"))
     patches.after("vllm.stage", _has_mhc, _handler("vllm:on_built"))
+    patches.before("vllm.eagle", _has_mhc, _handler("vllm:on_choose_draft_inputs"))
     patches.before("vllm.compile", _is_combined_class, _handler("vllm:on_compile_class"))
     patches.before("vllm.adapter", _requests_mhc_adapter, _handler("vllm:on_load_adapter"))
 

@@ -39,6 +39,14 @@ def on_built(call: patches.PatchedCall) -> None:
         upstream.compile_present_forward(decoder)
 
 
+def on_choose_draft_inputs(call: patches.PatchedCall) -> Any:
+    """Give a draft model, such as EAGLE-3's, the hidden states that Transformers reports, and not the streams."""
+    from hf_mhc.models.stacks import decoder_of
+
+    upstream.collapse_recorded_streams(call.instance, decoder_of(call.instance).mhc_stacks[0].kind.exit)
+    return call.proceed()
+
+
 def on_compile_class(call: patches.PatchedCall) -> Any:
     """vLLM sets compilation up in a class's constructor, and our classes are put in front after that has run."""
     from hf_mhc.core.mhc_mixins import original_class

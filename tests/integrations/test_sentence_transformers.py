@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hf_mhc
-from tests.support import models
+from tests.support import models, pushes
 
 library = pytest.importorskip("sentence_transformers", minversion="6")
 TEXTS = [f"Row {row} holds {row * 37 % 100}." for row in range(8)]
@@ -60,3 +60,33 @@ def test_a_resumed_run_equals_an_unbroken_one(base, adapter, is_routed, request,
         [found], [expected] = ([each[name] for name in each if name.endswith(key)] for each in (saved, unbroken))
         models.assert_same(found, expected)
     models.assert_same(run(str(tmp_path / "checkpoint-2")), unbroken)
+
+
+@pytest.mark.parametrize("is_from_folder", [False, True])
+@pytest.mark.parametrize("adapter", [None, "add_adapter"])
+def test_its_own_push_sends_no_local_path_and_no_other_file(adapter, is_from_folder, moved_folder, hub, tmp_path):
+    model = encoder(moved_folder, adapter, is_routed=False)
+    if is_from_folder:
+        model.save_pretrained(pushes.among_private_files())
+    url = model.push_to_hub("tester/encoder", local_model_path="out" if is_from_folder else None)
+    sent = hub.repos["tester/encoder"]
+    assert url.startswith(f"{hub.url}/tester/encoder/commit/")
+    assert {"modules.json", "2_Dense/model.safetensors", "README.md"} <= sent.keys()
+    for secret in (str(moved_folder), "Confidential"):
+        assert not [name for name, content in sent.items() if secret.encode() in content]
+    if adapter is None:
+        loaded = library.SentenceTransformer("tester/encoder", device="cpu")
+        models.assert_same(loaded.encode(TEXTS, convert_to_tensor=True), model.encode(TEXTS, convert_to_tensor=True))
+
+
+def test_its_own_private_push_to_a_public_repository_is_refused(moved_folder, hub):
+    hub.repos["tester/public"] = {}
+    with pytest.raises(ValueError, match="is public"):
+        encoder(moved_folder, None, is_routed=False).push_to_hub("tester/public", private=True, exist_ok=True)
+    assert not hub.repos["tester/public"]
+
+
+def test_a_plain_model_keeps_its_own_push(plain_folder, hub):
+    model = library.SentenceTransformer(str(plain_folder), device="cpu", local_files_only=True)
+    model.push_to_hub("tester/plain")
+    assert b"hf-mhc" not in hub.repos["tester/plain"]["README.md"]

@@ -25,11 +25,25 @@ def facts(worker):
     model = worker.model_runner.get_model()
     return {
         "class": type(model).__name__,
+        "draft_inputs": getattr(worker, "draft_inputs", None),
         "modules": sorted({type(module).__name__ for module in model.modules()}),
         "dtypes": sorted({str(p.dtype) for name, p in model.named_parameters() if "_hc." in name}),
         "backends": [name for name in ("cpu", "triton") if f"hf_mhc.kernels.{name}" in sys.modules],
         "imported": [name for name in sys.modules if name.startswith(("hf_mhc", "peft", "datasets", "trl"))],
     }
+
+
+def record_draft_inputs(worker, layers):
+    """Ask for these layers' inputs as EAGLE-3 does, and keep them. Without a draft model, the runner takes none."""
+    model = worker.model_runner.get_model()
+    model.set_aux_hidden_state_layers(tuple(layers))
+    worker.draft_inputs = []
+
+    def keep(module, args, output):
+        worker.draft_inputs.append([each.tolist() for each in output[1]])
+        return output[0]
+
+    model.register_forward_hook(keep)
 
 
 def as_request(prompt):
@@ -38,12 +52,14 @@ def as_request(prompt):
     return {"prompt": prompt["prompt"], "multi_modal_data": {"image": Image.open(prompt["image"])}}
 
 
-def main(model, rounds, adapters=(), **settings):
+def main(model, rounds, adapters=(), draft_layers=(), **settings):
     """Each round is a batch of prompts."""
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
 
     engine = LLM(model, **SETTINGS | settings)
+    if draft_layers:
+        engine.collective_rpc(record_draft_inputs, args=(draft_layers,))
     greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False)
 
     def answers(prompts, **others):

@@ -95,6 +95,15 @@ def test_pipeline_parallelism(variant, is_eager, tmp_path):
     assert_transformers_own(model, found["answers"])
 
 
+@torch.no_grad()
+def test_a_draft_model_gets_transformers_hidden_states(tmp_path):
+    model, prompt = moved(), PROMPTS[1]
+    found = serve(models.save(model, tmp_path), [[prompt]], draft_layers=[0, 1, 2], enforce_eager=True)
+    expected = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states[:3]
+    for state, wanted in zip(found["draft_inputs"][0], expected, strict=True):
+        torch.testing.assert_close(torch.tensor(state), wanted[0], rtol=0, atol=1e-4)
+
+
 def test_a_mixture_gets_the_fused_experts(tmp_path):
     model = models.move_connections(hf_mhc.retrofit(families.plain("qwen3_moe", moe_intermediate_size=32, **SIZES)))
     found = serve(models.save(model, tmp_path))
