@@ -43,7 +43,7 @@ class WorkerLoRAManager:
 
 
 # sentence-transformers is optional, and tests/integrations/test_sentence_transformers.py covers its patch.
-PATCHES = [name for name, place in patches.PLACES.items() if place.feature != "sentence-transformers"]
+PATCHES = [name for name, target in patches.TARGETS.items() if target.feature != "sentence-transformers"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -53,9 +53,9 @@ def vllm(tmp_path_factory):
         (path := folder / f"vllm/{name}.py").parent.mkdir(parents=True, exist_ok=True)
         path.write_text(code)
     # TRL must not take the stand-in for vLLM.
-    for place in map(patches.PLACES.get, PATCHES):
-        if not place.module.startswith("vllm"):
-            importlib.import_module(place.module)
+    for target in map(patches.TARGETS.get, PATCHES):
+        if not target.module.startswith("vllm"):
+            importlib.import_module(target.module)
     sys.path.insert(0, str(folder))
     yield
     sys.path.remove(str(folder))
@@ -110,13 +110,13 @@ USES = {"Trainer": train, "PEFT": adapt, "FSDP": shard, "vLLM": serve} | {
 }
 
 
-def owner_of(place):
-    path, _, name = place.function.rpartition(".")
-    return pkgutil.resolve_name(f"{place.module}:{path}"), name
+def owner_of(target):
+    path, _, name = target.function.rpartition(".")
+    return pkgutil.resolve_name(f"{target.module}:{path}"), name
 
 
-def unpatched(place):
-    installed = inspect.getattr_static(*owner_of(place))
+def unpatched(target):
+    installed = inspect.getattr_static(*owner_of(target))
     if isinstance(installed, staticmethod | classmethod):
         return type(installed)(installed.__func__.__wrapped__)
     return installed.__wrapped__
@@ -124,14 +124,14 @@ def unpatched(place):
 
 @pytest.mark.parametrize("name", PATCHES)
 def test_it_fits_and_is_in_place(name):
-    place = patches.PLACES[name]
-    patches.require(place.feature)
-    assert getattr(*owner_of(place)).__code__.co_filename == patches.__file__
+    target = patches.TARGETS[name]
+    patches.require(target.feature)
+    assert getattr(*owner_of(target)).__code__.co_filename == patches.__file__
 
 
 @pytest.mark.parametrize("name", PATCHES)
 def test_a_patched_function_pickles_and_copies(name):
-    function = getattr(*owner_of(patches.PLACES[name]))
+    function = getattr(*owner_of(patches.TARGETS[name]))
     assert pickle.loads(pickle.dumps(function)) == function == copy.deepcopy(function)
 
 
@@ -143,16 +143,16 @@ def test_a_copy_of_a_plain_trainers_method_trains_the_copy(tmp_path):
 
 
 CHANGES = {
-    "moved": lambda place: place._replace(module=f"{place.module}_of_old"),
-    "renamed": lambda place: place._replace(function=f"{place.function}_of_old"),
-    "other arguments": lambda place: place._replace(arguments=("of_old",)),
+    "moved": lambda target: target._replace(module=f"{target.module}_of_old"),
+    "renamed": lambda target: target._replace(function=f"{target.function}_of_old"),
+    "other arguments": lambda target: target._replace(arguments=("of_old",)),
 }
 
 
 @pytest.mark.parametrize("name", PATCHES)
 def test_where_it_does_not_fit_only_an_mhc_model_notices(name, plain_folder, monkeypatch, tmp_path):
-    place = patches.PLACES[name]
-    use, library = USES[place.feature], place.module.partition(".")[0]
+    target = patches.TARGETS[name]
+    use, library = USES[target.feature], target.module.partition(".")[0]
     with monkeypatch.context() as patch:
         patch.setattr(patches, "_handle", lambda *_: pytest.fail("A plain model's call was handled."))
         use(lambda: AutoModelForCausalLM.from_pretrained(plain_folder), tmp_path / "plain")
@@ -160,10 +160,10 @@ def test_where_it_does_not_fit_only_an_mhc_model_notices(name, plain_folder, mon
     version = re.escape(f"{library} {sys.modules[library].__version__}")
     for change, changed in CHANGES.items():
         with monkeypatch.context() as patch:
-            patch.setitem(patches.PLACES, name, changed(place))
+            patch.setitem(patches.TARGETS, name, changed(target))
             # We would never have wrapped it.
             if change != "other arguments":
-                patch.setattr(*owner_of(place), unpatched(place))
+                patch.setattr(*owner_of(target), unpatched(target))
             with pytest.raises(ValueError, match=f"does not fit {version}: .*of_old"):
                 use(lambda: hf_mhc.MHCForCausalLM.from_pretrained(plain_folder), tmp_path / "mhc")
 

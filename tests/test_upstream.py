@@ -6,23 +6,35 @@ import inspect
 
 import pytest
 
-USED = """
-    torch:_C._get_tracing_state torch:_C._len_torch_dispatch_stack torch:_C._are_functorch_transforms_active
-    torch:compiler._is_exporting_flag
-    torch:_C._autograd._top_saved_tensors_default_hooks torch:Tensor._version torch:nn.Module._apply
-    torch:_C._FunctionBase._raw_saved_tensors torch.autograd.forward_ad:_current_level
-    torch.distributed.fsdp:FSDPModule._get_fsdp_state
-    torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._pre_forward
-    torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._post_forward
-    torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup._record_post_forward
-    transformers:PreTrainedModel._initialize_weights transformers:PreTrainedModel._keys_to_ignore_on_load_missing
-    transformers:PreTrainedModel._init_weights transformers:Trainer._push_from_checkpoint
-    transformers:PreTrainedModel._can_set_attn_implementation transformers:PreTrainedModel._can_record_outputs
-    transformers:PreTrainedModel._can_set_experts_implementation transformers:PreTrainedModel._hf_peft_config_loaded
-    transformers:PreTrainedModel._keep_in_fp32_modules_strict transformers.utils.output_capturing:_CAN_RECORD_REGISTRY
-    peft:PeftModel._enable_peft_forward_hooks accelerate.big_modeling:_attach_context_parallel_hooks
-    peft.utils.constants:DUMMY_TARGET_MODULES peft.utils.other:set_additional_trainable_modules
-"""
+USED = [
+    "torch:_C._get_tracing_state",
+    "torch:_C._len_torch_dispatch_stack",
+    "torch:_C._are_functorch_transforms_active",
+    "torch:compiler._is_exporting_flag",
+    "torch:_C._autograd._top_saved_tensors_default_hooks",
+    "torch:Tensor._version",
+    "torch:nn.Module._apply",
+    "torch:_C._FunctionBase._raw_saved_tensors",
+    "torch.autograd.forward_ad:_current_level",
+    "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
+    "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._pre_forward",
+    "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._post_forward",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup._record_post_forward",
+    "transformers:PreTrainedModel._initialize_weights",
+    "transformers:PreTrainedModel._keys_to_ignore_on_load_missing",
+    "transformers:PreTrainedModel._init_weights",
+    "transformers:Trainer._push_from_checkpoint",
+    "transformers:PreTrainedModel._can_set_attn_implementation",
+    "transformers:PreTrainedModel._can_record_outputs",
+    "transformers:PreTrainedModel._can_set_experts_implementation",
+    "transformers:PreTrainedModel._hf_peft_config_loaded",
+    "transformers:PreTrainedModel._keep_in_fp32_modules_strict",
+    "transformers.utils.output_capturing:_CAN_RECORD_REGISTRY",
+    "peft:PeftModel._enable_peft_forward_hooks",
+    "accelerate.big_modeling:_attach_context_parallel_hooks",
+    "peft.utils.constants:DUMMY_TARGET_MODULES",
+    "peft.utils.other:set_additional_trainable_modules",
+]
 # Those that are only ever set on an object, or read from a dictionary, with a module that must mention them.
 MENTIONED = {
     "_is_hf_initialized": "transformers.modeling_utils",
@@ -39,7 +51,7 @@ MENTIONED = {
 }
 
 
-@pytest.mark.parametrize("name", USED.split())
+@pytest.mark.parametrize("name", USED)
 def test_it_is_where_we_look(name):
     module, _, path = name.partition(":")
     missing = object()

@@ -1,1 +1,1 @@
-"""Every private or renamed name of another library that we lean on. `tests/test_upstream.py` says which has moved."""
+"""Every use of another library's private or renamed API. `tests/test_upstream.py` reports a name that has moved."""

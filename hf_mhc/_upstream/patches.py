@@ -1,7 +1,7 @@
-"""The places where another library has no hook, and the one way in which we wrap them.
+"""The functions of other libraries that we monkeypatch for lack of a hook, and the code that installs the patches.
 
-A patch passes on every call that is not about an mHC model, untouched. Where a newer library no longer fits a patch,
-only mHC models get an error. Nothing is imported here: a place is wrapped once its module has been.
+A monkeypatch passes on unchanged every call that is not about an mHC model. If a newer library no longer fits a patch,
+only mHC models get an error. No such library is imported here: each function is patched when its module is imported.
 """
 
 import contextlib
@@ -18,19 +18,19 @@ import wrapt
 class PatchTarget(NamedTuple):
     """A function in another library."""
 
-    # The patches of one feature need each other: if one does not fit, none is used.
+    # The patches of one feature depend on each other, so if one does not fit, an mHC model cannot use the feature.
     feature: str
     module: str
     function: str
-    # The arguments that the wrapper uses by name.
+    # The handler uses these arguments by name, so the function must still have them.
     arguments: tuple[str, ...] = ()
 
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
-# Those with a reference model, and the argument by which users give their own.
+# These TRL trainers load a reference model. Each is listed with any argument by which users pass their own.
 TRL_METHODS = {"DPO": ("ref_model",), "KTO": ("ref_model",), "GRPO": (), "RLOO": ()}
 
-PLACES = {
+TARGETS = {
     "trainer.train": PatchTarget("Trainer", "transformers.trainer", "Trainer.train", ("resume_from_checkpoint",)),
     "trainer.optimizer": PatchTarget("Trainer", "transformers.trainer", "Trainer.create_optimizer"),
     "trainer.repository": PatchTarget("Trainer", "transformers.trainer", "Trainer.init_hf_repo"),
@@ -60,8 +60,16 @@ PLACES = {
         "sentence_transformers.base.model",
         "BaseModel.push_to_hub",
         (
-            *("repo_id", "private", "token", "revision", "create_pr", "commit_message"),
-            *("exist_ok", "local_model_path", "train_datasets", "safe_serialization"),
+            "repo_id",
+            "private",
+            "token",
+            "revision",
+            "create_pr",
+            "commit_message",
+            "exist_ok",
+            "local_model_path",
+            "train_datasets",
+            "safe_serialization",
         ),
     ),
     "vllm.stage": PatchTarget("vLLM", "vllm.model_executor.models.transformers.base", "Base.__init__"),
@@ -81,7 +89,7 @@ PLACES = {
 
 
 class PatchedCall(NamedTuple):
-    """A call that a patch has caught. Its arguments may be changed before it proceeds."""
+    """A call that a monkeypatch has intercepted. A handler may change `arguments` before it calls `proceed`."""
 
     function: Callable[..., Any]
     instance: Any
@@ -92,64 +100,69 @@ class PatchedCall(NamedTuple):
         return self.bound.arguments
 
     def proceed(self) -> Any:
+        """Call the original function with `arguments`, and return its result."""
         return self.function(*self.bound.args, **self.bound.kwargs)
 
 
-# Given the instance and each argument in turn, so that it depends on no argument's name.
-Concerns = Callable[[Any], bool]
+# A predicate tells whether a call is about an mHC model. It is given the instance and each argument in turn, so that
+# it goes on working if the library renames an argument.
+Predicate = Callable[[Any], bool]
 
 
-def before(name: str, concerns: Concerns, handler: str) -> None:
-    """Hand a call to `handler`, a "module:function", if its instance or one of its arguments `concerns` us."""
+def before(name: str, applies_to: Predicate, handler: str) -> None:
+    """Monkeypatch a function so that `handler`, a "module:function", runs in its place.
+
+    That happens only if the instance or one of the arguments satisfies `applies_to`.
+    """
 
     def wrapper(function: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
-        if not _any_concerns(concerns, instance, *args, *kwargs.values()):
+        if not _applies_to_any(applies_to, instance, *args, *kwargs.values()):
             return function(*args, **kwargs)
         return _handle(name, handler, function, instance, args, kwargs)
 
-    _install(PLACES[name], wrapper)
+    _install(TARGETS[name], wrapper)
 
 
-def after(name: str, concerns: Concerns, handler: str) -> None:
-    """Let a method run, and then show the call to `handler`, if its instance now `concerns` us."""
+def after(name: str, applies_to: Predicate, handler: str) -> None:
+    """Monkeypatch a method so that `handler` runs after it, if the instance then satisfies `applies_to`."""
 
     def wrapper(function: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if _any_concerns(concerns, instance):
+        if _applies_to_any(applies_to, instance):
             _handle(name, handler, function, instance, args, kwargs)
         return result
 
-    _install(PLACES[name], wrapper)
+    _install(TARGETS[name], wrapper)
 
 
 def require(feature: str) -> None:
-    """For an mHC model that is about to use a feature: refuse unless all of its patches fit."""
-    for place in PLACES.values():
-        if place.feature == feature:
-            with using_private_api(place.module):
-                function = pkgutil.resolve_name(f"{place.module}:{place.function}")
-            for argument in set(place.arguments) - inspect.signature(function).parameters.keys():
-                raise _misfit(place.module, f"{place.function} has no argument {argument!r}")
+    """Raise a ValueError unless all monkeypatches of a feature fit. Call it when an mHC model is about to use that."""
+    for target in TARGETS.values():
+        if target.feature == feature:
+            with using_private_api(target.module):
+                function = pkgutil.resolve_name(f"{target.module}:{target.function}")
+            if missing := set(target.arguments) - inspect.signature(function).parameters.keys():
+                raise _incompatibility(target.module, f"{target.function} has no argument {min(missing)!r}")
 
 
 @contextlib.contextmanager
 def using_private_api(module: str) -> Iterator[None]:
-    """Around the use of a library's private names, for an mHC model."""
+    """Turn a missing private name of this library into an error that names the library's version and the remedy."""
     try:
         yield
     except (AttributeError, ImportError) as error:
-        raise _misfit(module, str(error)) from error
+        raise _incompatibility(module, str(error)) from error
 
 
-def _install(place: PatchTarget, wrapper: Callable[..., Any]) -> None:
+def _install(target: PatchTarget, wrapper: Callable[..., Any]) -> None:
     def wrap(module: Any) -> None:
-        *path, name = place.function.split(".")
-        # A missing name is reported by `require`, to mHC models alone.
+        *path, name = target.function.split(".")
+        # `require` reports a missing function later, so that users of plain models never see the error.
         with contextlib.suppress(AttributeError):
             owner = functools.reduce(getattr, path, module)
             setattr(owner, name, _replacement(owner, name, wrapper))
 
-    wrapt.register_post_import_hook(wrap, place.module)
+    wrapt.register_post_import_hook(wrap, target.module)
 
 
 def _replacement(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
@@ -168,37 +181,38 @@ def _replacement(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
     def class_method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return wrapper(original.__get__(None, cls), cls, args, kwargs)
 
-    def named(plain: Callable[..., Any]) -> Any:
-        functools.update_wrapper(plain, getattr(original, "__func__", original))
+    def with_original_name(replacement: Callable[..., Any]) -> Any:
+        functools.update_wrapper(replacement, getattr(original, "__func__", original))
         # Pickle finds a function by these names, and an inherited method's would lead to the parent's.
         if isinstance(owner, type):
-            plain.__module__, plain.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
-        return plain
+            replacement.__module__ = owner.__module__
+            replacement.__qualname__ = f"{owner.__qualname__}.{name}"
+        return replacement
 
     if isinstance(original, staticmethod):
-        return staticmethod(named(function))
+        return staticmethod(with_original_name(function))
     if isinstance(original, classmethod):
-        return classmethod(named(class_method))
-    return named(method if isinstance(owner, type) else function)
+        return classmethod(with_original_name(class_method))
+    return with_original_name(method if isinstance(owner, type) else function)
 
 
-def _any_concerns(concerns: Concerns, *values: Any) -> bool:
+def _applies_to_any(applies_to: Predicate, *values: Any) -> bool:
     for value in values:
-        # What cannot be told from another model's call is passed on as one.
+        # A predicate may fail on a value of a type that it does not expect. That must not break a plain model's call.
         with contextlib.suppress(Exception):
-            if concerns(value):
+            if applies_to(value):
                 return True
     return False
 
 
 def _handle(name: str, handler: str, function: Callable[..., Any], instance: Any, args: Any, kwargs: Any) -> Any:
-    require(PLACES[name].feature)
-    with using_private_api(PLACES[name].module):
+    require(TARGETS[name].feature)
+    with using_private_api(TARGETS[name].module):
         handle = pkgutil.resolve_name(handler)
     return handle(PatchedCall(function, instance, inspect.signature(function).bind(*args, **kwargs)))
 
 
-def _misfit(module: str, cause: str) -> ValueError:
+def _incompatibility(module: str, cause: str) -> ValueError:
     library = module.partition(".")[0]
     version = getattr(sys.modules.get(library), "__version__", "(of unknown version)")
     return ValueError(

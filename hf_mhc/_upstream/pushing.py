@@ -8,4 +8,5 @@ if TYPE_CHECKING:
 
 
 def save_without_pushing(trainer: "Trainer", folder: Path) -> None:
+    """Save the trainer's model in `folder`, without the push that `push_to_hub=True` would add."""
     trainer.save_model(str(folder), _internal_call=True)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def is_watched() -> bool:
-    """Whether a compiler, a tracer or a dispatch mode needs to see each op."""
+    """Tell whether a compiler, a tracer or a dispatch mode is active, and so needs to see each operation."""
     return bool(torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack())
 
 
@@ -22,51 +22,58 @@ def apply_function(function: type[torch.autograd.Function]) -> Callable[..., Any
 
 
 def is_exporting() -> bool:
-    """In PyTorch 2.11, the public function also says yes under `torch.compile`."""
+    """Tell whether `torch.export` is tracing. In PyTorch 2.11, the public function is also true in `torch.compile`."""
     return torch.compiler._is_exporting_flag
 
 
 def while_loop(condition: Callable[..., Any], body: Callable[..., Any], carried: tuple[torch.Tensor, ...]) -> Any:
-    """The public function starts the compiler for each call, to find what the body captures. Ours captures nothing."""
+    """Run `torch.while_loop` for functions that capture no tensors.
+
+    The public function invokes the compiler on each call, only to find the tensors that they capture.
+    """
     return torch.ops.higher_order.while_loop(condition, body, carried, ())
 
 
 def count_operations(work: Callable[[], Any]) -> int:
-    """Those that compute something, and so are a launch on a GPU."""
-    found = []
+    """Run `work`, and count its operations other than views. On a GPU, each of those is a kernel launch."""
+    operations = []
 
     class Counter(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            found.append(not (func.is_view or func is torch.ops.aten._unsafe_view.default))
+            if not (func.is_view or func is torch.ops.aten._unsafe_view.default):
+                operations.append(func)
             return func(*args, **kwargs or {})
 
     with Counter():
         work()
-    return sum(found)
+    return len(operations)
 
 
 def version(tensor: torch.Tensor) -> int:
-    """It rises with each change in place."""
+    """Return the tensor's version counter, which rises with each in-place change."""
     return tensor._version
 
 
 def has_saved_tensor_hooks() -> bool:
+    """Tell whether saved-tensor hooks are active, as under activation checkpointing or offloading."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def first_saved_tensor(node: Any) -> Any:
+    """Return the first `SavedTensor` of an autograd node, on which hooks can be registered."""
     return node._raw_saved_tensors[0]
 
 
 def children(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own dictionary of children, and not a copy."""
     return module._modules
 
 
 def shared_library() -> ctypes.CDLL:
-    """PyTorch's compiled core, through which its OpenMP runtime can be reached."""
+    """Return PyTorch's compiled extension, through which its OpenMP runtime can be reached."""
     return ctypes.CDLL(torch._C.__file__)
 
 
 def stored_rates(scheduler_state: dict[str, Any]) -> list[float]:
-    """One for each group of the optimizer that a scheduler's state was saved with."""
+    """Return the learning rate of each parameter group, from the saved state of a scheduler."""
     return scheduler_state.get("base_lrs") or scheduler_state.get("_last_lr") or []

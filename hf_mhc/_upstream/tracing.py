@@ -10,16 +10,17 @@ from torch.utils._pytree import tree_leaves
 
 
 def without_memory() -> FakeTensorMode:
-    """Unlike on the meta device, each operation takes the path that it takes on a CPU."""
+    """Return a context in which tensors are fake. Unlike on the meta device, each operation takes its CPU path."""
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 class PeakBytes(TorchDispatchMode):
-    """The most that the tensors which are made within it hold at one time."""
+    """A context that records in `peak` the most bytes that the tensors created within it hold at one time."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self._held = 0
+        self.peak = 0
+        self._held = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

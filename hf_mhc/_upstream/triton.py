@@ -11,13 +11,17 @@ def direct_launcher(compiled: Any, grid: tuple[int, ...]) -> Callable[..., None]
 
     It takes all of the kernel's arguments, constants too. PyTorch's compiler launches its own kernels the same way.
     """
-    driver, knobs, (x, y, z) = triton.runtime.driver.active, triton.knobs.runtime, (*grid, 1, 1)[:3]
-    device, current_stream = driver.get_current_device(), driver.get_current_stream
+    driver = triton.runtime.driver.active
+    knobs = triton.knobs.runtime
+    x, y, z = (*grid, 1, 1)[:3]
+    # These are looked up once, because each lookup would add to the time of every launch.
+    device = driver.get_current_device()
+    current_stream = driver.get_current_stream
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
 
     def launch(*arguments: object) -> None:
         enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
-        # Each is a chain of calls, unless someone has put a function or None in its place.
+        # A profiler's hooks need Triton's full launch. A hook is a list of `calls`, a plain function, or None.
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
             compiled[x, y, z](*arguments)
         else:

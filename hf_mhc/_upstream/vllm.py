@@ -9,12 +9,13 @@ from hf_mhc._upstream.patches import using_private_api
 
 @using_private_api("vllm")
 def served_config(adapter_manager: Any) -> Any:
+    """Return the config of the model that this manager of LoRA adapters serves."""
     return getattr(adapter_manager._adapter_manager.model, "config", None)
 
 
 @using_private_api("vllm")
 def adapter_folder(request: Any) -> Path:
-    """An adapter on the Hub is downloaded, as vLLM is about to do."""
+    """Return the local folder of a request's adapter. One on the Hub is downloaded, as vLLM is about to do anyway."""
     if Path(request.lora_path).is_dir():
         return Path(request.lora_path)
     from vllm.lora.utils import get_adapter_absolute_path
@@ -23,8 +24,8 @@ def adapter_folder(request: Any) -> Path:
 
 
 @using_private_api("vllm")
-def compile_present_forward(decoder: Any) -> None:
-    """vLLM compiles the `forward` that a decoder had in its constructor, which is the family's."""
+def compile_current_forward(decoder: Any) -> None:
+    """Make vLLM compile the decoder's current `forward`, and not the family's, which it saw in the constructor."""
     from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 
     if isinstance(decoder, TorchCompileWithNoGuardsWrapper) and not decoder.do_not_compile:
@@ -46,14 +47,15 @@ def collapse_recorded_streams(served: Any, collapse: Callable[[Any], Any]) -> No
 
 @using_private_api("vllm")
 def is_pipelined(served: Any) -> bool:
+    """Tell whether vLLM runs this model as one stage of a pipeline."""
     return served.pp_group.world_size > 1
 
 
 @using_private_api("vllm")
 def receive_streams(served: Any, count: int) -> None:
-    """Widen the buffers for what the stage before sends, `[tokens, C]`, to `[tokens, count, C]`."""
+    """Widen the buffers for what the previous stage sends from `[tokens, C]` to `[tokens, count, C]`."""
     allocate = served.make_empty_intermediate_tensors
-    # Where a family changes its embeddings in place, vLLM hands the layers a copy, for which it has one stream's room.
+    # For a family that changes its embeddings in place, vLLM keeps a copy in a second buffer, which must widen too.
     if served._copy_intermediate_hidden_states:
         buffer = served._intermediate_hidden_states_buffer
         served._intermediate_hidden_states_buffer = buffer.unsqueeze(2).repeat(1, 1, count, 1)

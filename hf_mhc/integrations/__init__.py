@@ -1,1 +1,1 @@
-"""One outside system in each module."""
+"""Support for other libraries and services, with one module or package for each."""

@@ -1,4 +1,4 @@
-"""The name under which stored pickles of an optimizer look for Muon."""
+"""An alias of `trainer.muon`, because stored pickles of the optimizer import Muon from this module."""
 
 from hf_mhc.integrations.trainer.muon import Muon
 

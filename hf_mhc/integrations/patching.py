@@ -1,6 +1,6 @@
-"""Which calls of other libraries are about an mHC model, and what handles them.
+"""The monkeypatches: which calls of other libraries are about an mHC model, and which function handles each.
 
-Everybody who imports the package runs this, so it imports nothing that another library's release could break.
+Importing the package runs this module, so it imports nothing that a release of another library could break.
 """
 
 import sys
@@ -9,15 +9,17 @@ from typing import Any
 
 from hf_mhc._upstream import patches, vllm
 
-# Stands for a base in adapter_config.json that Auto classes would load wrongly. They stop at this.
+# In adapter_config.json, this replaces the name of a base that the Auto classes would load wrongly. They then fail
+# with an error that quotes it.
 BASE_GUARD = "(this is an mHC adapter: load it with hf_mhc.MHCForCausalLM.from_pretrained)"
-# Under the name config.json, loaders would take an adapter's folder for a whole model.
+# This file describes an adapter's mHC base. If it were named config.json, loaders would see a whole model there.
 SIDECAR = "mhc_config.json"
-# Connections that an adapter does not hold, and that are no longer as the base's checkpoint has them.
+# This file stores the connections that are not part of an adapter, and differ from those in the base's checkpoint.
 CHANGED = "mhc_changed_connections.safetensors"
 
 
 def install() -> None:
+    """Install all monkeypatches. Each takes effect when its library is imported."""
     patches.before("trainer.train", _trains_connections, _handler("trainer.hooks:on_train"))
     patches.before("trainer.optimizer", _trains_connections, _handler("trainer.hooks:on_create_optimizer"))
     patches.after("trainer.repository", _trains_connections, _handler("hub.trainer:on_init_repository"))
@@ -34,12 +36,12 @@ def install() -> None:
     patches.before("sentence_transformers.push", _has_connections, _handler("hub.sentence_transformers:on_push"))
     patches.after("vllm.stage", _has_mhc, _handler("vllm:on_built"))
     patches.before("vllm.eagle", _has_mhc, _handler("vllm:on_choose_draft_inputs"))
-    patches.before("vllm.compile", _is_combined_class, _handler("vllm:on_compile_class"))
+    patches.before("vllm.compile", _is_class_with_mixin, _handler("vllm:on_compile_class"))
     patches.before("vllm.adapter", _requests_mhc_adapter, _handler("vllm:on_load_adapter"))
 
 
 def names_connections(modules_to_save: Iterable[str] | None) -> bool:
-    """Whether an adapter with these holds connections."""
+    """Tell whether an adapter with these `modules_to_save` holds connections."""
     return any(name.endswith("_hc") for name in modules_to_save or ())
 
 
@@ -47,18 +49,18 @@ def _handler(name: str) -> str:
     return f"{__package__}.{name}"
 
 
-def _is_our(value: Any, module: str, name: str) -> bool:
-    """Until one of our modules has been imported, nothing is an instance of its classes."""
+def _is_instance_of(value: Any, module: str, name: str) -> bool:
+    """Tell whether `value` is an instance of one of our classes, without importing the class's module."""
     return isinstance(value, getattr(sys.modules.get(f"hf_mhc.{module}"), name, ()))
 
 
 def _has_mhc(model: Any) -> bool:
-    return _is_our(getattr(model, "config", None), "core.mhc_config", "BaseConfig")
+    return _is_instance_of(getattr(model, "config", None), "core.mhc_config", "BaseConfig")
 
 
 def _has_connections(model: Any) -> bool:
-    """An mHC model may be a part of the user's own module."""
-    return any(_is_our(module, "core.mhc_connection", "ConnectionModule") for module in model.modules())
+    """Tell whether any part of `model` is a connection. An mHC model may be inside the user's own module."""
+    return any(_is_instance_of(module, "core.mhc_connection", "ConnectionModule") for module in model.modules())
 
 
 def _lists_connections(modules: Any) -> bool:
@@ -76,7 +78,7 @@ def _has_mhc_adapter(model: Any) -> bool:
     )
 
 
-def _is_combined_class(kind: Any) -> bool:
+def _is_class_with_mixin(kind: Any) -> bool:
     return isinstance(kind, type) and hasattr(kind, "host_class")
 
 

@@ -16,27 +16,31 @@ _MERGE = "Merge it with merge_and_unload(), save that model, and serve it."
 
 
 def register() -> None:
-    """The entry point in `vllm.general_plugins`. Importing the package has done all that is needed."""
+    """Do nothing. vLLM calls this entry point of `vllm.general_plugins`, and importing the package is all it needs."""
 
 
 def require_fit() -> None:
-    """As an mHC model is built. It shows that vLLM serves one, even if none of our patches fits any more."""
+    """Raise if vLLM is building an mHC model, and our monkeypatches do not fit this version of vLLM.
+
+    The model calls this itself, because it may be that none of the monkeypatches could be installed.
+    """
     if "vllm.model_executor.models.transformers" in sys.modules:
         patches.require("vLLM")
 
 
 def on_built(call: patches.PatchedCall) -> None:
+    """Adapt the model that vLLM has built to pipeline parallelism, and to connections that need token ids."""
     from hf_mhc.integrations.distributed import stages
     from hf_mhc.models.stacks import decoder_of
 
     decoder = decoder_of(call.instance)
-    # In a pipeline, vLLM has removed the layers of other stages, and expects one stream from the stage before.
+    # In a pipeline, vLLM has removed the layers of other stages, and expects one stream from the previous stage.
     if upstream.is_pipelined(call.instance):
         stages.make_stage(decoder)
         upstream.receive_streams(call.instance, stages.arriving_streams(decoder))
-    # Only our own `forward` brings the token ids to the first layer.
+    # Our mixin's `forward` passes the token ids to the first layer, and the family's does not.
     if decoder.mhc_stacks[0].needs_token_ids:
-        upstream.compile_present_forward(decoder)
+        upstream.compile_current_forward(decoder)
 
 
 def on_choose_draft_inputs(call: patches.PatchedCall) -> Any:
@@ -48,7 +52,7 @@ def on_choose_draft_inputs(call: patches.PatchedCall) -> Any:
 
 
 def on_compile_class(call: patches.PatchedCall) -> Any:
-    """vLLM sets compilation up in a class's constructor, and our classes are put in front after that has run."""
+    """Make vLLM set up compilation on the family's class, whose constructor runs before our mixins are added."""
     from hf_mhc.core.mhc_mixins import original_class
 
     call.arguments["cls"] = original_class(call.arguments["cls"])
@@ -56,7 +60,7 @@ def on_compile_class(call: patches.PatchedCall) -> Any:
 
 
 def on_load_adapter(call: patches.PatchedCall) -> Any:
-    """vLLM would apply an adapter's LoRA matrices, and pass over all else."""
+    """Load an adapter, or refuse one that vLLM would serve wrongly, since it applies only the LoRA matrices."""
     _check_adapter(upstream.adapter_folder(call.arguments["lora_request"]), upstream.served_config(call.instance))
     return call.proceed()
 
@@ -66,7 +70,8 @@ def _check_adapter(folder: Path, served: Any) -> None:
     from hf_mhc.core.mhc_config import BaseConfig
     from hf_mhc.integrations.peft import adapter_files
 
-    sidecar, adapter = adapter_files.read_sidecar(folder, {}), json.loads((folder / "adapter_config.json").read_bytes())
+    sidecar = adapter_files.read_sidecar(folder, {})
+    adapter = json.loads((folder / "adapter_config.json").read_bytes())
     if names_connections(adapter.get("modules_to_save")) or sidecar.get("has_changed_connections"):
         raise ValueError(f"The adapter {str(folder)!r} holds mHC connections, which vLLM cannot swap. {_MERGE}")
     if not isinstance(served, BaseConfig):

@@ -1,1 +1,1 @@
-"""One model on several processes: FSDP, pipelines, and building a model that is sharded from its start."""
+"""One model on several processes: FSDP, pipelines, and initialising a model in shards."""

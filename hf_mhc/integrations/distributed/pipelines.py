@@ -10,8 +10,8 @@ from hf_mhc.config import require_mhc
 from hf_mhc.integrations.distributed import stages
 from hf_mhc.models.stacks import decoder_of
 
-# The layers of these types return more than their residual, or scale it.
-_PASSING_MORE = (
+# The layers of these model types return more than their residual, or scale it, so a stage cannot pass it on alone.
+_UNSPLITTABLE_TYPES = (
     "bamba",
     "falcon_h1",
     "gemma4_text",
@@ -25,7 +25,8 @@ _PASSING_MORE = (
 def pass_streams_between_stages(model: PreTrainedModel) -> PreTrainedModel:
     """If Transformers has cut `model` down to a stage, let it send and receive all of the streams."""
     if upstream.is_pipelined(model):
-        stages.make_stage(decoder := decoder_of(model))
+        decoder = decoder_of(model)
+        stages.make_stage(decoder)
         upstream.receive_streams(model, stages.arriving_streams(decoder))
     return model
 
@@ -38,8 +39,8 @@ def pipeline_stage(model: PreTrainedModel, index: int, count: int) -> nn.Module:
 
     Args:
         model: A causal language model with mHC, whose head is not tied to its embeddings.
-        index: Of this stage, from 0.
-        count: Of the stages. They share the layers evenly.
+        index: The index of this stage, from 0.
+        count: The number of stages. They share the layers evenly.
     """
     require_mhc(model)
     decoder = decoder_of(model)
@@ -55,9 +56,10 @@ def pipeline_stage(model: PreTrainedModel, index: int, count: int) -> nn.Module:
     if index > 0:
         decoder.embed_tokens = _OnAnotherStage()
     if index < count - 1:
-        decoder.norm, model.lm_head = _OnAnotherStage(), _OnAnotherStage()
+        decoder.norm = _OnAnotherStage()
+        model.lm_head = _OnAnotherStage()
     stages.make_stage(decoder)
-    return _Stage(model, index == 0, index == count - 1)
+    return _Stage(model, is_first=index == 0, is_last=index == count - 1)
 
 
 def _refuse_unsplittable(model: PreTrainedModel) -> None:
@@ -66,9 +68,12 @@ def _refuse_unsplittable(model: PreTrainedModel) -> None:
     if not (stack.has_entry and stack.has_exit):
         raise ValueError("This model is a stage already. Give each stage a whole model of its own.")
     if getattr(model.config, "tie_word_embeddings", False):
-        raise ValueError("A tied head would train apart from the embeddings. Set tie_word_embeddings=False.")
+        raise ValueError(
+            "The head is tied to the embeddings, but the two would be in different stages, and train separately. "
+            "Set tie_word_embeddings=False."
+        )
     owners = {name.removeprefix("model.").partition(".")[0] for name, _ in model.named_parameters()}
-    if model.config.model_type in _PASSING_MORE or owners != {"embed_tokens", "layers", "norm", "lm_head"}:
+    if model.config.model_type in _UNSPLITTABLE_TYPES or owners != {"embed_tokens", "layers", "norm", "lm_head"}:
         raise ValueError(
             f"A {model.config.model_type} model is not just embeddings, a chain of layers, a norm and a "
             "head, as a Llama is, so it cannot be cut into stages. Use FSDP."
@@ -76,14 +81,20 @@ def _refuse_unsplittable(model: PreTrainedModel) -> None:
 
 
 class _OnAnotherStage(nn.Identity):
+    """A placeholder for a module that another stage holds."""
+
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return input
 
 
 class _Stage(nn.Module):
+    """A model with the interface of a pipeline stage: one tensor in, and one tensor out."""
+
     def __init__(self, model: PreTrainedModel, is_first: bool, is_last: bool) -> None:
         super().__init__()
-        self.model, self.is_first, self.is_last = model, is_first, is_last
+        self.model = model
+        self.is_first = is_first
+        self.is_last = is_last
 
     def forward(self, inputs: Tensor, **kwargs: Any) -> Tensor:
         kwargs |= {"input_ids" if self.is_first else "inputs_embeds": inputs, "use_cache": False}

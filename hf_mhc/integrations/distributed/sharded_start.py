@@ -1,4 +1,4 @@
-"""Start a model that no single process could hold, with the weights that it would have if one could."""
+"""Initialise a model that is too large for one process, with the same weights that one process would give it."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from hf_mhc._upstream.transformers import mark_initialised
 def build_sharded(
     build: Callable[[], nn.Module], shard: Callable[[Any], object], device: torch.device | str
 ) -> nn.Module:
-    """Build a model on the meta device, shard it, and give each shard its part of the usual start.
+    """Build a model on the meta device, shard it, and give each shard its part of the usual initialisation.
 
     A process holds its shards and one whole tensor at a time. Give every process the same seed.
 
@@ -27,23 +27,27 @@ def build_sharded(
     """
     with init_empty_weights(include_buffers=False), _Recorder() as recorder:
         model = build()
-    # accelerate gives each module its own parameter, which unties those that share their storage.
-    first: dict[torch.UntypedStorage, Tensor] = {}
+    # accelerate has given each module a separate parameter, so those that share their storage must be tied again.
+    by_storage: dict[torch.UntypedStorage, Tensor] = {}
     for (module, name), parameter in _tensors(model, "named_parameters"):
-        setattr(module, name, first.setdefault(parameter.untyped_storage(), parameter))
-    starts = {place: (p, recorder.writes[p.untyped_storage()]) for place, p in _tensors(model, "named_parameters")}
+        setattr(module, name, by_storage.setdefault(parameter.untyped_storage(), parameter))
+    unsharded = dict(_tensors(model, "named_parameters"))
+    writes = {place: recorder.writes[weight.untyped_storage()] for place, weight in unsharded.items()}
+    module_names = {module: name for name, module in model.named_modules()}
     buffers = dict(_tensors(model, "named_buffers"))
     shard(model)
-    held = dict(_tensors(model, "named_parameters"))
+    meta_shards = dict(_tensors(model, "named_parameters"))
     model.to_empty(device=device)
     with torch.no_grad(), torch.random.fork_rng([]):
         filled: dict[Tensor, nn.Parameter] = {}
-        for (module, name), before in held.items():
-            if before not in filled:
-                filled[before] = getattr(module, name)
-                _fill(filled[before], _replayed(*starts[module, name]))
-            elif getattr(module, name) is not filled[before]:  # Leaving the meta device unties weights.
-                setattr(module, name, filled[before])
+        for (module, name), meta_shard in meta_shards.items():
+            if meta_shard not in filled:
+                filled[meta_shard] = getattr(module, name)
+                full_name = f"{module_names[module]}.{name}".lstrip(".")
+                _fill(filled[meta_shard], _replayed(full_name, unsharded[module, name], writes[module, name]))
+            elif getattr(module, name) is not filled[meta_shard]:
+                # `to_empty` has untied this weight.
+                setattr(module, name, filled[meta_shard])
         for place, buffer in _tensors(model, "named_buffers"):
             _fill(buffer, buffers[place])
     model.apply(mark_initialised)
@@ -51,6 +55,8 @@ def build_sharded(
 
 
 class _Write(NamedTuple):
+    """An in-place operation on a weight, with the state of the random generator before it."""
+
     operation: Callable[..., Tensor]
     target: Tensor
     args: tuple[Any, ...]
@@ -58,12 +64,13 @@ class _Write(NamedTuple):
     random_state: Tensor
 
     def apply(self, whole: Tensor) -> None:
+        """Repeat the operation on `whole`, a real tensor that stands for the weight's entire storage."""
         part = whole.as_strided(self.target.shape, self.target.stride(), self.target.storage_offset())
         self.operation(part, *self.args, **self.kwargs)
 
 
 class _Recorder(TorchDispatchMode):
-    """Notes each change in place of a tensor on the meta device."""
+    """A context that records each in-place operation on a tensor on the meta device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -74,17 +81,19 @@ class _Recorder(TorchDispatchMode):
             target = args[0]
             write = _Write(func, target, args[1:], kwargs or {}, torch.get_rng_state())
             self.writes[target.untyped_storage()].append(write)
-            # The numbers that later weights draw depend on how many this one has drawn.
+            # The meta device draws no random numbers. Drawing them here gives later weights their usual values.
             if torch.Tag.nondeterministic_seeded in func.tags:
                 write.apply(_storage_like(target))
         return func(*args, **kwargs or {})
 
 
-def _replayed(weight: Tensor, writes: list[_Write]) -> Tensor:
+def _replayed(name: str, weight: Tensor, writes: list[_Write]) -> Tensor:
+    """Return the initial value of a meta weight, by repeating its recorded operations on the CPU."""
     if not writes or any(isinstance(each, Tensor) and each.is_meta for write in writes for each in write.args):
         raise ValueError(
-            f"A weight of shape {list(weight.shape)} gets its start in a way that cannot be repeated. Set it in "
-            "_init_weights, or build the model whole."
+            f"The initialisation of {name} cannot be repeated for its shards, because the weight is not filled in "
+            "place, or is computed from another weight. Fill it in place in _init_weights, as with torch.nn.init, "
+            "or build the model without build_sharded."
         )
     whole = _storage_like(weight)
     for write in writes:
@@ -104,5 +113,5 @@ def _fill(target: Tensor, whole: Tensor) -> None:
 
 
 def _tensors(model: nn.Module, listing: str) -> list[tuple[tuple[nn.Module, str], Tensor]]:
-    """By their module and attribute, which sharding and wrapping leave as they are."""
+    """List the parameters or buffers by their module and attribute, which sharding and wrapping do not change."""
     return [((part, name), each) for part in model.modules() for name, each in getattr(part, listing)(recurse=False)]

@@ -22,41 +22,49 @@ def make_stage(decoder: StackOwner) -> None:
             f"With first_layer={stack.site.options.first_layer}, this stage of the pipeline has no layer with "
             "connections. Use fewer stages."
         )
-    stack.has_entry, stack.has_exit = held[0] <= stack.site.options.first_layer, held[-1] == len(layers) - 1
+    stack.has_entry = held[0] <= stack.site.options.first_layer
+    stack.has_exit = held[-1] == len(layers) - 1
     stack.arranged = ()
     decoder.arrange(stack)
-    if held[0]:
+    if held[0] > 0:
         arrival = _Arrival()
         decoder.register_forward_pre_hook(arrival.receive, with_kwargs=True)
         layers[held[0] - 1].register_forward_hook(arrival.hand_on)
 
 
 class _Arrival:
-    """Takes the streams past what the family does to embeddings, such as scaling them."""
+    """Hooks that carry the received streams past what the family does to its embeddings, such as scaling them."""
 
     streams: Tensor | None = None
 
     def receive(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Keep the streams, and give the decoder the first one as embeddings of the shape that it expects."""
         received = kwargs["inputs_embeds"]
         self.streams = received if received.ndim == 4 else None
         return args, kwargs | {"inputs_embeds": received[:, :, 0] if received.ndim == 4 else received}
 
     def hand_on(self, *_: Any) -> Tensor | None:
+        """Return the kept streams as the output of the placeholder before this stage's first layer."""
         streams, self.streams = self.streams, None
         return streams
 
 
 @torch.no_grad()
 def arriving_streams(decoder: StackOwner) -> int:
-    """Return K, for the state that this stage gets. A state may grow, so the earlier connections run, on no data."""
+    """Return the number of streams, K, that this stage receives.
+
+    The state may grow with each connection, so those of the previous stages are run on the meta device.
+    """
     [stack] = decoder.mhc_stacks
-    layer, kind, meta = next(iter(decoder.layers_of(stack).values())), stack.kind, torch.device("meta")
+    kind = stack.kind
+    meta = torch.device("meta")
+    layer = next(iter(decoder.layers_of(stack).values()))
     site = next(module.site for module in layer.modules() if isinstance(module, Connection))
     state = kind.enter(torch.empty(1, 1, site.width, device=meta), site.options)
     for position in range(site.position):
-        earlier = site._replace(position=position, position_in_layer=position % site.total_in_layer)
-        hidden, pending = kind(earlier, meta)(state)
+        previous_site = site._replace(position=position, position_in_layer=position % site.total_in_layer)
+        hidden, pending = kind(previous_site, meta)(state)
         state = kind.write(pending, hidden)
-        if earlier.position_in_layer == site.total_in_layer - 1:
+        if previous_site.position_in_layer == site.total_in_layer - 1:
             state = kind.settle(state)
     return (state if isinstance(state, Tensor) else kind.settle(state)).shape[-2]

@@ -62,7 +62,7 @@ def save_and_push(model: PreTrainedModel | PreTrainedConfig, directory: str | os
     """Do what `save_pretrained(directory, push_to_hub=True, **kwargs)` asks for."""
     folder = Path(directory)
     destination, saving = _split_arguments(kwargs | {"repo_id": kwargs.get("repo_id") or folder.resolve().name})
-    # A save empties the state_dict that it is given, and the push needs it too.
+    # Saving empties the state_dict that it is given, and the push saves a second time, so the first save gets a copy.
     copied = {} if saving.get("state_dict") is None else {"state_dict": dict(saving["state_dict"])}
     model.save_pretrained(folder, **saving | copied)
     push_model(model, destination, scratch_in=folder if folder.is_dir() else None, **saving)
@@ -75,9 +75,9 @@ def push_model(
     scratch_in: Path | None = None,
     **saving: Any,
 ) -> CommitInfo | None:
-    """Save `model` into an empty folder and push all of that, so that no file of another save or of the user's goes.
+    """Save `model` into an empty folder and push that, so that no file of the user's or of another save is sent.
 
-    Every process of a distributed run must call it. All but the first get None.
+    Every process of a distributed run must call this. It returns the commit on rank 0, and None on the others.
     """
     with tempfile.TemporaryDirectory(prefix=rules.SCRATCH_PREFIX, dir=scratch_in) as name:
         model.save_pretrained(name, **saving)
@@ -89,9 +89,12 @@ def push_model(
 
 
 def _split_arguments(kwargs: dict[str, Any]) -> tuple[Destination, dict[str, Any]]:
-    """Return the destination and the arguments of the save. A misspelt `private` must not end in a public push."""
-    for name in kwargs.keys() - _DESTINATION_ARGUMENTS - _SAVE_ARGUMENTS - _IGNORED_ARGUMENTS:
+    """Return the destination and the arguments of the save.
+
+    Unknown arguments are refused, because a misspelt `private` would otherwise end in a public push.
+    """
+    if unknown := kwargs.keys() - _DESTINATION_ARGUMENTS - _SAVE_ARGUMENTS - _IGNORED_ARGUMENTS:
         known = ", ".join(sorted(_DESTINATION_ARGUMENTS))
-        raise TypeError(f"A push takes no argument {name!r}. It takes {known}, and those of save_pretrained.")
+        raise TypeError(f"A push takes no argument {min(unknown)!r}. It takes {known}, and those of save_pretrained.")
     destination = Destination(**{name: kwargs[name] for name in kwargs.keys() & _DESTINATION_ARGUMENTS})
     return destination, {name: kwargs[name] for name in (kwargs.keys() & _SAVE_ARGUMENTS) - _DESTINATION_ARGUMENTS}

@@ -1,7 +1,7 @@
 """A model card, in which generated text is told apart from a person's.
 
-Generated text stands in blocks that end with their own checksum. A block may be replaced only while its checksum
-holds, so an edit inside it is as safe as text outside it.
+Generated text is kept in blocks that end with their checksum. A block is replaced only while its checksum matches, so
+a person's edit inside a block is preserved, as is any text outside the blocks.
 """
 
 import functools
@@ -23,8 +23,9 @@ from hf_mhc.integrations.hub.local_paths import WITHHELD, PathFilter, is_absolut
 TAGS = ("mhc", "hf-mhc")
 CARD_FILE = "README.md"
 
-# The two kinds of block: the title or a Trainer's report, and what `section` writes.
-SUMMARY, SECTION = "begin summary", "begin"
+# There are two kinds of block. The summary holds the title or a Trainer's report, and `section.py` writes the other.
+SUMMARY = "begin summary"
+SECTION = "begin"
 
 _BLOCK = re.compile(
     r"^<!-- hf-mhc: (?P<kind>begin(?: summary)?) -->\r?\n(?P<body>(?:(?!<!-- hf-mhc: begin).)*?)"
@@ -59,12 +60,13 @@ class Card:
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        """Return the card that a README.md with this content holds."""
         try:
             text = content.decode("utf-8-sig")
             header = REGEX_YAML_BLOCK.search(text)
             data = _yaml().load(header[2]) if header else None
             if not isinstance(data, dict | None):
-                raise YAMLError("its metadata is no mapping")
+                raise YAMLError("its metadata is not a mapping")
         except (YAMLError, UnicodeDecodeError) as error:
             raise ValueError(f"The model card cannot be read ({error}). Mend {CARD_FILE}, and try again.") from error
         return cls(data or {}, text[header.end() :] if header else text)
@@ -76,6 +78,7 @@ class Card:
         return cls.parse(path.read_bytes()) if path.is_file() else cls()
 
     def encode(self) -> bytes:
+        """Return the card as the content of a README.md."""
         header = io.StringIO()
         _yaml().dump(self.data, header)
         return f"---\n{header.getvalue()}---\n{self.text}".encode()
@@ -102,16 +105,19 @@ class Card:
         if found := self._find(kind):
             self.text = self.text[: found.start()] + block + self.text[found.end() :]
         elif kind == SUMMARY:
-            # What remains is a library's empty template, or a person's text.
-            section = self._find(SECTION)
-            rest = self.text if self.written_lines() else f"\n{section[0]}\n" if section else ""
+            if self.written_lines():
+                rest = self.text
+            else:
+                # Apart from our section, the text is a library's empty template, which the summary replaces.
+                section = self._find(SECTION)
+                rest = f"\n{section[0]}\n" if section else ""
             self.text = f"{block}\n{rest}"
         else:
             self.text = f"{self.text.rstrip()}\n\n{block}\n"
 
     def written_lines(self) -> list[str]:
         """List the lines that a person may have written."""
-        return _own_lines(_BLOCK.sub(lambda found: "" if _is_unedited(found) else found[0], self.text))
+        return _meaningful_lines(_BLOCK.sub(lambda found: "" if _is_unedited(found) else found[0], self.text))
 
     def is_by_user(self) -> bool:
         """Tell whether the text is surely a person's. Trainers write cards too, and leave a mark in the metadata."""
@@ -132,7 +138,7 @@ class Card:
         self.data["tags"] = [tag for tag in self.tags if not str(tag).startswith("base_model:")]
         summary = self.block(SUMMARY)
         for path in sorted(paths.withheld, key=len, reverse=True):
-            # A name without a slash may be an ordinary word.
+            # A name without a slash is left in the text, because it may be an ordinary word there.
             if summary and ("/" in path or is_absolute(path)):
                 summary = summary.replace(path, WITHHELD)
         if summary:
@@ -147,20 +153,20 @@ class Card:
         )
 
 
-def merged(there: Card, saved: Card) -> Card:
-    """Return the card that a repository gets, from the card that is `there` and the one that was `saved` here."""
+def merged(remote: Card, saved: Card) -> Card:
+    """Return the card that a push sends, from the repository's `remote` card and the locally `saved` one."""
     if saved.is_by_user():
         return saved
-    is_unwritten = not there.written_lines()
-    if (summary := saved.block(SUMMARY)) and (is_unwritten or there.block(SUMMARY)):
-        # A title alone says less than a Trainer's report does.
+    is_unwritten = not remote.written_lines()
+    if (summary := saved.block(SUMMARY)) and (is_unwritten or remote.block(SUMMARY)):
+        # A summary that is only a title must not replace a Trainer's report.
         if not _FOLDER_TITLE.fullmatch(summary.strip()):
-            there.put(SUMMARY, summary)
+            remote.put(SUMMARY, summary)
             if any(entry.get("results") for entry in saved.data.get("model-index") or ()):
-                there.data["model-index"] = saved.data["model-index"]
+                remote.data["model-index"] = saved.data["model-index"]
     elif not all(map(_FOLDER_TITLE.fullmatch, saved.written_lines())):
         if is_unwritten:
-            there.text = saved.text
+            remote.text = saved.text
         else:
             print(
                 f"The repository keeps its card, because the folder's {CARD_FILE} is marked as generated. To send "
@@ -168,9 +174,9 @@ def merged(there: Card, saved: Card) -> Card:
                 file=sys.stderr,
             )
     for key, value in saved.data.items():
-        there.data.setdefault(key, value)
-    there.add_tags(saved.tags)
-    return there
+        remote.data.setdefault(key, value)
+    remote.add_tags(saved.tags)
+    return remote
 
 
 def mark_as_generated(folder: Path) -> None:
@@ -187,14 +193,14 @@ def mark_as_generated(folder: Path) -> None:
 def _is_unedited(block: re.Match[str]) -> bool:
     if block["checksum"]:
         return block["checksum"] == _checksum(block["body"])
-    return all(map(_UNCHECKED_LINE.fullmatch, _own_lines(block["body"])))
+    return all(map(_UNCHECKED_LINE.fullmatch, _meaningful_lines(block["body"])))
 
 
 def _checksum(text: str) -> str:
-    return hashlib.sha256("\n".join(_own_lines(text)).encode()).hexdigest()[:12]
+    return hashlib.sha256("\n".join(_meaningful_lines(text)).encode()).hexdigest()[:12]
 
 
-def _own_lines(text: str) -> list[str]:
+def _meaningful_lines(text: str) -> list[str]:
     """List the lines that are not blank, and not from a library's template."""
     lines = filter(None, map(str.strip, text.splitlines()))
     return [line for line in lines if line not in _template_lines() and not _LIBRARY_LINE.fullmatch(line)]

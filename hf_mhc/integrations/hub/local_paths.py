@@ -1,4 +1,4 @@
-"""A model's settings as others may see them: without the paths of this machine."""
+"""Remove the paths of this machine from a model's settings before they are published."""
 
 import io
 import json
@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 from hf_mhc.integrations.patching import BASE_GUARD
 
-# Takes a name, and "model" or "dataset".
+# A lookup takes a name and its kind, "model" or "dataset", and tells whether the Hub has it.
 HubLookup = Callable[[str, str], bool]
 
 WITHHELD = "(local)"
@@ -30,9 +30,9 @@ _RECIPE_KEYS = {
 
 
 class PathFilter:
-    """Removes local paths from settings, and notes them in `withheld`.
+    """A filter that removes local paths from settings, and collects them in `withheld`.
 
-    A name such as `data/rows` may be a folder that is not in reach from here, so only `is_on_hub` can clear it.
+    A name such as `data/rows` may be a folder relative to another directory, so it stays only if the Hub has it.
     """
 
     def __init__(self, is_on_hub: HubLookup = lambda name, kind: False) -> None:
@@ -42,8 +42,9 @@ class PathFilter:
     def content(self, file: Path) -> bytes | None:
         """Return what to send in place of `file`, or None if it can go as it is."""
         if file.name == "recipe.yaml":
-            yaml, text = YAML(typ="safe", pure=True), io.BytesIO()
+            yaml = YAML(typ="safe", pure=True)
             yaml.default_flow_style = False
+            text = io.BytesIO()
             yaml.dump(self._cleaned(yaml.load(file), "", is_recipe=True), text)
             return text.getvalue()
         if not _SETTINGS_FILE.fullmatch(file.name):
@@ -63,7 +64,8 @@ class PathFilter:
             return [self._cleaned(each, key, is_recipe) for each in value]
         if isinstance(value, dict):
             items = {name: self._cleaned(each, str(name), is_recipe) for name, each in value.items()}
-            # A recipe shows where its reader must fill in. A loader would go looking, so there the key is left out.
+            # A recipe keeps the placeholder, which shows its reader what to fill in. Other settings lose the key,
+            # because a loader would take the placeholder for a path.
             dropped = {"hub_token"} | {name for name in items if items[name] is WITHHELD and not is_recipe}
             return {name: each for name, each in items.items() if name not in dropped}
         if not isinstance(value, str) or not self._is_local(value, key, is_recipe):
@@ -81,7 +83,7 @@ class PathFilter:
         # mlx-lm's model_file names a file in the model's own folder.
         if _PATH_KEY.fullmatch(key) and not (key == "model_file" and Path(value).name == value):
             return True
-        # A token or a label may look like a path.
+        # A token or a label may look like a path, so under other keys a value counts as one only if it exists.
         return is_absolute(value) and (is_recipe or key == "base_model_name" or _exists(value))
 
 
@@ -93,6 +95,7 @@ def remove_from(folder: Path) -> None:
 
 
 def is_absolute(text: str) -> bool:
+    """Tell whether `text` is an absolute path on POSIX or Windows, or one in the home folder."""
     return any(kind(text.removeprefix("~")).is_absolute() for kind in (PurePosixPath, PureWindowsPath))
 
 

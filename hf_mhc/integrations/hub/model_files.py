@@ -50,7 +50,7 @@ def all_below(folder: Path) -> list[str]:
 
 
 def in_folder(folder: Path, parts: Collection[re.Pattern[str]] = PARTS) -> list[str]:
-    """List the files of these parts that load from `folder`. What an earlier save has left there does not."""
+    """List the files of these `parts` that loading from `folder` would use, without leftovers of previous saves."""
     paths = (*folder.glob("*"), *folder.glob(f"{CHAT_TEMPLATE_DIR}/*"))
     names = {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
     unused = set(filter(_TENSORS.fullmatch, names))
@@ -82,15 +82,15 @@ def _loaded_tensors(folder: Path, names: Collection[str], owner: str) -> set[str
     entries = [match for match in entries if not _variant(match)] or entries
     loaded: set[str] = set()
     for variant in set(map(_variant, entries)):
-        # It prefers safetensors to a pickle, and one file to an index.
+        # Transformers prefers safetensors to a pickle, and a single file to an index of shards.
         candidates = (match for match in entries if _variant(match) == variant)
         first = min(candidates, key=lambda match: (match["format"] == "bin", bool(match["index"])))
         loaded.add(first[0])
         if first["index"]:
             shards = set(json.loads((folder / first[0]).read_bytes())["weight_map"].values())
-            for shard in sorted(shards - set(names)):
+            if missing := shards - set(names):
                 raise ValueError(
-                    f"{str(folder)!r} lacks {shard}, which {first[0]} lists. Save or copy the model again."
+                    f"{str(folder)!r} lacks {min(missing)}, which {first[0]} lists. Save or copy the model again."
                 )
             loaded |= shards
     return loaded
@@ -106,7 +106,7 @@ def by_folder(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def is_mhc(folder: Path) -> bool:
-    """Tell whether the config of the model or adapter in `folder` is that of an mHC one."""
+    """Tell whether `folder` holds the config of an mHC model or of an adapter for one."""
     if (folder / ADAPTER_CONFIG_NAME).is_file():
         return (folder / SIDECAR).is_file()
     config = folder / CONFIG_NAME
@@ -114,6 +114,7 @@ def is_mhc(folder: Path) -> bool:
 
 
 def is_adapter(names: Collection[str]) -> bool:
+    """Tell whether these files include an adapter's config."""
     return ADAPTER_CONFIG_NAME in names
 
 
@@ -128,23 +129,26 @@ def adapter_subfolder(names: Collection[str]) -> str | None:
 
 
 def has_weights(names: Iterable[str]) -> bool:
+    """Tell whether these files include the weights of a model or an adapter."""
     return any(map(_TENSORS.fullmatch, names))
 
 
 def has_whole_model(names: Iterable[str]) -> bool:
+    """Tell whether these files include the weights of a whole model, and not only an adapter's."""
     return any((match := _TENSORS.fullmatch(name)) and match["owner"] == "model" for name in names)
 
 
 def whole_model(names: Collection[str]) -> list[str]:
     """List the weights and the config of a whole model among `names`, if there is one."""
-    weights = [name for name in names if has_whole_model([name])]
-    return [name for name in names if name in weights or (weights and name == CONFIG_NAME)]
+    if not has_whole_model(names):
+        return []
+    return [name for name in names if name == CONFIG_NAME or has_whole_model([name])]
 
 
 def stale_weights(new: Collection[str], old: Iterable[str]) -> list[str]:
     """List the old weight files that are another form of the new ones, and that could load in their place.
 
-    Variants lie side by side, and a pickle does not hide safetensors, so those are not stale.
+    Another variant is not stale, and neither is a pickle beside new safetensors, which Transformers prefers.
     """
     replaced = set()
     for match in filter(None, map(_TENSORS.fullmatch, new)):

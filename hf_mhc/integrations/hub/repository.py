@@ -26,7 +26,7 @@ class Destination:
 
 
 class Repository:
-    """A destination that exists, and is private if it is meant to be."""
+    """The repository of a destination. The constructor creates it, and refuses a private push to a public one."""
 
     def __init__(self, destination: Destination) -> None:
         self.destination = destination
@@ -49,7 +49,7 @@ class Repository:
             self.files = self.api.list_repo_files(self.name)
 
     def read(self, name: str) -> bytes:
-        """Download one of `files`."""
+        """Download one of `files`, and return its content."""
         revision = None if self.is_new_branch else self.destination.revision
         return Path(self.api.hf_hub_download(self.name, name, revision=revision)).read_bytes()
 
@@ -77,5 +77,5 @@ class Repository:
         )
 
     def _may_create_branch(self) -> bool:
-        # A pull request may go to a repository in which its author can make no branch.
+        # The author of a pull request may lack the permission to create a branch.
         return not self.destination.create_pr and not (self.destination.revision or "").startswith("refs/pr/")

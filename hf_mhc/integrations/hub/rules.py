@@ -14,10 +14,10 @@ from hf_mhc.integrations.hub import cards, model_files, section
 from hf_mhc.integrations.hub.cards import CARD_FILE, Card
 from hf_mhc.integrations.hub.repository import Destination, Repository
 
-# Trainer's own uploads pass over a folder whose name begins with an underscore.
+# The name begins with an underscore, because Trainer's own uploads skip such folders.
 SCRATCH_PREFIX = "_push-"
 
-_PICKLED_ARGUMENTS = "training_args.bin"  # It holds local paths, and any hub_token.
+_PICKLED_ARGUMENTS = "training_args.bin"  # It is never sent, since it holds local paths and any hub_token.
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 
@@ -33,26 +33,26 @@ def upload(
     """Send these files of `folder` in one commit, without local paths and with a card.
 
     Args:
-        folder: Where a save has put the files, and perhaps a card.
+        folder: The folder with the saved files, and perhaps a card.
         names: The files, relative to `folder`.
-        destination: Where they go.
+        destination: The repository and the revision that get them.
         model: The model or config that was saved, if it is at hand. The card takes its class and its tags.
         tags: More tags for the card.
-        metadata: What the user has chosen for the card. It replaces the card's own values.
+        metadata: The user's values for the card's metadata. They replace those that the card has.
     """
     sent = [name for name in names if PurePosixPath(name).name not in (CARD_FILE, _PICKLED_ARGUMENTS)]
     is_config = isinstance(model, PreTrainedConfig)
     if not is_config and not any(model_files.has_weights(each) for each in model_files.by_folder(sent).values()):
         raise ValueError(
-            "The save wrote no whole weights, so nothing was sent. Under FSDP, choose FULL_STATE_DICT. "
+            "Saving the model wrote no whole weights, so nothing was sent. Under FSDP, choose FULL_STATE_DICT. "
             "Under ZeRO-3, set stage3_gather_16bit_weights_on_model_save."
         )
     repository = Repository(destination)
-    removed = _shadowing(folder, sent, repository)
+    removed = _shadowing_files(folder, sent, repository)
     if model_files.adapter_subfolder(sent) is not None:
         refuse_adapter_over_model(repository)
         if repository.is_new_branch:
-            # The model that the branch inherits stays on the main one.
+            # The new branch would inherit the whole model, which the adapter hides. The main branch keeps it.
             removed |= set(model_files.whole_model(repository.files))
     files = repository.without_paths(folder, sent)
     card = Card.parse(repository.read(CARD_FILE)) if CARD_FILE in repository.files else Card()
@@ -75,12 +75,12 @@ def refuse_adapter_over_model(repository: Repository) -> None:
         )
 
 
-def _shadowing(folder: Path, sent: Collection[str], repository: Repository) -> set[str]:
+def _shadowing_files(folder: Path, sent: Collection[str], repository: Repository) -> set[str]:
     """Return the repository's files that would load in place of those that are sent."""
     found: set[str] = set()
-    there = model_files.by_folder(repository.files)
+    remote = model_files.by_folder(repository.files)
     for subfolder, new in model_files.by_folder(sent).items():
-        old = set(there.get(subfolder, ())) - set(new)
+        old = set(remote.get(subfolder, ())) - set(new)
         stale = set(model_files.stale_weights(new, old))
         if model_files.has_whole_model(new) and CONFIG_NAME in new:
             stale.add(ADAPTER_CONFIG_NAME)
@@ -113,9 +113,10 @@ def _token_text(token: Any) -> Any:
 
 
 def _report_other_vocabulary(sent: Collection[str], kept: Iterable[str]) -> None:
+    """Print a note if the repository keeps vocabulary files that the pushed tokenizer does not have."""
     others = [name for name in kept if model_files.VOCABULARY.fullmatch(name) and name not in sent]
     if others and any(map(model_files.VOCABULARY.fullmatch, sent)):
         print(
-            f"The repository keeps {', '.join(others)}. If that is of another tokenizer, delete it there.",
+            f"The repository keeps {', '.join(others)}. If that belongs to another tokenizer, delete it on the Hub.",
             file=sys.stderr,
         )

@@ -25,7 +25,7 @@ from hf_mhc.options import defaults
 _MHC = "manifold-constrained hyper-connections ([mHC](https://arxiv.org/abs/2512.24880))"
 _INSTALL = "which is not on PyPI. Run `pip install .` in a clone of its repository."
 _NEEDS_PACKAGE = f"It needs the hf-mhc package, {_INSTALL}"
-_NEEDS_OWN_CLASS = (
+_NEEDS_AUTHORS_CLASS = (
     "It was saved from a class of its author's own, whose code is not in this repository. Load it with that class: "
     f"another would give a different model. {_NEEDS_PACKAGE}"
 )
@@ -33,25 +33,31 @@ _LIBRARIES = ("hf_mhc", "transformers", "peft", "torch")
 
 
 def describe(card: Card, folder: Path, names: Collection[str], repository: Repository, model: Any) -> None:
-    """Put the section into `card`, for the save that has these files. `model` is what was saved, or None."""
+    """Put the section into `card`, for a save that wrote the files `names`. `model` is what was saved, or None."""
     subfolder = model_files.adapter_subfolder(names)
-    if _is_held(model) or model_files.MODULES_FILE in names or not model_files.is_mhc(folder / (subfolder or "")):
-        base, library = None, None
+    if (
+        _only_contains_mhc(model)
+        or model_files.MODULES_FILE in names
+        or not model_files.is_mhc(folder / (subfolder or ""))
+    ):
+        base = library = None
         text = f"A model in it has {_MHC}. {_NEEDS_PACKAGE} Run `import hf_mhc` before you load it."
     elif subfolder is None:
         stored = json.loads((folder / CONFIG_NAME).read_bytes())
-        base, library = stored.get("base_model_name"), "transformers"
+        library = "transformers"
+        base = stored.get("base_model_name")
         base = None if base and is_absolute(base) else base
         text = _for_model(folder, stored, base, repository.name, model)
     else:
         sidecar = json.loads((folder / subfolder / SIDECAR).read_bytes())
-        base, library = sidecar[BASE_KEY], "peft"
+        library = "peft"
+        base = sidecar[BASE_KEY]
         if not repository.paths.is_public(base or ""):
             base = None
             print("The adapter's base is not on the Hub, so whoever loads the adapter must bring it.", file=sys.stderr)
         loader = _stored_loader(folder, sidecar) if model is None else _loader(model)
         text = _for_adapter(sidecar["options"], base, repository.name, subfolder.rstrip("/"), loader)
-    # A base that the earlier section names was that of the earlier model.
+    # If the old section names the card's base_model, then a previous push wrote it, for the model that is replaced.
     if _as_code(str(card.data.get("base_model"))) in (card.block(SECTION) or ""):
         card.data.pop("base_model", None)
     if base and "/" in base and repository.paths.is_public(base):
@@ -83,25 +89,27 @@ def auto_class(stored: Mapping[str, Any]) -> str | None:
 
 
 def _put(card: Card, title: str, text: str) -> None:
+    """Put `text` into the card's section, and give the card a title if it has no other text."""
     if not card.written_lines() and card.block(SUMMARY) is None:
         card.put(SUMMARY, f"# {_as_code(title)}")
     card.put(SECTION, f"## Hyper-connections\n\n{text}")
 
 
 def _for_model(folder: Path, stored: dict[str, Any], base: str | None, repo_id: str, model: Any) -> str:
+    """Return the section's text for a whole model, whose `config.json` is `stored`."""
     family = (stored_base(stored) or {})["model_type"]
     options = {name: stored.get(name, usual) for name, usual in defaults(stored.get("connection")).items()}
     origin = f"retrofitted from {_as_code(base)}" if base else "built from a config"
     opening = f"A {family} model with {_MHC}, {origin}.\n\n{_table(options)}\n\n"
     auto = auto_class(stored)
     if auto is None or (model is not None and _loader(model) is None):
-        return opening + _NEEDS_OWN_CLASS
+        return opening + _NEEDS_AUTHORS_CLASS
     call = f"from transformers import {auto}\n\nmodel = {auto}.from_pretrained({repo_id!r}"
     with_package = _code_block(f"import hf_mhc  # registers the model type\n{call})")
     if not registry.is_built_in(options):
-        own_parts = "Its author's own connection or manifold must be registered first."
-        return f"{opening}{own_parts} {_NEEDS_PACKAGE} Then:\n\n{with_package}"
-    if not _has_own_code(folder):
+        custom_parts = "Its author's own connection or manifold must be registered first."
+        return f"{opening}{custom_parts} {_NEEDS_PACKAGE} Then:\n\n{with_package}"
+    if not _has_standalone_code(folder):
         return f"{opening}{_NEEDS_PACKAGE} Then:\n\n{with_package}"
     return (
         f"{opening}It loads with PyTorch and Transformers alone. This runs `{CODE_FILE}`, so read that first:\n\n"
@@ -111,10 +119,11 @@ def _for_model(folder: Path, stored: dict[str, Any], base: str | None, repo_id: 
 
 
 def _for_adapter(options: Mapping[str, Any], base: str | None, repo_id: str, subfolder: str, loader: str | None) -> str:
+    """Return the section's text for an adapter. `loader` names the class that loads it, if the package has one."""
     origin = _as_code(base) if base else "a base that is not on the Hub"
     opening = f"An adapter with {_MHC}, for {origin}.\n\n{_table(options)}\n\n"
     if loader is None:
-        return opening + _NEEDS_OWN_CLASS
+        return opening + _NEEDS_AUTHORS_CLASS
     source = f"{repo_id!r}, subfolder={subfolder!r}" if subfolder else repr(repo_id)
     if base:
         code = f"from hf_mhc import {loader}\n\nmodel = {loader}.from_pretrained({source})"
@@ -129,13 +138,13 @@ def _for_adapter(options: Mapping[str, Any], base: str | None, repo_id: str, sub
     return f"{opening}{_NEEDS_PACKAGE} Then:\n\n{_code_block(code)}\n\n{remark}"
 
 
-def _is_held(model: Any) -> bool:
+def _only_contains_mhc(model: Any) -> bool:
     """Tell whether `model` only contains an mHC model. Loading that one alone would drop the rest."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     return model is not None and not (isinstance(inner, PreTrainedModel) and has_mhc(inner))
 
 
-def _has_own_code(folder: Path) -> bool:
+def _has_standalone_code(folder: Path) -> bool:
     """Tell whether the folder's code runs without the package. Some stored checkpoints only import from it."""
     path = folder / CODE_FILE
     return path.is_file() and not re.search(rb"^(from|import) hf_mhc\b", path.read_bytes(), re.MULTILINE)
@@ -148,14 +157,14 @@ def _loader(model: Any) -> str | None:
     if any("forward" in vars(kind) and kind.__module__.partition(".")[0] not in _LIBRARIES for kind in kinds):
         return None
     outermost = type(next(filter(has_mhc, parts)))
-    ours = (f"{kind.__name__}" for kind in outermost.__mro__ if kind.__module__.startswith("hf_mhc."))
+    ours = (kind.__name__ for kind in outermost.__mro__ if kind.__module__.startswith("hf_mhc."))
     return next((name for name in ours if name.startswith("MHC")), None)
 
 
 def _stored_loader(folder: Path, sidecar: Mapping[str, Any]) -> str | None:
     """Return what `_loader` gave when the adapter in `folder` was saved."""
     text = Card.in_folder(folder).text
-    if _NEEDS_OWN_CLASS in text:
+    if _NEEDS_AUTHORS_CLASS in text:
         return None
     if named := re.search(r"^from hf_mhc import (MHC\w+)$", text, re.MULTILINE):
         return named[1]

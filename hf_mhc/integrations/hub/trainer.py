@@ -1,6 +1,6 @@
-"""A Trainer's pushes. Its own would send the whole output folder, with any data, logs and pickled arguments in it.
+"""A Trainer's pushes. The original methods send the whole output folder, with any data, logs and pickled arguments.
 
-These functions stand in for methods of `Trainer` itself, so a subclass that calls `super()` reaches them.
+These functions handle monkeypatches of `Trainer` itself, so a subclass that calls `super()` reaches them too.
 """
 
 import dataclasses
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _LOGGER = logging.getLogger(__name__)
-_QUEUE = ThreadPoolExecutor(1)  # Pushes go out in the order in which they were asked for.
+_QUEUE = ThreadPoolExecutor(1)  # With one thread, pushes go out in the order in which they were requested.
 
 
 def on_init_repository(call: patches.PatchedCall) -> None:
-    """Refuse before the training what a push would refuse after it."""
+    """Raise before training begins if the push at its end would be refused."""
     trainer = call.instance
     if trainer.is_world_process_zero():
         given = {name: call.arguments.get(name) for name in ("token", "private")}
@@ -39,23 +39,24 @@ def on_init_repository(call: patches.PatchedCall) -> None:
 
 
 def on_push(call: patches.PatchedCall) -> CommitInfo | Future[CommitInfo] | None:
-    """Do the work of `Trainer.push_to_hub`."""
+    """Save and push the model in place of `Trainer.push_to_hub`, and return the commit, or a future of it."""
     call.bound.apply_defaults()
-    trainer, arguments = call.instance, call.arguments
+    trainer = call.instance
+    arguments = call.arguments
     output = Path(trainer.args.output_dir)
     trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
-    # Saves and Trainer's report overwrite the card in the output folder.
+    # Saving and `create_model_card` overwrite the card in the output folder, so one that the user wrote is put back.
     is_main = trainer.is_world_process_zero()
     users_card = (output / CARD_FILE).read_bytes() if is_main and Card.in_folder(output).is_by_user() else None
     try:
         save_without_pushing(trainer, output)
-        scratch = _save_apart(trainer)
+        scratch = _save_to_scratch(trainer)
         if not is_main:
             scratch.cleanup()
             return None
         given = {name: arguments.get(name) for name in ("commit_message", "token", "revision", "private")}
         destination = _destination(trainer, **given)
-        # TRL's report names the repository.
+        # TRL's `create_model_card` needs the repository's full name.
         trainer.hub_model_id = trainer.hub_model_id or Repository(destination).name
         trainer.create_model_card(**{"model_name": destination.repo_id.rpartition("/")[2]} | arguments["kwargs"])
         cards.mark_as_generated(output)
@@ -71,12 +72,14 @@ def on_push(call: patches.PatchedCall) -> CommitInfo | Future[CommitInfo] | None
 
 def on_checkpoint(call: patches.PatchedCall) -> None:
     """Push the model in the background after a checkpoint, and the checkpoint too if `hub_strategy` asks for it."""
-    trainer, checkpoint = call.instance, Path(call.arguments["checkpoint_folder"])
+    trainer = call.instance
+    checkpoint = Path(call.arguments["checkpoint_folder"])
     args = trainer.args
     if args.hub_strategy == HubStrategy.END:
         return
-    # A sharded model is saved by all processes together, and only the first knows whether it is still pushing.
-    scratch = _save_apart(trainer)
+    # The save comes before the check below: all processes must take part in saving a sharded model, and only rank 0
+    # knows whether the previous push is still running.
+    scratch = _save_to_scratch(trainer)
     running = getattr(trainer, "push_in_progress", None)
     if not trainer.is_world_process_zero() or (running and not running.is_done() and not args.hub_always_push):
         scratch.cleanup()
@@ -84,7 +87,7 @@ def on_checkpoint(call: patches.PatchedCall) -> None:
     trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
     subfolders = {HubStrategy.CHECKPOINT: "last-checkpoint", HubStrategy.ALL_CHECKPOINTS: checkpoint.name}
     if args.hub_strategy in subfolders:
-        # The checkpoint may be pruned while it is being sent.
+        # A copy is sent, because `save_total_limit` may delete the checkpoint during the upload.
         copy = Path(scratch.name, subfolders[args.hub_strategy])
         shutil.copytree(checkpoint, copy, ignore=shutil.ignore_patterns(".*"))
     destination = _destination(trainer, commit_message=f"Training in progress, step {trainer.state.global_step}")
@@ -99,6 +102,7 @@ def on_checkpoint(call: patches.PatchedCall) -> None:
 
 
 def _destination(trainer: "Trainer", **given: Any) -> Destination:
+    """Return the destination in the trainer's arguments, overridden by the `given` values that are not None."""
     args = trainer.args
     name = trainer.hub_model_id or args.hub_model_id or Path(args.output_dir).resolve().name
     usual = Destination(name, args.hub_private_repo, args.hub_token, args.hub_revision)
@@ -106,11 +110,11 @@ def _destination(trainer: "Trainer", **given: Any) -> Destination:
 
 
 def _saved_modules(model: Any) -> list[Any]:
-    """List the modules that may save themselves. Of a model that cannot, Trainer saves all weights in one file."""
+    """List the modules that may save themselves. Without `save_pretrained`, Trainer saves all weights in one file."""
     return list(model.modules()) if hasattr(model, "save_pretrained") else []
 
 
-def _save_apart(trainer: "Trainer") -> tempfile.TemporaryDirectory[str]:
+def _save_to_scratch(trainer: "Trainer") -> tempfile.TemporaryDirectory[str]:
     """Save the model into an empty folder, which then holds what this save wrote and nothing else."""
     Path(trainer.args.output_dir).mkdir(parents=True, exist_ok=True)
     scratch = tempfile.TemporaryDirectory(prefix=rules.SCRATCH_PREFIX, dir=trainer.args.output_dir)
@@ -125,5 +129,6 @@ def _send(
     model: Any,
     metadata: dict[str, Any] | None = None,
 ) -> CommitInfo:
+    """Push everything in `scratch`, and then delete that folder."""
     with scratch as name:
         return rules.upload(Path(name), model_files.all_below(Path(name)), destination, model, metadata=metadata)

@@ -1,4 +1,4 @@
-"""Adapters as a model's own methods meet them: `from_pretrained`, and Transformers' `add_adapter` and `load_adapter`.
+"""The handling of adapters in a model's `from_pretrained`, `add_adapter` and `load_adapter`.
 
 PEFT is imported only once there is an adapter.
 """
@@ -23,15 +23,15 @@ class StoredAdapter(NamedTuple):
 
     source: str | os.PathLike[str]
     hub_arguments: dict[str, Any]
-    base: dict[str, Any]  # How to load its base.
+    base: dict[str, Any]  # This says how to load the base. `adapter_files.describe_base` gives it.
 
 
 def find(source: loading.NameOrPath, kwargs: dict[str, Any]) -> StoredAdapter | None:
     """Return the adapter that a call of `from_pretrained` is about, or None if it is about a whole model."""
-    adapter, own_arguments = upstream.pop_adapter_arguments(kwargs)
+    adapter, adapter_arguments = upstream.pop_adapter_arguments(kwargs)
     if (source := adapter or source) is None:
         return None
-    where = {name: value for name, value in (kwargs | own_arguments).items() if name in HUB_ARGUMENTS}
+    where = {name: value for name, value in (kwargs | adapter_arguments).items() if name in HUB_ARGUMENTS}
     base = adapter_files.describe_base(source, where)
     return None if base is None else StoredAdapter(source, where, base)
 
@@ -64,10 +64,10 @@ def load(model_class: Any, adapter: StoredAdapter, *args: Any, **kwargs: Any) ->
 
 
 def add(model: PreTrainedModel, add_adapter: Callable[..., None], config: Any, name: str | None) -> None:
-    """Call Transformers' `add_adapter`, so that connections that were never trained join the adapter."""
+    """Call Transformers' `add_adapter`, and put connections that were never trained into the adapter."""
     from hf_mhc.integrations.peft import wrapping
 
-    with wrapping.joined(model, config) as with_connections:
+    with wrapping.adding_adapter(model, config) as with_connections:
         add_adapter(with_connections, name)
 
 
@@ -80,7 +80,7 @@ def load_into(
     hub_arguments = kwargs | (kwargs.get("adapter_kwargs") or {})
     with wrapping.checked_load(model, source, name or "default", hub_arguments):
         report = load_adapter(source, name, *args, **kwargs)
-        # Transformers 5.17 does not load what an adapter holds whole.
+        # Transformers 5.17 does not load an adapter's `modules_to_save`, so the connections are loaded here.
         if missing := set(filter(is_connection_key, getattr(report, "missing_keys", ()))):
             wrapping.load_connections(model, source, missing, hub_arguments)
             report.missing_keys -= missing

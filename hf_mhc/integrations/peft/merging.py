@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 
 def merged(model: PreTrainedModel | peft.PeftModel) -> PreTrainedModel:
-    """A model without an adapter is returned as it is."""
+    """Return the model with its adapter merged into the weights, or unchanged if it has no adapter."""
     if not isinstance(model, peft.PeftModel):
         return model
     untie_adapted(model)
@@ -25,5 +25,6 @@ def untie_adapted(model: peft.PeftModel) -> None:
     for layer in tied:
         layer.weight = nn.Parameter(layer.weight.detach().clone(), layer.weight.requires_grad)
     if tied:
-        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+        base.config.tie_word_embeddings = False
+        base.config.get_text_config().tie_word_embeddings = False
         base.all_tied_weights_keys = {}

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class _HeldInFp32(nn.Parameter):
-    """Ignores `p.data = p.data.to(dtype)`, by which TRL casts what trains on a quantised base."""
+    """A parameter that ignores `p.data = p.data.to(dtype)`, by which TRL casts what trains on a quantised base."""
 
     @property
     def data(self) -> Tensor:
@@ -19,6 +19,7 @@ class _HeldInFp32(nn.Parameter):
 
 
 def hold_in_fp32(parameters: Iterable[nn.Parameter]) -> None:
+    """Make these parameters keep their dtype when a cast is assigned to their `data`."""
     for parameter in parameters:
         if type(parameter) is nn.Parameter:
             parameter.__class__ = _HeldInFp32

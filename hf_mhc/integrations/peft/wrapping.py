@@ -1,4 +1,4 @@
-"""PEFT around an mHC model. Every PeftModel of one gets these methods, whoever made it."""
+"""PEFT around an mHC model: `get_peft_model`, and the mixins that monkeypatches add to every PeftModel of one."""
 
 import contextlib
 import copy
@@ -44,13 +44,13 @@ _TASK_TYPES = {
 def get_peft_model(
     model: nn.Module, peft_config: peft.PeftConfig | None = None, adapter_name: str = "default", **kwargs: Any
 ) -> peft.PeftModel:
-    """`peft.get_peft_model`, with the connections in the adapter even if they have been trained before.
+    """Call `peft.get_peft_model`, and put the connections into the adapter even if they have been trained before.
 
     Args:
         model: An mHC model, or any module with connections.
-        peft_config: Such as a `LoraConfig`. Without one, the connections alone train.
-        adapter_name: As in PEFT.
-        **kwargs: As in PEFT.
+        peft_config: The adapter's config, such as a `LoraConfig`. Without one, only the connections train.
+        adapter_name: The adapter's name.
+        **kwargs: Further arguments of `peft.get_peft_model`.
     """
     if isinstance(model, peft.PeftModel):
         raise ValueError("This model already has an adapter. Give it another with model.add_adapter(name, config).")
@@ -71,7 +71,7 @@ def _task_type(model: PreTrainedModel) -> str | None:
 
 
 def load_connections(model: nn.Module, source: Any, keys: set[str], kwargs: dict[str, Any]) -> None:
-    """Fill these parameters from an adapter. Raises a KeyError if it lacks one."""
+    """Load the parameters with these keys from the adapter at `source`, or raise a KeyError if it lacks one."""
     hub_arguments = {name: kwargs[name] for name in HUB_ARGUMENTS if name in kwargs}
     stored = kwargs.get("adapter_state_dict") or peft.load_peft_weights(str(source), "cpu", **hub_arguments)
     stored = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
@@ -81,19 +81,21 @@ def load_connections(model: nn.Module, source: Any, keys: set[str], kwargs: dict
 
 def include_connections(model: Any, adapter: str | None = None) -> None:
     """Add the connections to an adapter, by default the active one. If it cannot hold them, they train in the base."""
-    name, base = adapter or _active_adapter(model), _base_of(model)
+    name = adapter or _active_adapter(model)
+    base = _base_of(model)
     config = model.peft_config[name]
     if not _can_hold(config):
         for parameter in roles_of(model):
             parameter.requires_grad_(True)
     elif missing := [each for each in connection_names(base) if each not in (config.modules_to_save or ())]:
-        # The user may go on to use this config for another model.
+        # The config is replaced by a copy, because the user may go on to use it for another model.
         model.peft_config[name] = with_connections(config, base)
         upstream.add_modules_to_save(base, missing, name, config.inference_mode)
     refresh(base)
 
 
 def _exclude_connections(model: Any, adapter: str) -> None:
+    """Remove an adapter's copies of the connections, so that it runs on the base's."""
     config = model.peft_config[adapter]
     held = [name for name in config.modules_to_save if name.endswith(SUFFIX)]
     config.modules_to_save = [name for name in config.modules_to_save if name not in held] or None
@@ -106,7 +108,7 @@ def _exclude_connections(model: Any, adapter: str) -> None:
 def adapted_parts(model: nn.Module) -> Iterator[Any]:
     """Yield the outermost parts of `model`, or `model` itself, that have both adapters and connections.
 
-    A wrapper may show the `peft_config` of the model inside it, and lack PEFT's methods.
+    A wrapper that exposes the `peft_config` of the model inside it, but lacks PEFT's methods, does not count.
     """
     if not roles_of(model):
         return
@@ -119,7 +121,7 @@ def adapted_parts(model: nn.Module) -> Iterator[Any]:
 
 
 def follow_stored_run(model: nn.Module, checkpoint: Path) -> None:
-    """Freeze the connections if the stored run did not train them, since its optimizer has no place for them."""
+    """Freeze the connections if the stored run did not train them, since its optimizer has no state for them."""
     for part in adapted_parts(model):
         for name, config in part.peft_config.items():
             folder = checkpoint / ("" if name == "default" else name)
@@ -151,22 +153,29 @@ def reload_adapter(model: Any, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def joined(model: Any, config: peft.PeftConfig) -> Iterator[peft.PeftConfig]:
-    """Around the making of a new adapter, whose config it gives. Frozen at their start, connections would only cost."""
+def adding_adapter(model: Any, config: peft.PeftConfig) -> Iterator[peft.PeftConfig]:
+    """Yield the config with which to create a new adapter inside this context.
+
+    The config includes the connections if they are untrained, or if another adapter holds them. Frozen at their
+    initialisation, they would cost time and change nothing.
+    """
     if getattr(config, "peft_type", None) == "SHADOW":
         raise ValueError("ShadowPEFT edits the one residual stream between layers, and mHC has several. Use LoRA.")
     base = _base_for_new_adapter(model)
     is_config = isinstance(config, peft.PeftConfig)
-    joins = is_config and (holds_connections(model) or (not config.inference_mode and _want_training(base)))
-    yield with_connections(config, base) if joins and _can_hold(config) else config
-    if joins and not _can_hold(config):
+    includes = is_config and (holds_connections(model) or (not config.inference_mode and _need_training(base)))
+    yield with_connections(config, base) if includes and _can_hold(config) else config
+    if includes and not _can_hold(config):
         for parameter in roles_of(base):
             parameter.requires_grad_(True)
     refresh(base)
 
 
-def _want_training(model: nn.Module) -> bool:
-    """Those that the user has frozen beside other weights stay so. Freezing a whole model, as QLoRA does, says less."""
+def _need_training(model: nn.Module) -> bool:
+    """Tell whether the connections are untrained, and the user has not frozen them on purpose.
+
+    They count as frozen on purpose only if other weights train. QLoRA's preparation freezes every weight of a model.
+    """
     trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
     if trainable and trainable.isdisjoint(roles_of(model)):
         return False
@@ -176,15 +185,18 @@ def _want_training(model: nn.Module) -> bool:
 
 def _is_untrained(module: ConnectionModule, is_retrofit: bool) -> bool:
     checksum = module.checksum()
-    # Sharded or offloaded weights cannot be read.
+    # Sharded or offloaded weights cannot be read, so they count as untrained if the model is a new retrofit.
     if checksum is None or (is_retrofit and checksum == module.checksum_as_loaded):
         return is_retrofit
-    # Another machine may have computed the start, and rounded differently.
-    start = module.initial_values()
-    return all(torch.allclose(getattr(module, name).cpu().float(), start[name], 1e-6, 1e-7) for name in start)
+    # The comparison has a tolerance, because another machine may have rounded the initial values differently.
+    return all(
+        torch.allclose(getattr(module, name).cpu().float(), initial, rtol=1e-6, atol=1e-7)
+        for name, initial in module.initial_values().items()
+    )
 
 
 def with_connections(config: peft.PeftConfig, model: nn.Module) -> peft.PeftConfig:
+    """Return a copy of `config` whose `modules_to_save` include the model's connections."""
     if not _can_hold(config):
         raise ValueError(f"{type(config).__name__} cannot hold the connections. Pass a config such as LoraConfig(...).")
     config = copy.deepcopy(config)
@@ -193,17 +205,18 @@ def with_connections(config: peft.PeftConfig, model: nn.Module) -> peft.PeftConf
 
 
 def holds_connections(model: Any) -> bool:
+    """Tell whether any adapter of `model` has copies of the connections."""
     return any(map(_holds, getattr(model, "peft_config", {}).values()))
 
 
 def refresh(base: nn.Module) -> None:
     """Bring the connections and the adapters' configs up to date, after any change of adapters."""
     for name, module in connection_modules(base):
-        # What PEFT keeps for when its adapter is disabled stays at the base's temperature.
+        # PEFT runs `original_module` while the adapter is disabled, so that one keeps the base's mixing temperature.
         module.follows_config = not name.endswith(".original_module")
     follow_config(base)
     for config in getattr(base, "peft_config", {}).values():
-        # PEFT reads the base's config while saving.
+        # While saving, PEFT loads the base's config by this name, so it must be the real name and not BASE_GUARD.
         config.base_model_name_or_path = getattr(base, "name_or_path", None) or None
     if getattr(base, "is_quantized", False):
         quantization.hold_in_fp32(roles_of(base))
@@ -211,17 +224,22 @@ def refresh(base: nn.Module) -> None:
 
 @contextlib.contextmanager
 def checked_load(model: Any, source: Any, adapter: str, kwargs: dict[str, Any]) -> Iterator[None]:
-    """Around the loading of an adapter's tensors. It must fit the model, and be whole."""
+    """Check that the adapter which is loaded inside this context fits the model and has all of its connections.
+
+    Also restore what the adapter stores about its base: changed connections, and the mixing temperature.
+    """
     base = _base_for_new_adapter(model)
     saved = {} if source is None else adapter_files.read_sidecar(source, kwargs).get("options", {})
-    wanted, is_alone = base.config.mhc_options, set(getattr(model, "peft_config", ())) <= {adapter}
-    # Where it is the only adapter, as in a resumed run, it brings its temperature along.
+    wanted = base.config.mhc_options
+    is_alone = set(getattr(model, "peft_config", ())) <= {adapter}
+    # If there is no other adapter, as in a resumed run, the model takes this adapter's mixing temperature.
     if "mixing_temperature" in saved and is_alone:
         wanted["mixing_temperature"] = saved["mixing_temperature"]
     registry.refuse_contradiction(source, saved, wanted)
-    # Connections that have joined this adapter stay in it, as the stored one left them: in the base.
-    rejoins = _holds(getattr(model, "peft_config", {}).get(adapter)) and _lacks_connections(source, kwargs)
-    if rejoins:
+    # The live adapter may hold connections that the stored one lacks, because that was trained on the base's. They are
+    # then taken out for the load, and afterwards copied from the base again.
+    needs_new_copies = _holds(getattr(model, "peft_config", {}).get(adapter)) and _lacks_connections(source, kwargs)
+    if needs_new_copies:
         _exclude_connections(model, adapter)
     if saved:
         adapter_files.restore_changed(base, source, kwargs, is_alone)
@@ -231,28 +249,29 @@ def checked_load(model: Any, source: Any, adapter: str, kwargs: dict[str, Any]) 
         if not is_connection_key(str(error)):
             raise
         raise ValueError(f"The adapter {str(source)!r} lacks {error}. Copy or download it again, whole.") from error
-    if rejoins:
+    if needs_new_copies:
         include_connections(model, adapter)
     refresh(base)
     set_temperature(base, wanted["mixing_temperature"])
 
 
 class _MHCAdapters(upstream.AdapterModel):
-    """Goes in front of a PeftModel's class."""
+    """The mixin for a PeftModel of an mHC model."""
 
     is_loading = False
     push_to_hub = hub.push_to_hub
 
     def add_adapter(self: Any, adapter_name: str, peft_config: peft.PeftConfig, *args: Any, **kwargs: Any) -> None:
-        # A stored adapter without connections, which is being loaded, runs on the base's.
-        with contextlib.nullcontext(peft_config) if self.is_loading else joined(self, peft_config) as config:
+        # An adapter that is being loaded keeps its stored config. If that has no connections, it runs on the base's.
+        with contextlib.nullcontext(peft_config) if self.is_loading else adding_adapter(self, peft_config) as config:
             self.host_class.add_adapter(self, adapter_name, config, *args, **kwargs)
 
     def merge_and_unload(self: Any, *args: Any, **kwargs: Any) -> PreTrainedModel:
         changes_base = any(hasattr(module, "merged_adapters") for module in self.modules())
         merging.untie_adapted(self)
         merged = self.base_model.merge_and_unload(*args, **kwargs)
-        # The change may be confined to a few rows, which a sample of the weights would miss.
+        # The weights are no longer those of the base's checkpoint. The usual check compares only a sample of them,
+        # and would miss a merge that changed a few rows.
         if changes_base:
             merged.origin = None
         return merged
@@ -293,7 +312,7 @@ class _MHCAdapters(upstream.AdapterModel):
 
 
 class _MHCTuner:
-    """Goes in front of the class of a tuner that can combine adapters."""
+    """The mixin for a PEFT tuner that can combine adapters. It refuses those that hold connections."""
 
     host_class: Any
 
@@ -307,6 +326,7 @@ class _MHCTuner:
 
 
 def _can_hold(config: Any) -> bool:
+    """Tell whether an adapter of this type supports `modules_to_save`, and so can hold connections."""
     is_config = isinstance(config, peft.PeftConfig) and hasattr(config, "modules_to_save")
     return is_config and not (config.is_prompt_learning or config.is_adaption_prompt)
 
@@ -316,6 +336,7 @@ def _holds(config: Any) -> bool:
 
 
 def _lacks_connections(source: Any, kwargs: dict[str, Any]) -> bool:
+    """Tell whether `source` is a stored adapter that holds no connections."""
     stored = None if source is None else adapter_files.read_config(source, kwargs)
     return stored is not None and not names_connections(stored.get("modules_to_save"))
 
@@ -325,7 +346,10 @@ def _base_of(model: Any) -> Any:
 
 
 def _base_for_new_adapter(model: Any) -> Any:
-    """Its weights are checked before the first adapter, because some methods change them as they start."""
+    """Return the base model, and before its first adapter check that it still has its checkpoint's weights.
+
+    The check cannot wait, because some methods, such as PiSSA, change the base's weights in their initialisation.
+    """
     patches.require("PEFT")
     base = _base_of(model)
     if has_mhc(base) and not getattr(model, "peft_config", None):
@@ -338,14 +362,18 @@ def _active_adapter(model: Any) -> str:
 
 
 def on_swap(call: patches.PatchedCall) -> Any:
+    """Run PEFT's hot-swapping of an adapter, unless the old or the new one holds connections."""
     if holds_connections(call.arguments["model"]) or any(map(is_connection_key, call.arguments["state_dict"])):
         raise ValueError("Adapters with mHC connections cannot be hot-swapped. Use load_adapter and set_adapter.")
     return call.proceed()
 
 
 def on_wrap(call: patches.PatchedCall) -> None:
-    wrapped, model = call.instance, call.arguments["model"]
-    with joined(model, call.arguments["peft_config"]) as call.arguments["peft_config"]:
+    """Run a PeftModel's constructor, with the connections in the adapter if they need training, and add our mixins."""
+    wrapped = call.instance
+    model = call.arguments["model"]
+    with adding_adapter(model, call.arguments["peft_config"]) as config:
+        call.arguments["peft_config"] = config
         call.proceed()
     if has_mhc(model) and isinstance(wrapped, peft.PeftModel) and not isinstance(wrapped, _MHCAdapters):
         add_mixin(wrapped, _MHCAdapters)
@@ -354,8 +382,9 @@ def on_wrap(call: patches.PatchedCall) -> None:
 
 
 def on_load(call: patches.PatchedCall) -> None:
-    """On a plain model, PEFT would pass over the connections without a word."""
-    wrapped, source = call.instance, call.arguments["model_id"]
+    """Raise if a plain model has loaded an adapter with connections, which PEFT would silently ignore."""
+    wrapped = call.instance
+    source = call.arguments["model_id"]
     if roles_of(wrapped):
         return
     sidecar = adapter_files.read_sidecar(source, call.bound.kwargs)

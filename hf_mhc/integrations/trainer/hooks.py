@@ -1,4 +1,4 @@
-"""What a Trainer, or one of TRL's, needs in order to train an mHC model. Every Trainer of one gets it."""
+"""`prepare_trainer`, and the handlers of the monkeypatches by which any Trainer, or TRL's, trains an mHC model."""
 
 import contextlib
 import functools
@@ -26,12 +26,12 @@ _LOGGER = logging.getLogger(__name__)
 
 
 @dataclass
-class _Notes:
-    """What `prepare_trainer` and the patches tell each other about one trainer."""
+class _SharedState:
+    """The state of one trainer that `prepare_trainer` and the monkeypatches share."""
 
     is_prepared: bool = False
     connection_lr: optim.Choice = None
-    checkpoint: Path | None = None  # The one that the running `train` resumes.
+    checkpoint: Path | None = None  # The running call of `train` resumes from this checkpoint.
     has_built_optimizer: bool = False
     logged_rates: str = ""
 
@@ -51,31 +51,34 @@ def prepare_trainer(trainer: "Trainer", connection_lr: optim.Choice = None) -> "
     """
     _require_connections(trainer.model, "This trainer's model")
     if not isinstance(trainer.optimizer, Muon) or connection_lr:
-        _refuse_own_optimizer(trainer)
+        _refuse_users_optimizer(trainer)
     _refuse_single_rate(trainer)
     optim.rates_for(trainer.model, connection_lr)  # A mistyped role is refused now, and not when training starts.
     _include_connections(trainer.model)
     _refuse_incomplete_optimizer(trainer)
-    notes = _notes(trainer)
-    notes.is_prepared, notes.connection_lr = True, connection_lr
+    shared = _shared_state(trainer)
+    shared.is_prepared = True
+    shared.connection_lr = connection_lr
     return trainer
 
 
 def on_train(call: patches.PatchedCall) -> Any:
     """Run `Trainer.train`, with the model fitted to the checkpoint that it resumes, and with its rates logged."""
-    trainer, checkpoint = call.instance, call.arguments.get("resume_from_checkpoint")
+    trainer = call.instance
+    checkpoint = call.arguments.get("resume_from_checkpoint")
     for kind in type(trainer).__mro__:
         if kind.__module__.startswith("trl.") and not kind.__module__.startswith("trl.experimental"):
             patches.require(kind.__name__)
     _refuse_single_rate(trainer)
     if checkpoint is True:
         checkpoint = get_last_checkpoint(trainer.args.output_dir)
-    notes = _notes(trainer)
-    notes.checkpoint = Path(checkpoint) if checkpoint else None
+    shared = _shared_state(trainer)
+    shared.checkpoint = Path(checkpoint) if checkpoint else None
     with contextlib.ExitStack() as undo:
-        undo.callback(setattr, notes, "checkpoint", None)
+        undo.callback(setattr, shared, "checkpoint", None)
         _follow_checkpoint(trainer, trainer.model)
-        trainer.add_callback(before_first_step := _BeforeFirstStep(trainer))
+        before_first_step = _BeforeFirstStep(trainer)
+        trainer.add_callback(before_first_step)
         undo.callback(trainer.remove_callback, before_first_step)
         if trainer.model_init is not None:
             build = functools.partial(_build_and_prepare, trainer, trainer.call_model_init)
@@ -87,23 +90,25 @@ def on_train(call: patches.PatchedCall) -> Any:
 
 def on_create_optimizer(call: patches.PatchedCall) -> Optimizer:
     """Run `Trainer.create_optimizer`, and give the connections their rates if it builds the optimizer."""
-    trainer, notes = call.instance, _notes(call.instance)
+    trainer = call.instance
+    shared = _shared_state(trainer)
     _, optimizer_arguments = trainer.optimizer_cls_and_kwargs or (None, {})
-    has_users_groups = "params" in optimizer_arguments and not notes.connection_lr
+    has_users_groups = "params" in optimizer_arguments and not shared.connection_lr
     if trainer.optimizer is not None or has_users_groups:
         return call.proceed()
     optimizer = call.proceed()
-    notes.has_built_optimizer = True
-    if notes.checkpoint is None or not stored_runs.has_trainers_own_groups(notes.checkpoint, optimizer):
-        optim.regroup(optimizer, trainer.model, trainer.args.weight_decay, notes.connection_lr)
-    # DeepSpeed is about to flatten the groups. A resumed run's rates are not known until its checkpoint has loaded.
-    if notes.checkpoint is None:
+    shared.has_built_optimizer = True
+    if shared.checkpoint is None or not stored_runs.has_trainers_own_groups(shared.checkpoint, optimizer):
+        optim.regroup(optimizer, trainer.model, trainer.args.weight_decay, shared.connection_lr)
+    # The rates are logged now, because DeepSpeed is about to flatten the groups. A resumed run logs them at its first
+    # step instead, when its checkpoint has loaded.
+    if shared.checkpoint is None:
         _log_rates(trainer)
     return optimizer
 
 
 class _BeforeFirstStep(TrainerCallback):
-    """Checks and logs the rates once they are final, whoever built the optimizer and whatever a checkpoint changed."""
+    """A callback that checks and logs the learning rates at the first step, when nothing can change them any more."""
 
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer = trainer
@@ -113,8 +118,8 @@ class _BeforeFirstStep(TrainerCallback):
         if self.has_run:
             return
         self.has_run = True
-        notes = _notes(self.trainer)
-        if notes.connection_lr and not notes.has_built_optimizer:
+        shared = _shared_state(self.trainer)
+        if shared.connection_lr and not shared.has_built_optimizer:
             raise ValueError(
                 f"{type(self.trainer).__name__} did not leave the optimizer to Trainer.create_optimizer, so it lacks "
                 "the rates that prepare_trainer was given. Build it from hf_mhc.param_groups(model, connection_lr=...)."
@@ -124,7 +129,8 @@ class _BeforeFirstStep(TrainerCallback):
 
 def _log_rates(trainer: "Trainer") -> None:
     """Log the rate of each role in the trainer's optimizer, unless the same rates have been logged already."""
-    roles, notes = roles_of(trainer.model), _notes(trainer)
+    roles = roles_of(trainer.model)
+    shared = _shared_state(trainer)
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # accelerate wraps it.
     # A layer-wise optimizer has a real one for each parameter.
     parts = getattr(optimizer, "optimizer_dict", {}).values() or [optimizer]
@@ -138,9 +144,9 @@ def _log_rates(trainer: "Trainer") -> None:
     }
     rates = ", ".join(sorted(entries))
     is_wanted = trainer.is_world_process_zero() and trainer.args.get_process_log_level() <= logging.WARNING
-    if is_wanted and rates and rates != notes.logged_rates:
-        notes.logged_rates = rates
-        # These rates appear nowhere in the user's arguments, and no lower level is shown by default.
+    if is_wanted and rates and rates != shared.logged_rates:
+        shared.logged_rates = rates
+        # Users must see these rates, which are not among their arguments, and by default only warnings are shown.
         _LOGGER.warning("The learning rates of the mHC connections: %s.", rates)
 
 
@@ -156,9 +162,9 @@ def _replacing(trainer: "Trainer", method: str, replacement: Callable[..., Any])
 
 
 def _build_and_prepare(trainer: "Trainer", build: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
-    """Build a model by `model_init`, and treat it as the trainer's present one was treated."""
+    """Build a model with `model_init`, and prepare it in the same way as the trainer's current model."""
     model = build(*args, **kwargs)
-    if _notes(trainer).is_prepared:
+    if _shared_state(trainer).is_prepared:
         _require_connections(model, "The model from model_init")
         _include_connections(model)
     _follow_checkpoint(trainer, model)
@@ -170,14 +176,15 @@ def _load_in_place(trainer: "Trainer", checkpoint: str) -> None:
 
 
 def _follow_checkpoint(trainer: "Trainer", model: nn.Module) -> None:
-    if (checkpoint := _notes(trainer).checkpoint) is not None and optim.has_adapter(model):
-        # Any other optimizer is the user's, with the groups that the stored run had.
+    """If the run resumes with an adapter, freeze the connections that the stored run did not train."""
+    if (checkpoint := _shared_state(trainer).checkpoint) is not None and optim.has_adapter(model):
+        # Only our Muon may need new groups. Any other optimizer here is the user's, built as in the stored run.
         muon = trainer.optimizer if isinstance(trainer.optimizer, Muon) else None
         stored_runs.freeze_as_stored(checkpoint, model, muon)
 
 
-def _notes(trainer: "Trainer") -> _Notes:
-    return vars(trainer).setdefault("mhc_notes", _Notes())
+def _shared_state(trainer: "Trainer") -> _SharedState:
+    return vars(trainer).setdefault("mhc_shared_state", _SharedState())
 
 
 def _require_connections(model: nn.Module, subject: str) -> None:
@@ -185,7 +192,7 @@ def _require_connections(model: nn.Module, subject: str) -> None:
         raise ValueError(f"{subject} has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it.")
 
 
-def _refuse_own_optimizer(trainer: "Trainer") -> None:
+def _refuse_users_optimizer(trainer: "Trainer") -> None:
     if trainer.optimizer is not None:
         raise ValueError(
             "This trainer already has an optimizer. Call prepare_trainer before training and pass no optimizer, "
@@ -218,6 +225,7 @@ def _refuse_incomplete_optimizer(trainer: "Trainer") -> None:
 
 
 def _include_connections(model: nn.Module) -> None:
+    """Put the connections into the active adapter of each part of `model` that has one."""
     if optim.has_adapter(model):
         from hf_mhc.integrations.peft import wrapping as peft
 

@@ -18,9 +18,9 @@ from hf_mhc.core.mhc_stack import CONTAINERS
 from hf_mhc.integrations.trainer import optim, stored_runs
 
 _MUON = {"momentum": 0.95, "ns_steps": 5, "ns_coefficients": (3.4445, -4.775, 2.0315), "eps": 1e-7}
-# Of the matrices that are orthogonalised together. It bounds the temporary memory.
+# A batch of matrices that are orthogonalised together has at most this many elements, to bound temporary memory.
 _BATCH_ELEMENTS = 2**24
-_NO_MATRICES = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d)
+_NOT_LINEAR_LAYERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d)
 
 
 def muon(
@@ -38,11 +38,11 @@ def muon(
 
     Args:
         model: A plain model, or one with mHC.
-        lr: For the base's weights. The connections' default rates follow it, as in `param_groups`.
-        weight_decay: For the matrices alone.
-        connection_lr: As for `param_groups`.
-        betas: Of AdamW.
-        eps: Of AdamW.
+        lr: The learning rate of the base's weights. The connections' default rates follow it, as in `param_groups`.
+        weight_decay: The weight decay of the matrices. Other weights get none.
+        connection_lr: The connections' learning rates, as for `param_groups`.
+        betas: AdamW's betas.
+        eps: AdamW's epsilon.
     """
     optimizer = Muon(model, connection_lr, lr=lr, weight_decay=weight_decay, betas=betas, eps=eps)
     optimizer.register_load_state_dict_pre_hook(functools.partial(stored_runs.restore_muon_groups, model))
@@ -50,7 +50,7 @@ def muon(
 
 
 class Muon(torch.optim.Optimizer):
-    """Steps the groups that have `ns_steps` with Muon, and the others with AdamW."""
+    """An optimizer that steps the groups that have `ns_steps` with Muon, and the others with AdamW."""
 
     def __init__(self, model: nn.Module, connection_lr: optim.Choice, **adamw: Any) -> None:
         groups = optim.param_groups(model, adamw["weight_decay"], connection_lr, adamw["lr"])
@@ -63,7 +63,7 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             if "ns_steps" in group:
                 self._step_matrices(group)
-        # Loading a checkpoint replaces the groups and the state.
+        # Loading a checkpoint replaces the groups and the state, so AdamW is given the current ones for each step.
         self.adamw.param_groups = [group for group in self.param_groups if "ns_steps" not in group]
         self.adamw.state = self.state
         self.adamw.step()
@@ -71,22 +71,25 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _step_matrices(self, group: dict[str, Any]) -> None:
-        alike = defaultdict(list)
+        stackable = defaultdict(list)
         for parameter in group["params"]:
             if parameter.grad is not None:
-                alike[_kind_of(parameter)].append(parameter)
-        for parameters in alike.values():
-            shape, mesh = parameters[0].shape, getattr(parameters[0], "device_mesh", None)
+                stackable[_layout_of(parameter)].append(parameter)
+        for parameters in stackable.values():
+            shape = parameters[0].shape
+            mesh = getattr(parameters[0], "device_mesh", None)
+            orthogonalise = _orthogonalised if mesh is None else _orthogonalised_by_owners
+            # This factor gives the step the root mean square of a typical AdamW step.
             rate = group["lr"] * (0.2 * math.sqrt(max(shape[-2:])))
-            count = max(1, _BATCH_ELEMENTS // shape.numel()) * (1 if mesh is None else mesh.size())
-            for start in range(0, len(parameters), count):
-                batch = parameters[start : start + count]
+            batch_size = max(1, _BATCH_ELEMENTS // shape.numel()) * (1 if mesh is None else mesh.size())
+            for start in range(0, len(parameters), batch_size):
+                batch = parameters[start : start + batch_size]
                 updates = [self._nesterov(parameter, group["momentum"]) for parameter in batch]
-                updates = (_orthogonalised if mesh is None else _orthogonalised_by_owners)(updates, group)
-                for parameter, update in zip(batch, updates, strict=True):
+                for parameter, update in zip(batch, orthogonalise(updates, group), strict=True):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
 
     def _nesterov(self, parameter: Any, momentum: float) -> Tensor:
+        """Update the parameter's momentum buffer, and return its gradient with Nesterov momentum."""
         state = self.state[parameter]
         if "momentum_buffer" not in state:
             state["momentum_buffer"] = torch.zeros_like(parameter.grad)
@@ -104,7 +107,7 @@ def layer_matrices(model: nn.Module) -> set[nn.Parameter]:
     layers += [each for each in model.modules() if any(name.endswith(SUFFIX) for name, _ in each.named_children())]
     if outermost is None:
         layers += [block for module in model.modules() for block in _repeated_blocks(module)]
-    parts = {part for layer in layers for part in layer.modules() if not isinstance(part, _NO_MATRICES)}
+    parts = {part for layer in layers for part in layer.modules() if not isinstance(part, _NOT_LINEAR_LAYERS)}
     return {
         parameter
         for part in parts
@@ -118,28 +121,31 @@ def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
     if not isinstance(module, CONTAINERS):
         return []
     blocks = [each for each in module.children() if not isinstance(each, CONTAINERS) and list(each.children())]
-    # A block's class keeps its name when it gets connections.
+    # Blocks are counted by name, because one that gets connections has a new class with the same name.
     counts = Counter(type(block).__name__ for block in blocks)
     return [block for block in blocks if counts[type(block).__name__] > 1]
 
 
 def _is_matrix(parameter: Tensor, name: str, owner: str) -> bool:
-    # A bias may have a row for each expert, a norm one for each head, and Mamba's A_log has one for each channel.
+    # Some 2-D weights act elementwise: a bias for each expert, a norm for each head, and Mamba's A_log.
     is_elementwise = "bias" in name or "Norm" in owner or name in ("A_log", "scale_shift_table")
     return parameter.ndim in (2, 3) and min(parameter.shape[-2:]) > 1 and not is_elementwise
 
 
 def _split(groups: list[dict[str, Any]], matrices: set[nn.Parameter]) -> list[dict[str, Any]]:
+    """Return a Muon group with `matrices`, followed by `groups` without them."""
     everything = [p for group in groups for p in group["params"]]
     return _with_only([_MUON | {"params": everything}], matrices) + _with_only(groups, set(everything) - matrices)
 
 
 def _with_only(groups: list[dict[str, Any]], parameters: Collection[Tensor]) -> list[dict[str, Any]]:
+    """Return copies of the groups that hold only these parameters, and leave out any that become empty."""
     kept = (group | {"params": [p for p in group["params"] if p in parameters]} for group in groups)
     return [group for group in kept if group["params"]]
 
 
-def _kind_of(parameter: Tensor) -> tuple[Any, ...]:
+def _layout_of(parameter: Tensor) -> tuple[Any, ...]:
+    """Return what parameters must have in common for their updates to be stacked."""
     sharding = getattr(parameter, "device_mesh", None), getattr(parameter, "placements", None)
     return parameter.shape, parameter.dtype, parameter.device, sharding
 

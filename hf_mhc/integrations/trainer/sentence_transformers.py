@@ -15,9 +15,9 @@ from hf_mhc.integrations.trainer.optim import has_adapter
 
 
 def needs_loading_in_place(model: nn.Module) -> bool:
-    """Tell whether `model` is of that library, and has an adapter."""
-    is_theirs = any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__)
-    return is_theirs and has_adapter(model)
+    """Tell whether `model` is a sentence-transformers model with an adapter."""
+    is_from_library = any(base.__module__.startswith("sentence_transformers.") for base in type(model).__mro__)
+    return is_from_library and has_adapter(model)
 
 
 def load_checkpoint(model: nn.Module, checkpoint: str | Path) -> None:

@@ -1,6 +1,6 @@
 """Warn, at an optimizer's first step, if it trains the connections at the base's rate, where they hardly move.
 
-In a loop of the user's own, nothing of ours meets the optimizer, so this takes a hook on all optimizers.
+In a user's own training loop, the package never sees the optimizer, so the check is a global hook on all optimizers.
 """
 
 import functools
@@ -38,9 +38,10 @@ def _check(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _checked.add(optimizer)
     roles = {id(parameter): role for model in _models for parameter, role in roles_of(model).items()}
     for group in optimizer.param_groups:
-        held = {roles.get(id(parameter)) for parameter in group["params"] if parameter.requires_grad}
-        # A group for one role has a rate that was meant for that role, by us or by the user. So has a rate of 0.
-        is_shared = len(held) > 1 and any(role is not None and role.rate for role in held)
+        # The base's parameters have no role, and appear in this set as None.
+        group_roles = {roles.get(id(parameter)) for parameter in group["params"] if parameter.requires_grad}
+        # The rate of a group with a single role was chosen on purpose, and so was a rate of 0.
+        is_shared = len(group_roles) > 1 and any(role is not None and role.rate for role in group_roles)
         if is_shared and 0 < (rate := peak_rate(group) or 0) < _SLOWEST_USEFUL_RATE:
             warnings.warn(
                 f"The mHC connections have a learning rate of {rate:g}, at which they hardly move. Give them rates of "

@@ -14,7 +14,7 @@ from hf_mhc.connections.base import roles_of
 
 def has_trainers_own_groups(checkpoint: Path, optimizer: Optimizer) -> bool:
     """Tell whether a checkpoint was trained at one rate, in the groups that Trainer has just given `optimizer`."""
-    # Under FSDP and DeepSpeed, the optimizer's files have other forms, and the scheduler's does not.
+    # The scheduler's file is read first, because FSDP and DeepSpeed store the optimizer in other formats.
     if not (scheduler_file := checkpoint / "scheduler.pt").is_file():
         return False
     rates = stored_rates(torch.load(scheduler_file, map_location="cpu", weights_only=True))
@@ -22,7 +22,7 @@ def has_trainers_own_groups(checkpoint: Path, optimizer: Optimizer) -> bool:
         return False
     if not (optimizer_file := checkpoint / "optimizer.pt").is_file():
         return True
-    # The connections' own groups may happen to be as many, and to have the base's rate.
+    # Groups by role could match in number and rate by chance, so their sizes are compared too.
     stored = torch.load(optimizer_file, map_location="cpu", weights_only=True, mmap=True)
     return _sizes(stored["param_groups"]) == _sizes(optimizer.param_groups)
 
@@ -40,7 +40,7 @@ def freeze_as_stored(checkpoint: Path, model: nn.Module, optimizer: Optimizer | 
 
 
 def restore_muon_groups(model: nn.Module, muon: Optimizer, state: dict[str, Any]) -> None:
-    """Divide the base's matrices between Muon and AdamW as `state` does, if it is from before today's division."""
+    """Divide the base's matrices between Muon and AdamW as `state` does, if an earlier release stored it."""
     if not migrations.has_earlier_muon_groups(state):
         return
     connections = roles_of(model)

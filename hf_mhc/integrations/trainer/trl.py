@@ -1,6 +1,6 @@
-"""TRL loads its reference model by the policy's name, which for a retrofit is that of the plain base.
+"""The reference model of TRL's trainers. TRL loads it by the policy's name, which for a retrofit gives the plain base.
 
-Only a constructor's arguments tell that reference from one that the user has passed, so each constructor is patched.
+Only a constructor's arguments show whether the user has passed the reference, so each constructor is monkeypatched.
 """
 
 import copy
@@ -23,13 +23,14 @@ def on_init(call: PatchedCall) -> None:
 
 def match_reference(trainer: "Trainer") -> None:
     """Give a reference that is the policy's plain base the policy's connections."""
-    policy, reference = trainer.model, getattr(trainer, "ref_model", None)
+    policy = trainer.model
+    reference = getattr(trainer, "ref_model", None)
     if reference is None or not has_mhc(policy) or reference.config.name_or_path != policy.config.name_or_path:
         return
     if has_mhc(reference):
         return
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        # ZeRO-3 partitions a model as it loads, so connections without a checksum are as loaded.
+        # ZeRO-3 partitions a model while loading it, so connections that have no checksum cannot have changed yet.
         has_moved = any(
             each.checksum() not in (None, each.checksum_as_loaded) for _, each in connection_modules(policy)
         )
@@ -39,7 +40,7 @@ def match_reference(trainer: "Trainer") -> None:
                 "policy, and give the trainer the model loaded from that folder."
             )
         return
-    # TRL and accelerate have wrapped the old class's `forward`, which goes on running the same layers.
+    # The reference is changed in place, because TRL and accelerate have already wrapped its `forward`.
     config = copy.copy(policy.config)
     config.checkpoint = False
     base = policy.get_base_model() if hasattr(policy, "get_base_model") else policy
