@@ -1,6 +1,6 @@
 """The core's kinds of connection on the fused kernels, with their options and figures, and the registry of kinds."""
 
-from hf_mhc.connections import history  # noqa: F401
+from hf_mhc.connections import history  # noqa: F401  # Importing the module registers its kind.
 from hf_mhc.connections.base import Connection
 from hf_mhc.connections.registry import register_connection
 from hf_mhc.connections.streams import StreamConnection

@@ -34,6 +34,7 @@ class HistoryConnection(History, Connection):
         return options.manifold == "simplex"
 
     def skip_weights(self, logits: Tensor) -> Tensor | Sequence[float]:
+        # Cached numbers carry no gradient, would be constants to a compiler, and would make the host wait for a GPU.
         if self.training or torch.is_grad_enabled() or is_watched() or is_transformed() or not logits.is_cpu:
             return super().skip_weights(logits)
         options = self.site.options

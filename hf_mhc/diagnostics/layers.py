@@ -1,7 +1,6 @@
 """Find the layers of a model that have connections, whatever wraps the model, its layers or their connections."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +42,7 @@ class Layer:
     @property
     def index(self) -> int | None:
         """Return the layer's place in its list, which is the last number in its name."""
-        numbers = [int(part) for part in self.name.split(".") if re.fullmatch(r"\d+", part)]
+        numbers = [int(part) for part in self.name.split(".") if part.isdecimal()]
         return numbers[-1] if numbers else None
 
     @property
@@ -74,6 +73,11 @@ def find_layers(model: Any) -> list[Layer]:
 def find_owners(model: nn.Module) -> list[Any]:
     """Return the modules that run the layers. Their calls bring the attention mask, the token ids and the cache."""
     return stack_owners(model) or [module for module in model.modules() if _runs_native_layers(module)]
+
+
+def has_mappings(connection: Any) -> bool:
+    """Tell whether a connection gives its `pre`, `post` and `H_res`, which a user's own kind need not."""
+    return type(connection).mappings is not Connection.mappings
 
 
 @contextlib.contextmanager

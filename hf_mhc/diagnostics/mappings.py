@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
 from hf_mhc import options
-from hf_mhc.connections.base import Connection, Mappings
-from hf_mhc.diagnostics.layers import Layer, find_layers, find_owners, instrumentable
+from hf_mhc.connections.base import Mappings
+from hf_mhc.diagnostics.layers import Layer, find_layers, find_owners, has_mappings, instrumentable
 
 # The record of one connection for one batch of sequences. Each call that continues them through a cache adds a piece.
 _Pieces = list[Mappings]
@@ -193,7 +193,7 @@ class _Hooks:
 def _require_mappings(layers: list[Layer]) -> None:
     for layer in layers:
         for connection in layer.all_connections:
-            if type(connection).mappings is Connection.mappings:
+            if not has_mappings(connection):
                 raise ValueError(
                     f"The connection {connection.site.options.connection!r} does not say what its pre, post and H_res "
                     f"are. Give {type(connection).__name__} a method mappings(hidden, pending) that returns the three."

@@ -1,48 +1,67 @@
-"""Collect figures from a model's forward passes, in memory that does not grow with their number."""
+"""Collect a report's figures from a model's forward passes, in memory that does not grow with their number."""
 
 import contextlib
 import functools
 import re
 import threading
 from collections import Counter
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from hf_mhc._upstream.torch import children
 from hf_mhc.connections import Connection, registry
 from hf_mhc.connections.base import Figures
 from hf_mhc.core.mhc_connection import SUFFIX
-from hf_mhc.core.mhc_layer import ENTRY, EXIT, MHCLayer, Stack
-from hf_mhc.core.mhc_stack import stack_owners
-from hf_mhc.diagnostics.report import Report
-from hf_mhc.native import FusedLayer, NativeConnection
+from hf_mhc.core.mhc_layer import Stack
+from hf_mhc.core.mhc_stack import token_ids_in
+from hf_mhc.diagnostics.layers import ENDINGS, find_layers, find_owners, has_mappings
+from hf_mhc.diagnostics.report import GatesAlongText, Report
+from hf_mhc.native import NativeConnection
 
-# Over the tokens, these figures are the worst. All others are the mean.
+# For these figures the report has the worst value over the tokens. For all others it has the mean.
 _WORST = ("row_error", "column_error")
-# A sublayer's name ends before its connection's attribute, and the building block has a single one.
-_ATTRIBUTE = re.compile(rf"(^|\.)streams{SUFFIX}|{SUFFIX}|_hyper_connection")
+# A sublayer's name is its connection's without this ending. A building block has one sublayer, named as the block is.
+_ENDING = re.compile(rf"((^|\.)streams{SUFFIX}|{'|'.join(ENDINGS)})$")
+# More tokens than this would not be legible along the axis of a picture.
+_MOST_SHOWN_TOKENS = 80
+
+
+class _StreamSet(NamedTuple):
+    """Identifies the streams that a run of sublayers share, such as an encoder's. Building blocks have no stack."""
+
+    stack: Stack | None
+    tokens: int
+    width: int
+
+
+class _FirstRow(NamedTuple):
+    """One sublayer's gates for the first tokens of a batch's first row."""
+
+    streams: _StreamSet
+    token_ids: Tensor | None
+    gates: dict[str, Tensor]
 
 
 class Recorder:
-    """Records while it is entered. With `once`, only the first pass. Outside, the model carries no hook.
+    """Collects the figures of the model's passes while it is entered, or with `once` those of the first pass alone.
 
-    Meanwhile, compiled code runs eagerly, since it would pass over hooks that are added after its compilation.
+    Outside, the model carries no hook. Inside, compiled code runs eagerly, because it would ignore hooks that were
+    added after its compilation.
     """
 
     def __init__(self, model: Any, once: bool = False) -> None:
-        self._connections = _connections_of(model) if isinstance(model, nn.Module) else {}
-        if not self._connections:
-            raise ValueError("This model has no mHC. Load it with MHCForCausalLM.from_pretrained, or retrofit it.")
-        self.model, self.once = model, once
-        # The modules that run layers. Their calls bring the attention masks.
-        self._owners: list[Any] = stack_owners(model) or _native_backbones(model)
+        self._layers = find_layers(model)
+        self._owners = find_owners(model)
+        self.model = model
+        self.once = once
         self._totals: dict[str, Figures] = {}
         self._counts = Counter[str]()
+        self._first_rows: dict[str, _FirstRow] = {}
         self._undo = contextlib.ExitStack()
-        self._passes: dict[int, list[_Pass | None]] = {}  # For each thread, the open ones from the outermost on.
-        self._finished: set[int] = set()  # The ids of the modules whose pass has been recorded.
+        # Each thread has a list of its running passes, with the outermost first. None stands for one that is ignored.
+        self._passes: dict[int, list[_Pass | None]] = {}
+        self._recorded_modules: set[int] = set()
         self._lock = threading.Lock()
 
     @property
@@ -62,120 +81,158 @@ class Recorder:
     def __enter__(self) -> Self:
         self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in dict.fromkeys([self.model, *self._owners]):
-            begin, end = functools.partial(self._begin, id(module)), functools.partial(self._end, id(module))
+            begin = functools.partial(self._begin_pass, id(module))
+            end = functools.partial(self._end_pass, id(module))
             self._undo.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True))
             self._undo.enter_context(module.register_forward_hook(end, always_call=True))
         prefix = self._shared_prefix()
-        for name, (connection, stack) in self._connections.items():
-            # PEFT's copies of a connection go by one name, and one of them runs.
-            record = functools.partial(self._record, _ATTRIBUTE.split(name.removeprefix(prefix))[0], stack)
-            # Ahead of the hook by which FSDP puts the parameters away.
-            self._undo.enter_context(connection.register_forward_hook(record, prepend=True))
+        for layer in self._layers:
+            for name, copies in layer.connections.items():
+                hook = functools.partial(self._record, _ENDING.sub("", name.removeprefix(prefix)), layer.stack)
+                for connection in copies:
+                    # The hook must run before the one with which FSDP frees the parameters.
+                    self._undo.enter_context(connection.register_forward_hook(hook, prepend=True))
         return self
 
     def __exit__(self, *_: Any) -> None:
         self._undo.close()
 
-    def report(self) -> Report:
-        """Return the figures of all that has been recorded."""
-        sublayers = [
-            {"name": name} | {k: (v if k in _WORST else v / self._counts[name]).tolist() for k, v in totals.items()}
-            for name, totals in self._totals.items()
-        ]
-        connections = (each for each, _ in self._connections.values() if getattr(each, "follows_config", True))
-        first = next(connections)
+    def report(self, tokenizer: Any = None) -> Report:
+        """Return the figures of all that has been recorded. A tokenizer gives the tokens of the first row labels."""
+        sublayers = []
+        for name, totals in self._totals.items():
+            figures = {key: total if key in _WORST else total / self._counts[name] for key, total in totals.items()}
+            sublayers.append({"name": name} | {key: figure.tolist() for key, figure in figures.items()})
+        model_name, options = self._name_and_options()
+        return Report(model_name, options, self.tokens, sublayers, along_text=self._along_text(tokenizer))
+
+    def _name_and_options(self) -> tuple[str, dict[str, Any]]:
+        # Under PEFT, the connections that follow the config are those of the adapter.
+        connections = (connection for layer in self._layers for connection in layer.all_connections)
+        first = next(connection for connection in connections if getattr(connection, "follows_config", True))
         if isinstance(first, NativeConnection):
             config = self._owners[0].config
-            options = {"connection": config.model_type} | first.settings()
-            return Report(config.name_or_path, options, self.tokens, sublayers)
+            return config.name_or_path, {"connection": config.model_type} | first.settings()
         config = self._owners[0].mhc_config if self._owners else None
         if config is None:
-            name, options = type(self.model).__name__, vars(first.site.options)
-        else:
-            name, options = config.name_or_path, config.mhc_options
-        return Report(name, registry.in_effect(options), self.tokens, sublayers)
+            return type(self.model).__name__, registry.in_effect(vars(first.site.options))
+        return config.name_or_path, registry.in_effect(config.mhc_options)
+
+    def _along_text(self, tokenizer: Any) -> list[GatesAlongText]:
+        by_streams: dict[_StreamSet, dict[str, _FirstRow]] = {}
+        for name, row in self._first_rows.items():
+            by_streams.setdefault(row.streams, {})[name] = row
+        found = []
+        for rows in by_streams.values():
+            first = next(iter(rows.values()))
+            labels = None
+            if tokenizer is not None and first.token_ids is not None:
+                labels = [tokenizer.decode([token_id]) for token_id in first.token_ids.tolist()]
+            gates = {key: [row.gates[key].tolist() for row in rows.values()] for key in first.gates}
+            found.append(GatesAlongText(list(rows), labels, gates))
+        return found
 
     def _shared_prefix(self) -> str:
-        """Return the start of the connections' names that tells none apart, such as "model." before a decoder's."""
+        """Return the beginning that all connections' names share, up to their owner: "model." in a language model."""
+        names = [name for layer in self._layers for name in layer.connections]
         path = next((name for name, module in self.model.named_modules() if module in self._owners), "")
-        while path and not all(name.startswith(f"{path}.") for name in self._connections):
+        while path and not all(name.startswith(f"{path}.") for name in names):
             path = path.rpartition(".")[0]
         return f"{path}." if path else ""
 
-    def _begin(self, key: int, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        takes_ids = getattr(module, "main_input_name", None) == "input_ids"
-        current = None if self.once and key in self._finished else _Pass(kwargs.get("attention_mask"), takes_ids)
-        self._passes.setdefault(threading.get_ident(), []).append(current)
+    def _begin_pass(self, module_id: int, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        passes = self._passes.setdefault(threading.get_ident(), [])
+        if self.once and module_id in self._recorded_modules:
+            passes.append(None)
+            return
+        token_ids = token_ids_in(args, kwargs)
+        if token_ids is None and passes and passes[-1] is not None:
+            # A multimodal model gets the token ids, and passes only their embeddings on to its language model.
+            token_ids = passes[-1].token_ids
+        passes.append(_Pass(kwargs.get("attention_mask"), token_ids, takes_token_ids(module)))
 
     def _record(self, name: str, stack: Stack | None, connection: Any, args: Any, output: Any) -> None:
-        # Checkpointing runs a layer again once its pass is over.
+        # When activation checkpointing runs a layer again, its pass is over, and so nothing is recorded twice.
         passes = self._passes.get(threading.get_ident())
         if passes and passes[-1] is not None:
-            passes[-1].add(name, stack, connection, *output)
+            passes[-1].add(name, stack, connection, *output, keeps_first_row=name not in self._first_rows)
 
-    def _end(self, key: int, *_: Any) -> None:
+    def _end_pass(self, module_id: int, *_: Any) -> None:
         passes = self._passes.get(threading.get_ident())
-        if not passes or (current := passes.pop()) is None:
+        if not passes or (finished := passes.pop()) is None:
             return
         with self._lock:
-            for name, (tokens, figures) in current.figures.items():
-                self._finished.add(key)
+            self._first_rows |= finished.first_rows
+            for name, (tokens, figures) in finished.figures.items():
+                self._recorded_modules.add(module_id)
                 self._counts[name] += tokens
                 totals = self._totals.setdefault(name, {})
-                for label, figure in figures.items():
+                for key, figure in figures.items():
                     value = figure.cpu().double()
-                    total = totals.get(label, torch.zeros_like(value))
-                    totals[label] = total.maximum(value) if label in _WORST else total + tokens * value
+                    total = totals.get(key, torch.zeros_like(value))
+                    totals[key] = total.maximum(value) if key in _WORST else total + tokens * value
 
 
-def _connections_of(model: nn.Module) -> dict[str, tuple[Any, Stack | None]]:
-    """Return each sublayer's connection by its name, with its stack. A building block is in no stack."""
-    layers = (module for module in model.modules() if isinstance(module, MHCLayer))
-    stacks = {part: layer.mhc_wiring.stack for layer in layers for part in layer.modules()}
-    return {
-        name: (module, stacks.get(module))
-        for name, module in model.named_modules()
-        if isinstance(module, Connection | NativeConnection) and not {ENTRY, EXIT} & set(name.split("."))
-    }
-
-
-def _native_backbones(model: nn.Module) -> list[Any]:
-    """Return the modules that run a fused model's layers."""
-    return [m for m in model.modules() if any(isinstance(each, FusedLayer) for each in children(m).get("layers") or ())]
+def takes_token_ids(model: Any) -> bool:
+    """Tell whether this is a Transformers model whose main input is token ids."""
+    return getattr(model, "main_input_name", None) == "input_ids"
 
 
 class _Pass:
-    """One call of a module that runs connections."""
+    """The figures from one call of a module that runs connections."""
 
-    def __init__(self, mask: Any, takes_token_ids: bool) -> None:
+    def __init__(self, mask: Any, token_ids: Any, is_text: bool) -> None:
         self.mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
-        self.takes_token_ids = takes_token_ids
-        self.figures: dict[str, tuple[int, Figures]] = {}  # With the number of tokens that they come from.
-        self.carried: dict[tuple[Stack | None, int, int], Any] = {}
+        self.token_ids = token_ids if isinstance(token_ids, Tensor) and not token_ids.is_floating_point() else None
+        self.is_text = is_text
+        # Each sublayer has the number of its tokens, and its figures.
+        self.figures: dict[str, tuple[int, Figures]] = {}
+        self.first_rows: dict[str, _FirstRow] = {}
+        self.carried: dict[_StreamSet, Any] = {}
 
     @torch.no_grad()
-    def add(self, name: str, stack: Stack | None, connection: Connection, hidden: Tensor, pending: Any) -> None:
-        leading, kept = hidden.ndim - 1, self._kept_tokens(hidden)
+    def add(
+        self, name: str, stack: Stack | None, connection: Any, hidden: Tensor, pending: Any, keeps_first_row: bool
+    ) -> None:
+        """Measure one sublayer, from the two results of its connection."""
+        token_axes = hidden.shape[:-1]
+        kept = self._kept_tokens(hidden)
 
         def select(values: Tensor) -> Tensor:
-            return values.reshape(-1, *values.shape[leading:]) if kept is None else values[kept.to(values.device)]
+            if kept is None:
+                return values.reshape(-1, *values.shape[len(token_axes) :])
+            return values[kept.to(values.device)]
 
-        tokens = hidden.shape[:-1].numel() if kept is None else int(kept.sum())
+        tokens = token_axes.numel() if kept is None else int(kept.sum())
         if not tokens:
             return
         # The composite gains begin again with each set of streams.
-        chain = (stack, tokens, hidden.shape[-1])
+        streams = _StreamSet(stack, tokens, hidden.shape[-1])
         is_first = isinstance(connection, Connection) and connection.site.position == 0
+        carried = None if is_first else self.carried.get(streams)
         with torch.autocast(hidden.device.type, enabled=False):
-            figures, self.carried[chain] = connection.measure(
-                hidden, pending, select, None if is_first else self.carried.get(chain)
-            )
-        self.figures[name] = tokens, figures
+            figures, self.carried[streams] = connection.measure(hidden, pending, select, carried)
+            self.figures[name] = tokens, figures
+            if keeps_first_row and has_mappings(connection):
+                shown = min(_first_row_length(token_axes, kept), _MOST_SHOWN_TOKENS)
+                pre, post, h_res = (select(each)[:shown].float() for each in connection.mappings(hidden, pending))
+                gates = {"pre": pre.sum(1), "post": post.mean(1), "h_res": h_res.diagonal(dim1=1, dim2=2).mean(1)}
+                token_ids = None
+                if self.token_ids is not None and self.token_ids.shape == token_axes:
+                    token_ids = select(self.token_ids)[:shown].clone()
+                self.first_rows[name] = _FirstRow(streams, token_ids, gates)
 
     def _kept_tokens(self, hidden: Tensor) -> Tensor | None:
-        """Return which tokens are no padding. None stands for all, as where the mask is for another sequence."""
+        """Return a mask of the tokens that are not padding, or None if the call has no mask for these tokens."""
         if self.mask is None or hidden.ndim != 3:
             return None
-        # With a cache, the mask of token ids also covers earlier tokens. That of sound is over other frames.
-        mask = self.mask[:, -hidden.shape[1] :] if self.takes_token_ids else self.mask
+        # With a cache, the mask of a text also covers earlier tokens. A longer mask of sound is over other frames.
+        mask = self.mask[:, -hidden.shape[1] :] if self.is_text else self.mask
         return mask.bool() if mask.shape == hidden.shape[:-1] else None
+
+
+def _first_row_length(token_axes: torch.Size, kept: Tensor | None) -> int:
+    """Return the number of tokens in the first row that has any. Without a batch axis, all tokens form one row."""
+    if kept is not None:
+        return next(length for length in kept.sum(1).tolist() if length)
+    return token_axes[1:].numel() if len(token_axes) > 1 else token_axes.numel()

@@ -1,40 +1,20 @@
 """The recorded figures, their verdict, and the forms in which they are shown."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 import numpy as np
 
-from hf_mhc.connections import registry
-from hf_mhc.core.mhc_manifolds import create_manifold
-from hf_mhc.options import StreamOptions
+from hf_mhc.diagnostics import verdicts
 
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
-VERDICTS = {
-    "gain_growing": (
-        "The gain is growing.",
-        "The mixing amplifies signals over depth. Lower the connections' rates, or use a doubly stochastic manifold.",
-    ),
-    "not_moved": (
-        "The connections have not moved.",
-        "The model still mixes as at its start. Leave the connections unfrozen, train with Trainer or "
-        "hf_mhc.param_groups, and raise connection_lr if they still stand.",
-    ),
-    "collapsed": (
-        "The streams have collapsed into one.",
-        "They carry the same state in every sublayer. Lower the rate of the biases, or use manifold='identity'.",
-    ),
-    "well": ("All is well.", "The connections have moved, the gain is bounded, and nothing has collapsed."),
-}
-_MOST_GAIN, _LEAST_MOVEMENT, _MOST_SIMILARITY = 2.0, 0.01, 0.9999
-_ROUNDING = 1e-6
-# How each figure of a sublayer is taken over depth.
+# Each function reduces a figure of the sublayers to one number for the summary.
 _OVER_DEPTH: dict[str, Any] = {
     "movement": np.max,
     "identity_distance": np.mean,
@@ -50,100 +30,6 @@ _OVER_DEPTH: dict[str, Any] = {
     "stream_norms": np.max,
 }
 
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """What `hf_mhc.inspect` found. `print` shows a table, and a notebook shows the page."""
-
-    model: str
-    options: dict[str, Any]
-    tokens: int
-    sublayers: list[dict[str, Any]]
-    text: str | None = None
-
-    @property
-    def summary(self) -> dict[str, float]:
-        """Take each figure over all sublayers."""
-        return {
-            name: float(reduce(np.hstack([each[name] for each in self.sublayers])))
-            for name, reduce in self._shown().items()
-        }
-
-    @property
-    def verdict(self) -> str:
-        """Judge the figures as "gain_growing", "not_moved", "collapsed" or "well"."""
-        summary = self.summary
-        if not np.max([summary.get("forward_gain", 1), summary.get("backward_gain", 1)]) <= _MOST_GAIN:
-            return "gain_growing"
-        if not np.isfinite(summary.get("stream_norms", 0)):
-            return "gain_growing"
-        if summary.get("movement", 1) < _LEAST_MOVEMENT:
-            return "not_moved"
-        are_alike = summary.get("similarity", 0) > _MOST_SIMILARITY
-        return "collapsed" if are_alike and not self._may_still_part() else "well"
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the report ready for JSON, with None for a figure that is not finite."""
-        values = {"verdict": self.verdict, "summary": self.summary, **asdict(self)}
-        return dict(json.loads(json.dumps(values), parse_constant=lambda _: None))
-
-    def figures(self) -> dict[str, "Figure"]:
-        """Draw heat maps and curves, as Matplotlib figures, by title."""
-        from hf_mhc.diagnostics import plots  # Matplotlib is slow to import.
-
-        return plots.draw(self.sublayers)
-
-    def to_html(self) -> str:
-        """Render one page that needs no other file."""
-        from hf_mhc.diagnostics import plots
-
-        source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-        images = {title: plots.as_data_address(figure) for title, figure in self.figures().items()}
-        page = jinja2.Environment(autoescape=True).from_string(source)
-        return page.render(report=self, verdict=VERDICTS[self.verdict], images=images, table=self._table())
-
-    def __str__(self) -> str:
-        summary = ", ".join(f"{name} {value:.4g}" for name, value in self.summary.items())
-        table = self._table().to_string(index=False)
-        return f"{' '.join(VERDICTS[self.verdict])}\n\n{table}\n\nOver depth, from {self.tokens} tokens: {summary}"
-
-    def __repr__(self) -> str:
-        return f"Report(model={self.model!r}, verdict={self.verdict!r}, sublayers={len(self.sublayers)})"
-
-    def _repr_html_(self) -> str:
-        frame = '<iframe srcdoc="{{ page }}" style="width: 100%; height: 50em; border: 0"></iframe>'
-        return jinja2.Environment(autoescape=True).from_string(frame).render(page=self.to_html())
-
-    def _may_still_part(self) -> bool:
-        """Tell whether the streams started equal, and the mixing has not since learned to erase their differences."""
-        if self.options.get("stream_start") == "blocks" or "h_res" not in self.sublayers[0]:
-            return False
-        kept = np.mean([_kept_difference(np.array(each["h_res"])) for each in self.sublayers])
-        at_start = _kept_difference(_first_mixing(self.options, len(self.sublayers[0]["h_res"])))
-        return bool(kept >= at_start / 2 - _ROUNDING)
-
-    def _shown(self) -> dict[str, Any]:
-        """Return the figures that fit a table, and how each is taken over depth. A kind's own are averaged."""
-        first = {name: value for name, value in self.sublayers[0].items() if all(name in s for s in self.sublayers)}
-        own = {name: np.mean for name, value in first.items() if isinstance(value, float) and name not in _OVER_DEPTH}
-        return {name: reduce for name, reduce in _OVER_DEPTH.items() if name in first} | own
-
-    def _table(self) -> "pandas.DataFrame":
-        import pandas  # Slow to import.
-
-        def row(sublayer: dict[str, Any]) -> dict[str, str]:
-            cells = {name: _cell(name, sublayer[name]) for name in self._shown()}
-            if "h_res" in sublayer:
-                h_res = np.array(sublayer["h_res"])
-                name, values = (
-                    ("H_res diagonal", h_res.diagonal()) if len(h_res) == len(h_res.T) else ("weights", h_res[0])
-                )
-                cells[name] = _cell(name, values.tolist())
-            return {"sublayer": sublayer["name"].removeprefix("layers."), **cells}
-
-        return pandas.DataFrame(map(row, self.sublayers)).rename(columns=_HEADINGS)
-
-
 _HEADINGS = {
     "movement": "moved",
     "identity_distance": "from I",
@@ -157,20 +43,132 @@ _HEADINGS = {
 }
 
 
-def _kept_difference(h_res: np.ndarray) -> float:
-    """Return the share of the streams' differences that a mixing matrix keeps: 1 for the identity, 0 for the mean."""
-    n = len(h_res)
-    return float(np.linalg.norm(h_res - h_res.mean(0)) / np.sqrt(n - 1))
+@dataclass(frozen=True)
+class GatesAlongText:
+    """The gates of one stack's sublayers, for the first tokens of the first row.
+
+    Attributes:
+        sublayers: The sublayers' names.
+        tokens: Each token's text, or None if there was no tokenizer or the stack reads no text.
+        gates: The sum of `pre`, the mean of `post`, and the mean diagonal of `h_res`, each as `[sublayer][token]`.
+    """
+
+    sublayers: list[str]
+    tokens: list[str] | None
+    gates: dict[str, list[list[float]]]
 
 
-def _first_mixing(options: dict[str, Any], n: int) -> np.ndarray:
-    """Return the mixing matrix that these options start with, or the identity if they do not tell."""
-    typed = registry.typed(options) if options.get("connection") in registry.CONNECTIONS else None
-    if not isinstance(typed, StreamOptions):
-        return np.eye(n)
-    manifold = create_manifold(typed)
-    logits = manifold.start(n).float().cpu() / max(1.0, typed.mixing_temperature)
-    return manifold(logits, n).numpy() if len(logits) else np.eye(n)
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `hf_mhc.inspect` found. `print` shows a table, and a notebook shows the page.
+
+    Attributes:
+        model: The model's name.
+        options: The mHC options that are in effect.
+        tokens: The number of tokens, without padding, over which the figures are taken.
+        sublayers: For each sublayer, a dictionary with its `name` and its figures.
+        text: A description of the input, which the page shows.
+        along_text: For each stack of layers, the values in the picture of the gates along one text.
+    """
+
+    model: str
+    options: dict[str, Any]
+    tokens: int
+    sublayers: list[dict[str, Any]]
+    text: str | None = None
+    along_text: list[GatesAlongText] = field(default_factory=list)
+
+    @property
+    def summary(self) -> dict[str, float]:
+        """Return each figure as one number over all sublayers, and the mean write gate of attention alone."""
+        summary = {
+            name: float(reduce(np.hstack([each[name] for each in self.sublayers])))
+            for name, reduce in self._reductions().items()
+        }
+        attention = [each for each in self.sublayers if _is_attention(each["name"])]
+        if attention and "post" in summary:
+            summary["attention_post"] = float(np.hstack([each["post"] for each in attention]).mean())
+        return summary
+
+    @property
+    def verdict(self) -> str:
+        """Return the first that applies of "gain_growing", "not_moved", "writes_collapsed", "collapsed" and "well"."""
+        return self._gravest_verdict().name
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report for JSON, without the gates along the text. A figure that is not finite becomes None."""
+        values = {"verdict": self.verdict, "summary": self.summary, **asdict(self)}
+        del values["along_text"]
+        return dict(json.loads(json.dumps(values), parse_constant=lambda _: None))
+
+    def figures(self) -> dict[str, "Figure"]:
+        """Draw the heat maps and the curves, and return them as Matplotlib figures by their titles."""
+        from hf_mhc.diagnostics import plots  # Matplotlib is slow to import, so only drawing imports it.
+
+        figures = plots.over_sublayers(self.sublayers)
+        for each in self.along_text:
+            stack = f", from {each.sublayers[0]} on" if len(self.along_text) > 1 else ""
+            if figure := plots.along_text(each.sublayers, each.tokens, each.gates):
+                figures[f"Gates along one text{stack}"] = figure
+        return figures
+
+    def to_html(self) -> str:
+        """Render one page that needs no other file."""
+        from hf_mhc.diagnostics import plots
+
+        source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+        images = {title: plots.as_data_url(figure) for title, figure in self.figures().items()}
+        page = jinja2.Environment(autoescape=True).from_string(source)
+        return page.render(report=self, verdict=self._gravest_verdict(), images=images, table=self._table())
+
+    def __str__(self) -> str:
+        summary = ", ".join(f"{name} {value:.4g}" for name, value in self.summary.items())
+        table = self._table().to_string(index=False)
+        return f"{self._gravest_verdict()}\n\n{table}\n\nOver depth, from {self.tokens} tokens: {summary}"
+
+    def __repr__(self) -> str:
+        return f"Report(model={self.model!r}, verdict={self.verdict!r}, sublayers={len(self.sublayers)})"
+
+    def _repr_html_(self) -> str:
+        frame = '<iframe srcdoc="{{ page }}" style="width: 100%; height: 50em; border: 0"></iframe>'
+        return jinja2.Environment(autoescape=True).from_string(frame).render(page=self.to_html())
+
+    def _gravest_verdict(self) -> verdicts.Verdict:
+        return verdicts.judge(self.summary, self.sublayers, self.options)[0]
+
+    def _reductions(self) -> dict[str, Any]:
+        """Return the figures that fit a table, each with the function that reduces it over the sublayers."""
+        shared = [name for name in self.sublayers[0] if all(name in each for each in self.sublayers)]
+        reductions = {name: reduce for name, reduce in _OVER_DEPTH.items() if name in shared}
+        # A user's kind may measure further numbers, which are averaged.
+        further = [name for name in shared if name not in reductions and isinstance(self.sublayers[0][name], float)]
+        return reductions | dict.fromkeys(further, np.mean)
+
+    def _table(self) -> "pandas.DataFrame":
+        import pandas  # It is slow to import, so only a table imports it.
+
+        names = list(self._reductions())
+        return pandas.DataFrame([_row(each, names) for each in self.sublayers]).rename(columns=_HEADINGS)
+
+
+def _is_attention(sublayer_name: str) -> bool:
+    last_part = sublayer_name.rpartition(".")[2]
+    return "attn" in last_part or "attention" in last_part
+
+
+def _row(sublayer: dict[str, Any], names: list[str]) -> dict[str, str]:
+    """Return the cells of one sublayer's row in the table, by their columns."""
+    cells = {"sublayer": sublayer["name"].removeprefix("layers.")}
+    cells |= {name: _cell(name, sublayer[name]) for name in names}
+    if "h_res" in sublayer:
+        h_res = np.array(sublayer["h_res"])
+        rows, columns = h_res.shape
+        if rows == columns:
+            cells["H_res diagonal"] = _cell("h_res", h_res.diagonal().tolist())
+        else:
+            # A history connection has a single row, with a weight for each state.
+            cells["weights"] = _cell("h_res", h_res[0].tolist())
+    return cells
 
 
 def _cell(name: str, value: Any) -> str:
@@ -178,4 +176,6 @@ def _cell(name: str, value: Any) -> str:
         return f"{np.max(value):.3g}"
     if isinstance(value, list):
         return " ".join(f"{each:.2f}" for each in value)
-    return format(value, ".0e" if name.endswith("error") else ".4f" if name == "similarity" else ".3f")
+    if name.endswith("error"):
+        return f"{value:.0e}"
+    return f"{value:.4f}" if name == "similarity" else f"{value:.3f}"

@@ -44,9 +44,10 @@ class ProjectedConnection(NativeConnection):
 
     hc_mult: int
     hc_eps: float
-    fn: Tensor  # phi
-    scale: Tensor  # alpha
-    base: Tensor  # bias
+    # These three are the model's names for `phi`, `alpha` and the bias.
+    fn: Tensor
+    scale: Tensor
+    base: Tensor
     input_norm: nn.Module
 
 

@@ -1,4 +1,4 @@
-"""Which layers have hyper-connections of their own, and their forward pass on our kernels."""
+"""`fuse`: find the layers that have native hyper-connections, and run their forward pass on the fused kernels."""
 
 import contextlib
 import inspect
@@ -17,25 +17,27 @@ from hf_mhc.models.stacks import recomputing
 from hf_mhc.native import connections
 
 _Model = TypeVar("_Model", bound=nn.Module)
-# The arguments of a layer's call after the streams, by name.
+# A call holds the arguments that a layer got after the streams, by their names.
 Call = dict[str, Any]
 
+# Transformers' layers hold their connections under these names.
 _CONNECTIONS = ("attn_hc", "ffn_hc", "attn_hyper_connection", "mlp_hyper_connection")
 
 
 class Family(NamedTuple):
-    """How one family's layers run on the kernels."""
+    """The forward pass of one family's layers, and the mixin for their connections."""
 
     forward: Callable[[Any, Tensor, Call], Any]
     connection: type[connections.NativeConnection]
 
 
 class FusedLayer(nn.Module):
-    """Goes in front of a layer whose connections are the model's own, and applies their writes in the kernels."""
+    """A mixin for a layer with native connections, which replaces its forward pass by one on the kernels."""
 
     mhc_family: Family
     mhc_argument_names: tuple[str, ...]
-    mhc_renamed: dict[str, str | None]  # The arguments that its attention knows by another name, or not at all.
+    # This gives the attention's name for each of the layer's arguments that has another there, or None if it has none.
+    mhc_renamed: dict[str, str | None]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
@@ -65,7 +67,7 @@ def fuse(model: _Model) -> _Model:
 
 @contextlib.contextmanager
 def temporarily_fused(model: nn.Module) -> Iterator[None]:
-    """Fuse a model, and afterwards leave it as it was."""
+    """Fuse a model until the block ends. Layers that were fused before stay so."""
     changed = _fuse(model)
     try:
         yield
@@ -82,7 +84,7 @@ def is_native(model_type: str) -> bool:
 
 
 def _fuse(model: nn.Module) -> list[nn.Module]:
-    """Fuse a model, and return the modules that have changed. None does, unless all can."""
+    """Fuse a model, and return the modules that have changed. If any layer cannot be fused, nothing changes."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"fuse takes a loaded model, not {model!r:.60}. Load it with Transformers first.")
     if has_mhc(model):
@@ -98,15 +100,16 @@ def _fuse(model: nn.Module) -> list[nn.Module]:
     mixins: dict[nn.Module, type] = dict.fromkeys(families, FusedLayer)
     for layer, family in families.items():
         holders = [getattr(layer, name) for name in _CONNECTIONS if hasattr(layer, name)]
-        # PEFT may hold several copies of a connection.
+        # PEFT wraps a connection together with a copy for each adapter, and every one of them needs the mixin.
         for module in (each for holder in holders for each in holder.modules()):
-            own = dict(module.named_parameters(recurse=False)) | dict(module.named_children())
-            if "input_norm" in own or "hc_norm" in own:
-                _family(module)
+            members = dict(module.named_parameters(recurse=False)) | dict(module.named_children())
+            if "input_norm" in members or "hc_norm" in members:
+                _family(module)  # This refuses a connection whose `forward` a subclass has changed.
                 mixins[module] = family.connection
-            elif "weight" in own and type(module).__name__.endswith("RMSNorm"):
+            elif "weight" in members and type(module).__name__.endswith("RMSNorm"):
                 mixins[module] = connections.StreamNorm
     for layer, family in families.items():
+        # The first two parameters are `self` and the streams.
         names = tuple(inspect.signature(type(layer).forward).parameters)[2:]
         renamed = renamed_arguments(_attention_of(layer), names)
         vars(layer).update(mhc_family=family, mhc_argument_names=names, mhc_renamed=renamed)
@@ -116,12 +119,15 @@ def _fuse(model: nn.Module) -> list[nn.Module]:
 
 
 def _family(module: nn.Module) -> str:
-    """Name a module's family by where its `forward` was written. A class of that name elsewhere may differ."""
-    home = inspect.unwrap(type(module).forward).__module__
-    family = home.removeprefix("transformers.models.").partition(".")[0]
-    if family not in _FAMILIES or not home.startswith("transformers.models."):
+    """Return the family in whose file the module's `forward` is defined. Raise a ValueError if it is not known.
+
+    The class's name would not do, because remote code may use the same name for another formula.
+    """
+    source = inspect.unwrap(type(module).forward).__module__
+    family = source.removeprefix("transformers.models.").partition(".")[0]
+    if family not in _FAMILIES or not source.startswith("transformers.models."):
         raise ValueError(
-            f"hf-mhc cannot fuse {type(module).__name__}, whose code is in {home}. It knows Transformers' own "
+            f"hf-mhc cannot fuse {type(module).__name__}, whose code is in {source}. It knows Transformers' own "
             f"{', '.join(_FAMILIES)}. Load the model with those classes, without remote code."
         )
     return family
@@ -132,14 +138,18 @@ def _attention_of(layer: Any) -> nn.Module:
 
 
 def _attend(layer: Any, hidden: Tensor, call: Call, renamed: dict[str, str | None]) -> tuple[Any, ...]:
-    """Call a layer's attention with the layer's arguments, less those that are `renamed` to None."""
+    """Call a layer's attention with the layer's arguments, without those that `renamed` maps to None."""
     renamed = layer.mhc_renamed | renamed
-    passed: dict[Any, Any] = {renamed.get(name, name): each for name, each in call.items() if renamed.get(name, name)}
+    passed = {}
+    for name, value in call.items():
+        if (new_name := renamed.get(name, name)) is not None:
+            passed[new_name] = value
     results = _attention_of(layer)(hidden_states=hidden, **passed)
     return results if isinstance(results, tuple) else (results,)
 
 
-def _deepseek(layer: Any, streams: Tensor, call: Call) -> Tensor:
+def _deepseek_forward(layer: Any, streams: Tensor, call: Call) -> Tensor:
+    """Run a layer of DeepSeek-V4, whose experts may be chosen by the token ids."""
     hidden, route = layer.attn_hc(streams)
     update = _attend(layer, layer.input_layernorm(hidden), call, {"input_ids": None})[0]
     hidden, route = layer.ffn_hc(Unwritten(route, update))
@@ -147,19 +157,20 @@ def _deepseek(layer: Any, streams: Tensor, call: Call) -> Tensor:
     return kernels.write(Unwritten(route, update))
 
 
-def _with_indexer(layer: Any, streams: Tensor, call: Call) -> tuple[Tensor, Tensor | None]:
-    """Run a layer that also returns the keys that its sparse attention has chosen."""
+def _sparse_attention_forward(layer: Any, streams: Tensor, call: Call) -> tuple[Tensor, Tensor | None]:
+    """Run a layer of GLM-5.3 or Hunyuan V4, which also returns the keys that its sparse attention has chosen."""
     is_linear = getattr(layer, "block_type", None) == "linear_attention"
     unused = ("position_ids", "use_cache", "position_embeddings", "prev_topk_indices") if is_linear else ()
     hidden, route = layer.attn_hc(streams)
     results = _attend(layer, layer.input_layernorm(hidden), call, dict.fromkeys(unused))
     hidden, route = layer.ffn_hc(Unwritten(route, results[0]))
     update = layer.mlp(layer.post_attention_layernorm(hidden))
-    return kernels.write(Unwritten(route, update)), results[2] if len(results) > 2 else None
+    chosen_keys = results[2] if len(results) > 2 else None
+    return kernels.write(Unwritten(route, update)), chosen_keys
 
 
-def _qwen(layer: Any, flat: Tensor, call: Call) -> Tensor:
-    """Run a layer whose streams lie side by side in the last axis. Some first add an embedding of their own."""
+def _qwen_forward(layer: Any, flat: Tensor, call: Call) -> Tensor:
+    """Run a layer of Qwen4, whose streams lie side by side in the last axis. Some first add a per-layer embedding."""
     if getattr(layer, "ple", None) is not None:
         others = {name: value for name, value in call.items() if name not in layer.mhc_argument_names}
         cache = call.get("cache", call.get("past_key_values"))
@@ -168,13 +179,17 @@ def _qwen(layer: Any, flat: Tensor, call: Call) -> Tensor:
     if layer.layer_type == "linear_attention":
         renamed |= {"conv_mask": "attention_mask", "attention_mask": None, "position_embeddings": None}
     hidden, route = layer.attn_hyper_connection(flat.unflatten(-1, (layer.attn_hyper_connection.hc_count, -1)))
-    hidden, route = layer.mlp_hyper_connection(Unwritten(route, _attend(layer, hidden, call, renamed)[0]))
+    update = _attend(layer, hidden, call, renamed)[0]
+    hidden, route = layer.mlp_hyper_connection(Unwritten(route, update))
     return kernels.write(Unwritten(route, layer.mlp(hidden).view_as(hidden))).flatten(-2)
 
 
 _FAMILIES = {
-    "deepseek_v4": Family(_deepseek, connections.SinkhornConnection),
-    "glm5_next": Family(_with_indexer, connections.SinkhornConnection),
-    **dict.fromkeys(("hy_v4", "hy_v4_vl"), Family(_with_indexer, connections.UnmixedConnection)),
-    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), Family(_qwen, connections.GatedConnection)),
+    "deepseek_v4": Family(_deepseek_forward, connections.SinkhornConnection),
+    "glm5_next": Family(_sparse_attention_forward, connections.SinkhornConnection),
+    "hy_v4": Family(_sparse_attention_forward, connections.UnmixedConnection),
+    "hy_v4_vl": Family(_sparse_attention_forward, connections.UnmixedConnection),
+    "qwen4": Family(_qwen_forward, connections.GatedConnection),
+    "qwen4_exp": Family(_qwen_forward, connections.GatedConnection),
+    "qwen4_moe": Family(_qwen_forward, connections.GatedConnection),
 }

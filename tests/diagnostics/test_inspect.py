@@ -1,6 +1,8 @@
 import gc
 import json
 import shutil
+import types
+import warnings
 
 import pytest
 import torch
@@ -23,6 +25,18 @@ def with_h_res(h_res):
         if name.endswith("bias_res"):
             parameter.data = torch.tensor(h_res).T.flatten()
     return model
+
+
+def with_write_gates(attention, ffn):
+    model = retrofit(models.plain())
+    for layer in model.model.layers:
+        for connection, gate in ((layer.attn_hc, attention), (layer.ffn_hc, ffn)):
+            connection.bias.data[4:] = torch.tensor(gate / 2).logit()
+    return model
+
+
+def panel_titles(figure):
+    return [title.partition(":")[0] for axes in figure.axes if (title := axes.get_title("left"))]
 
 
 def flat(report):
@@ -67,8 +81,14 @@ def test_each_verdict():
     cases = {
         "not_moved": [retrofit(models.plain()), retrofit(models.plain(), connection="history")],
         "collapsed": [averaged, rejoined],
+        "writes_collapsed": [with_write_gates(0.45, 1.0), models.moved(stream_start="blocks")],
         "gain_growing": [with_h_res([[1.3, 0.0], [0.0, 1.0]]), with_h_res([[1e30, 0.0], [0.0, torch.nan]])],
-        "well": [models.moved(), models.moved(connection="history"), models.moved(expansion_rate=1)],
+        "well": [
+            models.moved(),
+            models.moved(connection="history"),
+            models.moved(expansion_rate=1),
+            with_write_gates(0.79, 0.3),
+        ],
     }
     for verdict, examples in cases.items():
         for model in examples:
@@ -106,6 +126,74 @@ def test_padding_and_batching_change_nothing(variant):
     torch.testing.assert_close(flat(padded), flat(apart), rtol=1e-4, atol=1e-5)
 
 
+def test_small_write_gates_are_named_with_their_cause():
+    report = hf_mhc.inspect(with_write_gates(0.2, 1.0), IDS)
+    assert (report.summary["attention_post"], report.summary["post"]) == pytest.approx((0.2, 0.6))
+    assert str(report).startswith("The write gates have collapsed. Their mean in attention is 0.20")
+    assert "stream_start='blocks' initialises" in str(hf_mhc.inspect(models.moved(stream_start="blocks"), IDS))
+    assert hf_mhc.inspect(retrofit(models.plain(), stream_start="blocks"), IDS).verdict == "not_moved"
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_start": "blocks"}, VARIANTS["softmax"], VARIANTS["warm"]], ids=str)
+def test_the_initial_values_are_those_of_a_new_model(options):
+    learned, new = (
+        flat(hf_mhc.inspect(each, IDS)) for each in (models.moved(**options), retrofit(models.plain(), **options))
+    )
+    for name in ("pre", "post", "h_res"):
+        assert_near(learned[f"initial_{name}"], new[name])
+
+
+def test_the_pictures_show_the_initial_values_and_the_first_row_without_its_padding():
+    model, mask = models.moved(), torch.ones_like(IDS)
+    mask[0, :3] = 0
+    report = hf_mhc.inspect(
+        model, [{"input_ids": IDS, "attention_mask": mask}, IDS.flip(1)], tokenizer=models.tokenizer()
+    )
+    with hf_mhc.record_mappings(model) as found:
+        model(IDS[:1, 3:])
+    figures = report.figures()
+    _, writes, _ = figures["Gates along one text"].axes
+    expected = torch.cat([each.post.mean(-1) for each in found.values()])
+    assert_near(torch.tensor(writes.images[0].get_array().data), expected)
+    assert report.along_text[0].tokens == [models.tokenizer().decode([each]) for each in IDS[0, 3:].tolist()]
+    for axes, name in zip(figures["Coefficients"].axes, ("initial_pre", "pre", "initial_post", "post"), strict=False):
+        assert_near(torch.tensor(axes.images[0].get_array().data).T, flat(report)[name])
+
+
+@pytest.mark.parametrize(
+    ("options", "coefficients", "along_text", "curves"),
+    [
+        ({}, ["pre", "post", "H_res"], ["pre", "post", "H_res"], 6),
+        (VARIANTS["grouped"], ["pre", "post"], ["pre", "post"], 3),
+        ({"expansion_rate": 1}, ["post"], ["post"], 2),
+        ({"dynamic": False, "manifold": "identity"}, ["pre", "post"], [], 3),
+        (VARIANTS["history"], ["Weight of each state"], [], 3),
+    ],
+    ids=str,
+)
+def test_constant_panels_are_left_out(options, coefficients, along_text, curves):
+    model = models.moved(**options)
+    for name, parameter in models.connections(model).items():
+        if "alpha_res" in name:
+            parameter.data *= 5  # Sinkhorn's iteration then leaves an error that is more than rounding.
+    titles = {title: panel_titles(figure) for title, figure in hf_mhc.inspect(model, IDS).figures().items()}
+    assert titles["Coefficients"] == coefficients
+    assert titles.get("Gates along one text", []) == along_text
+    assert len(titles["Over depth"]) == curves
+
+
+def test_tokens_stay_text_in_the_page_and_in_its_pictures():
+    texts = ["<script>", r"$\frac$", "{{7*7}}", "\n", "語", "a" * 500]
+    tokenizer = types.SimpleNamespace(decode=lambda ids: texts[ids[0]])
+    report = hf_mhc.inspect(models.moved(), torch.arange(len(texts)), tokenizer=tokenizer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph|constrained_layout")
+        page = report.to_html()
+    assert "<script>" not in page and "<span>&lt;script&gt;</span>" in page and "<span>{{7*7}}</span>" in page
+    labels = [each.get_text() for each in report.figures()["Gates along one text"].axes[-1].get_xticklabels()]
+    assert labels == [*texts[:3], r"\n", r"\u8a9e", "a" * 13 + "…"]
+
+
 def test_an_adapter_shows_its_own_connections():
     model = models.move_adapter(hf_mhc.get_peft_model(retrofit(models.plain()), LoraConfig()))
     report = hf_mhc.inspect(model, IDS)
@@ -136,6 +224,8 @@ def test_memory_does_not_grow_with_the_batches():
 def test_bad_input_is_refused():
     with pytest.raises(ValueError, match="no mHC"):
         hf_mhc.inspect(models.plain(), IDS)
+    with pytest.raises(ValueError, match="loaded tokenizer"):
+        hf_mhc.inspect(models.moved(), IDS, tokenizer="gpt2")
     for arguments in (["Some text"], [IDS[:, :0]], [[]], [IDS, torch.zeros_like(IDS)]):
         with pytest.raises(ValueError, match="token"):
             hf_mhc.inspect(models.moved(), *arguments)
@@ -169,6 +259,7 @@ def test_the_page_in_a_browser(moved_folder, tmp_path):
         browser.get(page.as_uri())
         shown = [browser.find_element("css selector", selector).text for selector in ("h1", "#model", "#text")]
         assert shown == ["All is well.", str(folder), MARKUP]
-        assert browser.execute_script("return [...document.images].map(i => i.naturalWidth > 500)") == [True, True]
+        assert browser.execute_script("return [...document.images].map(i => i.naturalWidth > 500)") == [True] * 3
+        assert browser.find_element("css selector", ".tokens").text.endswith(MARKUP)
         assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
         assert len(browser.find_elements("css selector", "tbody tr")) == 6

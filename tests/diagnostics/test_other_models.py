@@ -1,5 +1,7 @@
 """`inspect` on models that are no decoders: plain modules, several stacks, and inputs that are no token ids."""
 
+import types
+
 import pytest
 import torch
 import transformers
@@ -93,6 +95,8 @@ def test_t5_leaves_each_stacks_padding_out():
     ]
     assert [each["name"].partition(".")[0] for each in padded.sublayers] == ["encoder"] * 2 + ["decoder"] * 3
     assert_same_figures(padded.sublayers, hf_mhc.inspect(model, rows).sublayers)
+    report = hf_mhc.inspect(model, IDS, decoder_input_ids=IDS.flip(1), tokenizer=types.SimpleNamespace(decode=sum))
+    assert [each.tokens for each in report.along_text] == [IDS[0].tolist(), IDS[0].flip(0).tolist()]
 
 
 def test_whisper_and_its_mask_over_frames():

@@ -128,6 +128,21 @@ def test_connections_that_do_not_learn_draw_one_warning(has_rates, tmp_path):
     assert all("connection_lr" in message for message in messages)
 
 
+@pytest.mark.parametrize("bias", [-2.0, 0.0])
+def test_collapsed_write_gates_draw_one_warning(bias, tmp_path):
+    model = retrofit(models.plain())
+    for layer in model.model.layers:
+        layer.attn_hc.bias.data[4:] = bias
+    trainer = training.trainer(model, tmp_path, max_steps=24, logging_steps=2)
+    trainer.add_callback(DiagnosticsCallback(trainer))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    messages = [str(each.message) for each in caught if "write gates have collapsed" in str(each.message)]
+    assert len(messages) == (1 if bias else 0)
+    assert (trainer.state.log_history[0]["mhc/attention_post"] < 0.3) == bool(bias)
+
+
 def test_recipe_keys(plain_folder, tmp_path):
     (tmp_path / "rows.txt").write_text("One row.\nAnother.\nA third.\n")
     recipe = {

@@ -13,18 +13,20 @@ from hf_mhc.config import has_mhc
 from hf_mhc.connections import ConnectionModule, registry
 from hf_mhc.core.mhc_connection import connection_modules
 from hf_mhc.core.mhc_kinds import changed_options
-from hf_mhc.diagnostics import Recorder
-from hf_mhc.diagnostics.report import VERDICTS
+from hf_mhc.diagnostics import Recorder, Report, verdicts
 from hf_mhc.models.stacks import set_temperature
 
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_STEPS_TO_MOVE = 20  # after the warm-up
+# The connections are judged once they have had this many steps after the warm-up.
+_STEPS_TO_MOVE = 20
+# The logged figures show the other problems plainly, but these two look like a healthy run.
+_WARNED_VERDICTS = ("not_moved", "writes_collapsed")
 
 
 class TemperatureSchedule(TrainerCallback):
-    """Takes `mixing_temperature` in a straight line from `start` to `end`, over `steps` or else the whole run.
+    """Changes `mixing_temperature` linearly from `start` to `end`, over `steps` steps or else the whole run.
 
     It depends only on the step, so a resumed run continues it. A Transformers model saves the temperature reached
     in its config. For any other module, pass it as `mixing_temperature` when you build the module again.
@@ -35,17 +37,22 @@ class TemperatureSchedule(TrainerCallback):
             options.validate({"mixing_temperature": temperature})
         if steps is not None and (type(steps) is not int or steps < 1):
             raise ValueError(f"steps must be a whole number, 1 or more, not {steps!r}. Leave it out for the whole run.")
-        self.start, self.end, self.steps = start, end, steps
+        self.start = start
+        self.end = end
+        self.steps = steps
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
-        kinds = [vars(each.site.options) for _, each in connection_modules(model)]
-        if not kinds:
+        all_options = [vars(connection.site.options) for _, connection in connection_modules(model)]
+        if not all_options:
             raise ValueError("TemperatureSchedule needs an mHC model. Retrofit this one, or remove the callback.")
-        if not any("mixing_temperature" in registry.in_effect(each) for each in kinds):
-            name = "manifold" if kinds[0]["connection"] == "streams" else "connection"
-            raise ValueError(f"{name}={kinds[0][name]!r} has no temperature. Remove the schedule.")
+        if not any("mixing_temperature" in registry.in_effect(each) for each in all_options):
+            name = "manifold" if all_options[0]["connection"] == "streams" else "connection"
+            raise ValueError(f"{name}={all_options[0][name]!r} has no temperature. Remove the TemperatureSchedule.")
         if any(len(getattr(module, "peft_config", ())) > 1 for module in model.modules()):
-            raise ValueError("A model's adapters share one temperature. Train this adapter on a model of its own.")
+            raise ValueError(
+                "This model has several adapters, which share one temperature, so a TemperatureSchedule would change "
+                "them all. Train this adapter on a model of its own."
+            )
         self._set(model, state, state.global_step)
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
@@ -53,7 +60,9 @@ class TemperatureSchedule(TrainerCallback):
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            self._set(model, state, int(state.best_model_checkpoint.rpartition("-")[2]))
+            # Trainer has loaded the weights from the folder checkpoint-STEP, and they need that step's temperature.
+            best_step = int(state.best_model_checkpoint.rpartition("-")[2])
+            self._set(model, state, best_step)
 
     def _set(self, model: Any, state: TrainerState, step: int) -> None:
         progress = min(1.0, step / (self.steps or state.max_steps))
@@ -61,22 +70,26 @@ class TemperatureSchedule(TrainerCallback):
 
 
 class DiagnosticsCallback(TrainerCallback):
-    """Adds the summary of `hf_mhc.inspect` to each of the trainer's logs, and warns once if connections do not learn.
+    """Adds the summary of `hf_mhc.inspect` to each of the trainer's logs.
 
-    The figures come from the first batch of each logged step, and need no pass of their own.
+    The figures come from the first batch of each logged step, and need no pass of their own. The callback warns once if
+    the connections do not move, and once if their write gates collapse.
     """
 
     def __init__(self, trainer: "Trainer") -> None:
-        Recorder(trainer.model)  # A model without connections is refused now, and not when training starts.
+        # This refuses a model without connections now, and not only when training starts.
+        Recorder(trainer.model)
         self._recorder: Recorder | None = None
         self._figures: dict[str, float] = {}
-        self._has_warned = False
-        log, training_step = trainer.log, trainer.training_step
+        self._warned_of: set[str] = set()
+        log = trainer.log
+        training_step = trainer.training_step
 
-        # Trainer's reporters run before any other callback, so the figures go in ahead of them.
+        # Reporters such as TensorBoard run before any other callback, so `on_log` would add the figures too late.
         @functools.wraps(log)
         def log_with_figures(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-            figures, self._figures = self._figures, {}
+            figures = self._figures
+            self._figures = {}
             log(logs | figures, *args, **kwargs)
 
         @functools.wraps(training_step)
@@ -84,7 +97,8 @@ class DiagnosticsCallback(TrainerCallback):
             with self._recorder or contextlib.nullcontext():
                 return training_step(*args, **kwargs)
 
-        trainer.log, trainer.training_step = log_with_figures, recorded_step
+        trainer.log = log_with_figures
+        trainer.training_step = recorded_step
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
         step = state.global_step + 1
@@ -97,17 +111,21 @@ class DiagnosticsCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: TrainerState, control: Any, model: Any, **_: Any) -> None:
         if self._recorder is None or not self._recorder.tokens:
             return
-        report, self._recorder = self._recorder.report(), None
+        report = self._recorder.report()
+        self._recorder = None
         self._figures = {f"mhc/{name}": value for name, value in report.summary.items()}
         if "mixing_temperature" in report.options:
             self._figures["mhc/temperature"] = report.options["mixing_temperature"]
-        # The first step's figures precede any update.
-        is_due = state.global_step >= max(
-            2, min(state.max_steps, args.get_warmup_steps(state.max_steps) + _STEPS_TO_MOVE)
-        )
-        if is_due and report.verdict == "not_moved" and state.is_world_process_zero and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"At step {state.global_step}: {' '.join(VERDICTS['not_moved'])}", stacklevel=1)
+        first_judged_step = min(state.max_steps, args.get_warmup_steps(state.max_steps) + _STEPS_TO_MOVE)
+        # The first step's figures are taken before any update, so they are never judged.
+        if state.global_step >= max(2, first_judged_step) and state.is_world_process_zero:
+            self._warn_of_problems(report, state.global_step)
+
+    def _warn_of_problems(self, report: Report, step: int) -> None:
+        for verdict in verdicts.judge(report.summary, report.sublayers, report.options):
+            if verdict.name in _WARNED_VERDICTS and verdict.name not in self._warned_of:
+                self._warned_of.add(verdict.name)
+                warnings.warn(f"At step {step}: {verdict}", stacklevel=1)
 
 
 def _set_temperature(module: Any, temperature: float) -> None:
