@@ -159,7 +159,7 @@ def inspect(args: argparse.Namespace) -> Result:
         indices = tqdm(range(len(rows)), desc="Inspecting", leave=False)
         batches = (torch.tensor(rows[index]["input_ids"], dtype=torch.long)[None] for index in indices)
     text = ", ".join(args.data) if args.data else args.prompt
-    report = dataclasses.replace(diagnostics.inspect(model, batches), model=args.model, text=text)
+    report = dataclasses.replace(diagnostics.inspect(model, batches, tokenizer=tokenizer), model=args.model, text=text)
     if args.html is not None:
         output.write_file(args.html, report.to_html())
     return report.to_dict() if args.json else str(report)
