@@ -155,7 +155,8 @@ class Recorder:
         # When activation checkpointing runs a layer again, its pass is over, and so nothing is recorded twice.
         passes = self._passes.get(threading.get_ident())
         if passes and passes[-1] is not None:
-            passes[-1].add(name, stack, connection, *output, keeps_first_row=name not in self._first_rows)
+            hidden, pending = output
+            passes[-1].add(name, stack, connection, hidden, pending, keeps_first_row=name not in self._first_rows)
 
     def _end_pass(self, module_id: int, *_: Any) -> None:
         passes = self._passes.get(threading.get_ident())
