@@ -197,8 +197,8 @@ def test_a_part_of_a_recipe_is_valid(name, tmp_path):
 
 def test_the_manual_lists_every_monkeypatch():
     section = (DOCS / "integrations.md").read_text().partition("## Monkeypatches")[2]
-    cells = re.findall(r"(?m)^\| \w+ \| (`.*?) \|", section)
-    assert set(re.findall(r"`(.*?)`", "".join(cells))) == {target.function for target in patches.PLACES.values()}
+    cells = re.findall(r"(?m)^\| [\w-]+ \| (`.*?) \|", section)
+    assert set(re.findall(r"`(.*?)`", "".join(cells))) == {target.function for target in patches.TARGETS.values()}
 
 
 def test_the_manual_lists_every_command():

@@ -13,6 +13,8 @@ from hf_mhc import options
 from hf_mhc.app import recipe
 from hf_mhc.app.arguments import build_parser
 from hf_mhc.app.comparison import plan
+from hf_mhc.connections.base import Mappings
+from hf_mhc.diagnostics.mappings import Recording
 from hf_mhc.diagnostics.report import Report
 
 PUBLISHED = Path(__file__).with_name("public-surface.txt")
@@ -22,7 +24,7 @@ MEMBERS = {
     "ConnectionModule": ["needs_token_ids", "resized", "roles", "start"],
     "Connection": [
         *["Options", "enter", "read", "write", "exit"],
-        *["add", "boundaries", "measure", "settle", "starts_exactly", "unused", "write_in_turn"],
+        *["add", "boundaries", "mappings", "measure", "settle", "starts_exactly", "unused", "write_in_turn"],
     ],
     "StreamConnection": ["weights"],
     "Manifold": ["backward", "forward", "has_temperature", "most_streams", "rate_factor", "start", "unit_sums"],
@@ -30,6 +32,7 @@ MEMBERS = {
 }
 METHODS = {
     "from_pretrained": hf_mhc.MHCForCausalLM.from_pretrained,
+    "Recording.passes": Recording.passes,
     "hf_mhc.nn.HyperConnection.forward": hf_mhc.nn.HyperConnection.forward,
     "hf_mhc.nn.HyperConnection.mappings": hf_mhc.nn.HyperConnection.mappings,
 }
@@ -64,6 +67,7 @@ def python_names():
             elif callable(value):
                 yield f"{path}{signature(value.__init__ if inspect.isclass(value) else value)}"
     yield from (f"{name}{signature(method)}" for name, method in METHODS.items())
+    yield f"Mappings: {' '.join(Mappings._fields)}"
     report = {*(field.name for field in dataclasses.fields(Report)), *vars(Report)}
     yield from (f"Report.{name}" for name in report if not name.startswith("_"))
 
