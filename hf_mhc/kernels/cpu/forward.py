@@ -1,10 +1,8 @@
 """The forward kernels. Each thread runs one until no part of the job is left."""
 
-import numpy as np
-
 from hf_mhc.kernels.cpu.algebra import dots
 from hf_mhc.kernels.cpu.compiler import helper
-from hf_mhc.kernels.cpu.gates import gather, get, own_gates, scatter, set_logits, sigmoid, sinkhorn
+from hf_mhc.kernels.cpu.gates import count_gates, gather, row_vector, scatter, set_logits, sigmoid, sinkhorn
 from hf_mhc.kernels.cpu.jobs import Job, claim
 from hf_mhc.kernels.cpu.memory import Matrix, fetch, put, registers, scratch
 from hf_mhc.kernels.cpu.phi import pack_phi, packed_rows, phi_row, unpack_logits
@@ -24,11 +22,15 @@ from hf_mhc.kernels.cpu.tiles import (
 )
 from hf_mhc.kernels.cpu.vectors import SPAN, TILE, element, fma, load, root, splat, splat_tokens, store, total
 
-_FEW = 4  # For fewer tokens, `phi` is used where it lies.
+# For fewer tokens than this, copying `phi` into scratch space costs more than it saves.
+_LEAST_TOKENS_TO_PACK = 4
 
 
 def write(job: Job) -> None:
-    size, source, unit_sums, x, spare = job.size, job.source, job.formula.unit_sums, registers(), registers()
+    """Apply up to two writes to the streams, and store the result at `job.out`."""
+    size, source = job.size, job.source
+    unit_sums = job.formula.unit_sums
+    x, spare = registers(), registers()
     streams, out = as_streams(job, source.streams), as_streams(job, job.out)
     update, second_update = as_update(job, source.update), as_second_update(job, source.second_update)
     for _ in range(size.parts):
@@ -48,8 +50,11 @@ def write(job: Job) -> None:
 
 
 def read(job: Job) -> None:
-    n, rows = job.size.n, 2 * job.size.n + job.size.logits
-    gate_count, packs_phi = own_gates(job), job.weights.phi and job.size.tokens >= _FEW
+    """Apply any pending write on the fly, and store the sublayer's input and the gates."""
+    n = job.size.n
+    rows = 2 * n + job.size.logits
+    gate_count = count_gates(job)
+    packs_phi = job.weights.phi != 0 and job.size.tokens >= _LEAST_TOKENS_TO_PACK
     x = flat_rows(job, min(TILE, job.size.tokens), 4 if packs_phi else 1)
     phi = flat_rows(job, packed_rows(job) if packs_phi else 0)
     projection, gates = scratch(rows + 1, TILE), scratch(max(rows, gate_count), TILE)
@@ -71,23 +76,27 @@ def read(job: Job) -> None:
             if job.weights.phi:
                 _normalise(job, projection, x, count)
             elif job.weights.projected:
-                gather(projection, np.intp(0), job.weights.projected, rows, first, count)
+                gather(projection, 0, job.weights.projected, rows, first, count)
             if job.reading.projection:
-                scatter(job.reading.projection, rows + 1, first, count, projection, np.intp(0))
+                scatter(job.reading.projection, rows + 1, first, count, projection, 0)
             if job.reading.later:
                 scatter(job.reading.later, job.size.logits, first, count, projection, 2 * n)
             set_logits(job, projection, gates)
-            _squash(job, gates)
+            _apply_sigmoids(job, gates)
             if job.formula.iters and job.size.logits:
                 sinkhorn(job, gates, row_softmax, sums)
-            scatter(job.reading.gates, gate_count, first, count, gates, np.intp(0))
+            scatter(job.reading.gates, gate_count, first, count, gates, 0)
             _put_hidden(job, gates, x, first, count)
 
 
 @helper
 def _project_few(job: Job, projection: Matrix, x: Matrix, count: int) -> None:
-    """`phi` comes from main memory, which delivers four rows at once faster than one after another."""
-    rows, step = 2 * job.size.n + job.size.logits, pitch(job)
+    """Multiply a few tokens by `phi` without packing it first.
+
+    `phi` then comes from main memory, which delivers four rows at once faster than one after another.
+    """
+    rows = 2 * job.size.n + job.size.logits
+    step = pitch(job)
     for k in range(0, rows, 4):
         p0, p1 = phi_row(job, job.weights, k, 0), phi_row(job, job.weights, min(k + 1, rows - 1), 0)
         p2 = phi_row(job, job.weights, min(k + 2, rows - 1), 0)
@@ -105,34 +114,39 @@ def _project_few(job: Job, projection: Matrix, x: Matrix, count: int) -> None:
 
 @helper
 def _normalise(job: Job, projection: Matrix, x: Matrix, count: int) -> None:
-    """Divide by the RMS, whose inverse goes into the last row."""
-    n, last = job.size.n, 2 * job.size.n + job.size.logits
+    """Divide the projection by each token's RMS, and store the inverse of the RMS in the last row."""
+    n = job.size.n
+    last = 2 * n + job.size.logits
+    step = pitch(job)
     store(projection, last, 0, splat_tokens(1))
     for t in range(count):
-        squares, step = splat(0), pitch(job)
+        squares = splat(0)
         for c in range(0, step, SPAN):
-            own = splat(0)
+            channel_squares = splat(0)
             for j in range(n):
-                own = fma(load(x, t, j * step + c), load(x, t, j * step + c), own)
-            squares = squares + own
+                channel_squares = fma(load(x, t, j * step + c), load(x, t, j * step + c), channel_squares)
+            squares = squares + channel_squares
         projection[last, t] = total(squares)
-    inverse_rms = 1.0 / root(get(projection, last) / (n * job.size.width) + job.formula.eps)
+    inverse_rms = 1.0 / root(row_vector(projection, last) / (n * job.size.width) + job.formula.eps)
     store(projection, last, 0, inverse_rms)
     for k in range(last):
-        store(projection, k, 0, get(projection, k) * inverse_rms)
+        store(projection, k, 0, row_vector(projection, k) * inverse_rms)
 
 
 @helper
-def _squash(job: Job, gates: Matrix) -> None:
+def _apply_sigmoids(job: Job, gates: Matrix) -> None:
+    """Replace the logits of `pre` and `post` by those gates."""
     n, formula = job.size.n, job.formula
     for j in range(n):
-        store(gates, j, 0, splat_tokens(1) if formula.reads_whole else sigmoid(get(gates, j)) + formula.pre_eps)
-        store(gates, n + j, 0, fma(formula.post_scale, sigmoid(get(gates, n + j)), formula.post_eps))
+        store(gates, j, 0, splat_tokens(1) if formula.reads_whole else sigmoid(row_vector(gates, j)) + formula.pre_eps)
+        store(gates, n + j, 0, fma(formula.post_scale, sigmoid(row_vector(gates, n + j)), formula.post_eps))
 
 
 @helper
 def _put_hidden(job: Job, gates: Matrix, x: Matrix, first: int, count: int) -> None:
-    hidden, step = as_hidden(job, job.reading.hidden), pitch(job)
+    """Store the sublayer's input `pre @ X` for a tile of tokens."""
+    hidden = as_hidden(job, job.reading.hidden)
+    step = pitch(job)
     for t in range(count):
         for c in range(0, hidden.width, SPAN):
             values = splat(0)

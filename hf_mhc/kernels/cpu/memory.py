@@ -14,16 +14,16 @@ from numba.extending import intrinsic
 from hf_mhc.kernels.cpu.compiler import allocating_helper, inlined
 from hf_mhc.kernels.cpu.vectors import FLOAT, INT, SPAN, WIDE, Builder, Typed, Value, Vector, call, emitted, repeat
 
-Matrix = np.ndarray  # C-contiguous fp32
+Matrix = np.ndarray  # It is C-contiguous, and in fp32.
 
 _WORDS, _HALVES = ir.VectorType(INT, SPAN), ir.VectorType(ir.IntType(16), SPAN)
-_LINE = 64  # bytes
+_LINE = 64  # A cache line has this many bytes.
 _MATRIX = types.Array(types.float32, 2, "C")
 _MOST_STREAMS = 32
 
 
 class Rows(NamedTuple):
-    """A tensor as rows of `width` values. Reading a row asks the cache for the one that is `ahead` rows on."""
+    """A tensor as rows of `width` values. Accessing a row prefetches the one that is `ahead` rows further on."""
 
     address: int
     width: int
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
 @intrinsic
 def fetch(typing: Context, rows: types.Type, row: types.Integer, column: types.Integer) -> Typed:
-    """SPAN values. Those past the end of the row are 0."""
+    """Load SPAN values of a row as fp32. Those past the end of the row are 0."""
 
     def emit(builder: Builder, *place: Value) -> Value:
         result = cgutils.alloca_once(builder, _WORDS)
@@ -53,7 +53,7 @@ def fetch(typing: Context, rows: types.Type, row: types.Integer, column: types.I
 
 @intrinsic
 def put(typing: Context, rows: types.Type, row: types.Integer, column: types.Integer, vector: Vector) -> Typed:
-    """As many values as the row has room for."""
+    """Store a vector in the tensor's dtype, without the values that lie past the end of the row."""
 
     def emit(builder: Builder, rows: Value, row: Value, column: Value, vector: Value) -> None:
         def write(kind: ir.VectorType, pointer: Value, mask: Value | None) -> None:
@@ -77,13 +77,13 @@ def round_to_bf16(typing: Context, vector: Vector) -> Typed:
 
 @intrinsic
 def prefetch(typing: Context, address: types.Integer) -> Typed:
-    """Ask for a line, into the second-level cache. Any address is safe."""
+    """Prefetch a cache line into the second-level cache. Any address is safe."""
     return emitted(types.void(types.int64), _prefetch)
 
 
 @intrinsic
 def matrix(typing: Context, address: types.Integer, rows: types.Integer, columns: types.Integer) -> Typed:
-    """A view of fp32 memory. Numba's own `carray` needs its runtime."""
+    """Return a view of fp32 memory. Numba's `carray` would do the same, but needs Numba's runtime."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: list[Value]) -> Value:
         return _view(context, builder, builder.inttoptr(args[0], FLOAT.as_pointer()), *args[1:])
@@ -93,7 +93,7 @@ def matrix(typing: Context, address: types.Integer, rows: types.Integer, columns
 
 @intrinsic
 def registers(typing: Context) -> Typed:
-    """Room for a vector of each stream. Where the loops over it unroll, it is registers, and else the stack."""
+    """Return space for one vector of each stream. LLVM keeps it in registers if the loops over it unroll."""
 
     def emit(context: BaseContext, builder: Builder, *_: object) -> Value:
         room = cgutils.alloca_once(builder, ir.ArrayType(WIDE.llvm, _MOST_STREAMS))
@@ -105,7 +105,10 @@ def registers(typing: Context) -> Typed:
 
 @allocating_helper
 def scratch(rows: int, columns: int, block: int = 4, unset_rows: int = 0) -> Matrix:
-    """Zeros, aligned to a cache line. A block of rows may reach past the last, so there are whole blocks."""
+    """Allocate a matrix that is aligned to a cache line, and zero all but its first `unset_rows` rows.
+
+    Its rows are padded to a multiple of `block`, because the products work on whole blocks of rows.
+    """
     size = padded(rows, block) * columns
     memory = np.empty(size + _LINE // 4, np.float32)
     skip = -np.int64(memory.ctypes.data) % _LINE // 4
@@ -115,18 +118,20 @@ def scratch(rows: int, columns: int, block: int = 4, unset_rows: int = 0) -> Mat
 
 @inlined
 def padded(size: int, unit: int) -> int:
+    """Round `size` up to a multiple of `unit`."""
     return (size + unit - 1) // unit * unit
 
 
 def _view(context: BaseContext, builder: Builder, data: Value, rows: Value, columns: Value) -> Value:
-    array, size = context.make_array(_MATRIX)(context, builder), columns.type(4)
+    array = context.make_array(_MATRIX)(context, builder)
+    size = columns.type(4)
     strides = [builder.mul(columns, size), size]
     context.populate_array(array, data=data, shape=[rows, columns], strides=strides, itemsize=size, meminfo=None)
     return array._getvalue()
 
 
 def _nearest_bf16(builder: Builder, vector: Value) -> Value:
-    """With ties to even, as in PyTorch."""
+    """Emit code that rounds to the nearest bf16, with ties to even as in PyTorch."""
     words = builder.bitcast(vector, _WORDS)
     half = builder.add(builder.and_(builder.lshr(words, _WORDS(16)), _WORDS(1)), _WORDS(0x7FFF))
     nearest = builder.and_(builder.add(words, half), _WORDS(-0x10000))
@@ -139,9 +144,14 @@ def _prefetch(builder: Builder, address: Value) -> None:
 
 
 def _branch(builder: Builder, act: Callable[..., None], rows: Value, row: Value, column: Value) -> None:
-    """On the dtype, and on whether the vector is whole. `act` gets its type, its address and any mask."""
+    """Emit branches on the dtype, and on whether the vector ends within the row.
+
+    In each branch, `act` gets the vector's type, its address, and a mask if only part of it lies in the row.
+    """
     address, width, is_bf16, ahead = cgutils.unpack_tuple(builder, rows, 4)
-    index, left, number = builder.add(builder.mul(row, width), column), builder.sub(width, column), width.type
+    index = builder.add(builder.mul(row, width), column)
+    left = builder.sub(width, column)
+    number = width.type
     with builder.if_else(cgutils.is_true(builder, is_bf16)) as dtype_cases:
         for kind, case in zip((_HALVES, _WORDS), dtype_cases, strict=True):
             with case:

@@ -1,4 +1,4 @@
-"""Fresh memory faults once a page, which for new streams can cost more than the kernel that fills them."""
+"""Huge pages for large results. With small pages, the page faults can cost more than the kernel that fills them."""
 
 import ctypes
 import mmap
@@ -13,13 +13,14 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def preferring_huge(launch: Launch, result: Tensor | None, index: int) -> Launch:
-    """Let a launch first ask Linux for huge pages for a large result, whose address is at `index`.
+    """Return a launch that first asks Linux for huge pages if the result, whose address is at `index`, is large.
 
-    NumPy does the same for its large arrays. A refusal changes nothing.
+    NumPy does the same for its large arrays. If Linux refuses, the launch is only slower.
     """
     if _libc is None or result is None or result.nbytes < _HUGE_PAGE:
         return launch
-    madvise, size = _libc.madvise, result.nbytes
+    madvise = _libc.madvise
+    size = result.nbytes
 
     def advise_and_launch(addresses: list[int], *records: object) -> None:
         skip = -addresses[index] % mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""The kernels of a gated read, forward and backward."""
+"""The kernels of Qwen4's gated read, forward and backward."""
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from hf_mhc.kernels.cpu.vectors import SPAN, fma, splat, total
 
 
 def norm_streams(job: Job) -> None:
+    """Normalise each stream by its own RMS, and scale each channel by 1 plus its weight."""
     n, width, given = job.size.n, job.size.width, job.operands
-    x, weight, out = as_hidden(job, given.streams), Rows(given.second, width, 0, 1), as_hidden(job, job.out)
+    x, out = as_hidden(job, given.streams), as_hidden(job, job.out)
+    weight = Rows(given.second, width, 0, 1)
     for _ in range(job.size.parts):
         _, start, stop = claim(job)
         for row in range(start * n, stop * n):
@@ -22,7 +24,7 @@ def norm_streams(job: Job) -> None:
 
 
 def norm_streams_backward(job: Job) -> None:
-    """`job.out` has zeros for each part's share of the weight's gradient."""
+    """Find the gradients of `norm_streams`. Each part adds its share of the weight's to zeros in `job.out`."""
     n, width, given = job.size.n, job.size.width, job.operands
     x, grad = as_hidden(job, given.streams), as_hidden(job, given.grad)
     grad_x = as_hidden(job, job.operand_gradients.streams)
@@ -30,7 +32,9 @@ def norm_streams_backward(job: Job) -> None:
     for _ in range(job.size.parts):
         part, start, stop = claim(job)
         for row in range(start * n, stop * n):
-            inverse_rms, j, along = _inverse_rms(job, x, row), row % n, splat(0)
+            inverse_rms = _inverse_rms(job, x, row)
+            j = row % n
+            along = splat(0)
             for c in range(0, width, SPAN):
                 product = fetch(grad, row, c) * fetch(x, row, c) * inverse_rms
                 put(grad_weight, part * n + j, c, fetch(grad_weight, part * n + j, c) + product)
@@ -42,6 +46,7 @@ def norm_streams_backward(job: Job) -> None:
 
 
 def gated_mean(job: Job) -> None:
+    """Average the streams, with a sigmoid gate on each channel of each."""
     n, given = job.size.n, job.operands
     x, logits, out = as_streams(job, given.streams), as_streams(job, given.second), as_hidden(job, job.out)
     for _ in range(job.size.parts):
@@ -55,6 +60,7 @@ def gated_mean(job: Job) -> None:
 
 
 def gated_mean_backward(job: Job) -> None:
+    """Find the gradients of `gated_mean` for the streams and the logits."""
     n, given = job.size.n, job.operands
     x, logits, grad = as_hidden(job, given.streams), as_hidden(job, given.second), as_hidden(job, given.grad)
     grad_x, grad_logits = as_hidden(job, job.operand_gradients.streams), as_hidden(job, job.operand_gradients.second)

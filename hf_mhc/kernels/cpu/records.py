@@ -9,7 +9,7 @@ from hf_mhc.kernels.cpu.vectors import Builder, Value
 
 
 class Fixed(types.Record):
-    """Reading `n` or `is_bf16` gives these values, here and in the records within."""
+    """A record type whose fields `n` and `is_bf16` are compile-time constants, also in its nested records."""
 
     def __init__(self, plain: types.Record, n: int, is_bf16: bool) -> None:
         fields = []
@@ -17,11 +17,12 @@ class Fixed(types.Record):
             kind = Fixed(field.type, n, is_bf16) if isinstance(field.type, types.Record) else field.type
             fields.append((name, {"type": kind, "offset": field.offset}))
         super().__init__(fields, plain.size, plain.aligned)
-        self.n, self.is_bf16, self.name = n, is_bf16, f"{plain.name} with {n}, {is_bf16}"
+        self.n, self.is_bf16 = n, is_bf16
+        self.name = f"{plain.name} with {n}, {is_bf16}"
 
     @property
     def mangling_args(self) -> tuple[str, tuple[int, ...]]:
-        # Numba's own name counts the types of one process, so code cached by two processes could share it.
+        # Numba's default name is a counter within one process, so two processes could cache different code under it.
         return "Fixed", (self.size, self.n, int(self.is_bf16))
 
 

@@ -4,7 +4,7 @@ A row there is vec(X), with each stream padded with zeros to whole vectors, so t
 """
 
 from hf_mhc.kernels.cpu.algebra import Upcoming
-from hf_mhc.kernels.cpu.compiler import allocating_helper, helper, inlined, pasted
+from hf_mhc.kernels.cpu.compiler import allocating_helper, helper, inlined, inlined_by_numba
 from hf_mhc.kernels.cpu.jobs import Job
 from hf_mhc.kernels.cpu.memory import Matrix, Rows, fetch, matrix, padded, registers, round_to_bf16, scratch
 from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, Vector, element, fma, load, splat, store
@@ -12,7 +12,7 @@ from hf_mhc.kernels.cpu.vectors import LANES, SPAN, TILE, Vector, element, fma, 
 
 @inlined
 def pitch(job: Job) -> int:
-    """From one stream to the next, in a row."""
+    """Return the distance from one stream to the next within a row of scratch space."""
     return padded(job.size.width, SPAN)
 
 
@@ -39,50 +39,54 @@ def as_second_update(job: Job, address: int) -> Rows:
 
 @inlined
 def next_tile(job: Job, address: int, first: int) -> Upcoming:
+    """Return the addresses of the tile of streams after the one that begins at token `first`."""
     row = job.size.n * job.size.width * (2 if job.size.is_bf16 else 4)
     return Upcoming(address + (first + TILE) * row, address + min(first + 2 * TILE, job.size.tokens) * row)
 
 
 @allocating_helper
 def flat_rows(job: Job, count: int, block: int = 4) -> Matrix:
-    """Fill each row before its use."""
-    # One more cache line a row spreads a column over the cache's sets.
+    """Allocate scratch space for `count` rows of vec(X). The caller must fill a row before it reads it."""
+    # An extra cache line in each row keeps a column's entries from competing for the same sets of the cache.
     return scratch(count, job.size.n * pitch(job) + LANES, block, count)
 
 
 @helper
 def load_source(job: Job, token: int, x: Matrix, row: int) -> None:
-    """One token's streams after the source's write, into a row of `x`."""
-    own, spare, step = registers(), registers(), pitch(job)
+    """Load one token's streams into a row of `x`, and apply the source's pending write on the way."""
+    vectors, spare = registers(), registers()
+    step = pitch(job)
     streams, update = as_streams(job, job.source.streams), as_update(job, job.source.update)
-    gates, unit_sums = gates_of(job, job.source.gates, job.size.gate_count, token), job.formula.unit_sums
+    gates = gates_of(job, job.source.gates, job.size.gate_count, token)
+    unit_sums = job.formula.unit_sums
     for c in range(0, job.size.width, SPAN):
-        fetch_streams(job, streams, token, c, own)
+        fetch_streams(job, streams, token, c, vectors)
         if update.address:
-            apply_write(job, own, spare, gates, unit_sums, fetch(update, token, c))
-            round_as_stored(job, own)
+            apply_write(job, vectors, spare, gates, unit_sums, fetch(update, token, c))
+            round_as_stored(job, vectors)
         for j in range(job.size.n):
-            store(x, row, j * step + c, load(own, j, 0))
+            store(x, row, j * step + c, load(vectors, j, 0))
 
 
-@pasted
+@inlined_by_numba
 def gates_of(job: Job, address: int, count: int, token: int) -> Matrix:
-    """The rows `pre`, `post` and, if the streams mix, H_res."""
+    """Return one token's gates as the rows `pre`, `post` and, if the streams mix, the transpose of H_res."""
     return matrix(address + 4 * token * count, count // job.size.n, job.size.n)
 
 
 @inlined
 def fetch_streams(job: Job, streams: Rows, token: int, c: int, out: Matrix) -> None:
+    """Load one vector of each of a token's streams, from channel `c` on."""
     for j in range(job.size.n):
         store(out, j, 0, fetch(streams, token * job.size.n + j, c))
 
 
 @inlined
 def apply_write(job: Job, x: Matrix, spare: Matrix, gates: Matrix, unit_sums: bool, update: Vector) -> None:
-    """`H_res @ X + outer(post, update)` on a vector of each stream, in place."""
+    """Replace one vector of each stream by that of `H_res @ X + outer(post, update)`."""
     n = job.size.n
     if len(gates) > 2:
-        # Where the weights sum to 1, any origin cancels. Taking a stream leaves equal streams equal to the bit.
+        # Where the weights sum to 1, any offset cancels. With a stream as the offset, equal streams stay bit-identical.
         origin = load(x, 0, 0) if unit_sums else splat(0)
         for j in range(n):
             store(spare, j, 0, load(x, j, 0) - origin)
@@ -97,6 +101,7 @@ def apply_write(job: Job, x: Matrix, spare: Matrix, gates: Matrix, unit_sums: bo
 
 @inlined
 def round_as_stored(job: Job, x: Matrix) -> None:
-    """A write that is applied on the fly gives the bits of one that went through memory."""
-    for j in range(job.size.n if job.size.is_bf16 else 0):
-        store(x, j, 0, round_to_bf16(load(x, j, 0)))
+    """Round to the streams' dtype, so that a write on the fly is bit-identical to one that went through memory."""
+    if job.size.is_bf16:
+        for j in range(job.size.n):
+            store(x, j, 0, round_to_bf16(load(x, j, 0)))

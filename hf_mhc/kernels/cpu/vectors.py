@@ -12,9 +12,10 @@ from typing import Any, TypeAlias
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.datamodel import DataModelManager
-from numba.core.typing import Context
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES, GROUP = (16, 4) if "+avx512f" in _FEATURES else (8, 2)
@@ -27,8 +28,11 @@ Typed = tuple[types.Type, Callable[..., Value | None]]
 
 
 class Vector(types.Type):
+    """Numba's type for an LLVM vector of `length` floats."""
+
     def __init__(self, length: int) -> None:
-        self.length, self.llvm = length, ir.VectorType(FLOAT, length)
+        self.length = length
+        self.llvm = ir.VectorType(FLOAT, length)
         super().__init__(f"hf_mhc.Vector{length}")
 
     def __reduce__(self) -> tuple[type, tuple[int]]:
@@ -45,11 +49,12 @@ WIDE, BY_TOKEN = Vector(SPAN), Vector(TILE)
 
 
 def emitted(signature: types.Type, emit: Callable[..., Value | None]) -> Typed:
-    """For an intrinsic whose code needs only the builder and the arguments."""
+    """Return an intrinsic's signature and code generator, where `emit` needs only the builder and the arguments."""
     return signature, lambda context, builder, _, args: emit(builder, *args)
 
 
 def call(builder: Builder, name: str, result: ir.Type, *args: Value, **flags: tuple[str, ...]) -> Value:
+    """Emit a call of the LLVM function of this name."""
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
     return builder.call(function, args, **flags)
 
@@ -59,6 +64,7 @@ def shuffle(builder: Builder, first: Value, second: Value, order: Sequence[int])
 
 
 def repeat(builder: Builder, value: Value, length: int) -> Value:
+    """Broadcast a number to a vector, or return a vector unchanged."""
     if isinstance(value.type, ir.VectorType):
         return value
     first = builder.insert_element(ir.VectorType(value.type, length)(ir.Undefined), value, INT(0))
@@ -72,33 +78,34 @@ def _joined(builder: Builder, parts: list[Value]) -> Value:
     return parts[0]
 
 
-def _pointer(builder: Builder, matrix: Value, row: Value, column: Value, length: int, down: int = 0) -> Value:
+def _pointer(builder: Builder, matrix: Value, row: Value, column: Value, length: int, row_offset: int = 0) -> Value:
     # An array is (meminfo, parent, size, itemsize, data, shape, strides).
     data, columns = builder.extract_value(matrix, 4), builder.extract_value(matrix, [5, 1])
-    offset = builder.add(builder.mul(builder.add(row, row.type(down)), columns), column)
+    offset = builder.add(builder.mul(builder.add(row, row.type(row_offset)), columns), column)
     return builder.bitcast(builder.gep(data, [offset]), ir.VectorType(FLOAT, length).as_pointer())
 
 
-def _loader(kind: Vector, downs: Sequence[int]) -> Callable[..., Vector]:
-    length = kind.length // len(downs)
+def _loader(kind: Vector, row_offsets: Sequence[int]) -> Callable[..., Vector]:
+    """Return an intrinsic that loads one vector in equal pieces, from the rows at these offsets."""
+    length = kind.length // len(row_offsets)
 
     def emit(builder: Builder, *place: Value) -> Value:
-        pointers = [_pointer(builder, *place, length, down) for down in downs]  # type: ignore[call-arg]
+        pointers = [_pointer(builder, *place, length, row_offset) for row_offset in row_offsets]  # type: ignore[call-arg]
         return _joined(builder, [builder.load(each, align=4, typ=ir.VectorType(FLOAT, length)) for each in pointers])
 
     return intrinsic(lambda typing, matrix, row, column: emitted(kind(matrix, types.intp, types.intp), emit))
 
 
-# All take (matrix, row, column), and the matrix must be C-contiguous.
-load = _loader(WIDE, [0])  # SPAN values of a row
-load_down = _loader(WIDE, range(GROUP))  # LANES values of each of GROUP rows
-load_repeated = _loader(WIDE, [0] * GROUP)  # LANES values of a row, GROUP times
-load_tokens = _loader(BY_TOKEN, [0])
+# Each of these takes (matrix, row, column), and the matrix must be C-contiguous.
+load = _loader(WIDE, [0])  # It loads SPAN values of a row.
+load_down = _loader(WIDE, range(GROUP))  # It loads LANES values of each of GROUP rows.
+load_repeated = _loader(WIDE, [0] * GROUP)  # It loads LANES values of a row, GROUP times over.
+load_tokens = _loader(BY_TOKEN, [0])  # It loads TILE values of a row.
 
 
 @intrinsic
 def element(typing: Context, matrix: types.Array, row: types.Integer, column: types.Integer) -> Typed:
-    """`matrix[row, column]`, without the test for a negative index."""
+    """Return `matrix[row, column]`, without Numba's test for a negative index."""
 
     def emit(builder: Builder, *place: Value) -> Value:
         return builder.load(builder.bitcast(_pointer(builder, *place, 1), FLOAT.as_pointer()), typ=FLOAT)  # type: ignore[call-arg]
@@ -121,11 +128,17 @@ def _splatter(kind: Vector) -> Callable[..., Vector]:
 splat, splat_tokens = _splatter(WIDE), _splatter(BY_TOKEN)
 
 
-def _elementwise(operands: Sequence[types.Type], emit: Callable[..., Value]) -> Typed:
-    """Numbers among the operands are repeated."""
+def _signature(operands: Sequence[types.Type]) -> Signature:
+    """Return the signature of an elementwise operation on vectors and numbers. It casts the numbers to fp32."""
     kind = next(each for each in operands if isinstance(each, Vector))
-    signature = kind(*(each if isinstance(each, Vector) else types.float32 for each in operands))
-    return emitted(signature, lambda builder, *args: emit(builder, *(repeat(builder, x, kind.length) for x in args)))
+    return kind(*(each if isinstance(each, Vector) else types.float32 for each in operands))
+
+
+def _elementwise(operands: Sequence[types.Type], emit: Callable[..., Value]) -> Typed:
+    """Return an intrinsic that broadcasts the numbers among its operands to vectors, and then calls `emit`."""
+    signature = _signature(operands)
+    length = signature.return_type.length
+    return emitted(signature, lambda builder, *args: emit(builder, *(repeat(builder, x, length) for x in args)))
 
 
 def _fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
@@ -134,7 +147,7 @@ def _fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
 
 @intrinsic
 def fma(typing: Context, a: types.Type, b: types.Type, c: types.Type) -> Typed:
-    """`a * b + c`."""
+    """Return `a * b + c`."""
     return _elementwise((a, b, c), _fma)
 
 
@@ -150,7 +163,10 @@ def root(typing: Context, a: Vector) -> Typed:
 
 @intrinsic
 def exp(typing: Context, a: Vector) -> Typed:
-    """`2^k * exp(r)` with a small r. It is 0 below -80, so that nothing is denormal, and stops rising at 80."""
+    """Return the exponential, as `2^k * exp(r)` with a small r.
+
+    The result is 0 below -80, so that it is never denormal, and it stops rising at 80.
+    """
 
     def emit(builder: Builder, given: Value) -> Value:
         floats, words = given.type, ir.VectorType(INT, a.length)
@@ -171,6 +187,8 @@ def exp(typing: Context, a: Vector) -> Typed:
 
 @intrinsic
 def total(typing: Context, vector: Vector) -> Typed:
+    """Return the sum of a vector's values."""
+
     def emit(builder: Builder, value: Value) -> Value:
         name = f"llvm.vector.reduce.fadd.v{vector.length}f32"
         return call(builder, name, FLOAT, FLOAT(-0.0), value, fastmath=("reassoc",))
@@ -182,7 +200,7 @@ def total(typing: Context, vector: Vector) -> Typed:
 def add_totals(
     typing: Context, matrix: types.Array, row: types.Integer, column: types.Integer, sums: types.UniTuple
 ) -> Typed:
-    """`matrix[row + g, column + i] += sum(register g of sums[i])`, for four vectors of sums."""
+    """Add the sum of register g of `sums[i]` to `matrix[row + g, column + i]`, for four vectors of sums."""
 
     def emit(builder: Builder, matrix: Value, row: Value, column: Value, four: Value) -> None:
         vectors = cgutils.unpack_tuple(builder, four, 4)
@@ -196,28 +214,28 @@ def add_totals(
             parts = [builder.fadd(shuffle(builder, *pair, low), shuffle(builder, *pair, high)) for pair in pairs]
             left //= 2
         for g in range(GROUP):
-            place, own = (
-                _pointer(builder, matrix, row, column, 4, g),
-                shuffle(builder, parts[0], parts[0], range(4 * g, 4 * g + 4)),
-            )
-            builder.store(builder.fadd(builder.load(place, align=4, typ=own.type), own), place, align=4)
+            place = _pointer(builder, matrix, row, column, 4, g)
+            totals = shuffle(builder, parts[0], parts[0], range(4 * g, 4 * g + 4))
+            builder.store(builder.fadd(builder.load(place, align=4, typ=totals.type), totals), place, align=4)
 
     return emitted(types.void(matrix, types.intp, types.intp, sums), emit)
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
-    apply = intrinsic(
-        lambda typing, a, b: _elementwise((a, b), lambda builder, x, y: getattr(builder, instruction)(x, y))
-    )
-    overload(symbol)(
-        lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) or isinstance(b, Vector) else None
-    )
+    """Let a Python operator emit this LLVM instruction where one operand or both are vectors."""
+
+    @type_callable(symbol)
+    def infer(typing: Context) -> Callable[[types.Type, types.Type], Signature | None]:
+        return lambda a, b: _signature((a, b)) if isinstance(a, Vector) or isinstance(b, Vector) else None
+
+    def lower(context: BaseContext, builder: Builder, signature: Signature, args: list[Value]) -> Value:
+        return getattr(builder, instruction)(*(repeat(builder, x, signature.return_type.length) for x in args))
+
+    for operands in ((Vector, Vector), (Vector, types.Float), (types.Float, Vector)):
+        lower_builtin(symbol, *operands)(lower)
 
 
-for _symbol, _instruction in {
-    operator.add: "fadd",
-    operator.sub: "fsub",
-    operator.mul: "fmul",
-    operator.truediv: "fdiv",
-}.items():
-    _define_operator(_symbol, _instruction)
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
