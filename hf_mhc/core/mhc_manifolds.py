@@ -4,15 +4,12 @@ import dataclasses
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-
-_ROW, _COLUMN = -1, -2
 
 
 def is_transformed() -> bool:
@@ -26,7 +23,8 @@ class Manifold(ABC):
     A subclass needs `start` and `forward`. If it is a dataclass, each field gets the option of that name.
 
     Attributes:
-        unit_sums: Whether each column of the matrix sums to 1. The start is then exact, whatever the logits.
+        unit_sums: Whether each column of the matrix sums to 1. The initialisation then preserves the base
+            model's outputs exactly, whatever the logits.
         has_temperature: Whether `mixing_temperature` divides the logits.
         most_streams: The largest `expansion_rate` that it takes.
         rate_factor: Multiplies the learning rates of the parameters that set the logits.
@@ -39,7 +37,10 @@ class Manifold(ABC):
 
     @abstractmethod
     def start(self, n: int) -> Tensor:
-        """Return logits near the identity, where the gradient is not zero. Their length is the manifold's size."""
+        """Return the initial logits, whose number is the manifold's size.
+
+        They should give a matrix near the identity, at a point where the gradient is not zero.
+        """
 
     @abstractmethod
     def forward(self, logits: Tensor, n: int) -> Tensor:
@@ -49,7 +50,7 @@ class Manifold(ABC):
         """Return the gradient of the logits, from that of the matrix. By default, autograd derives it."""
         if torch.compiler.is_compiling():
             return torch.func.vjp(lambda values: self.forward(values, grad.shape[-1]), logits)[1](grad)[0]
-        # `torch.func` refuses to run while activations are offloaded.
+        # Eager code uses plain autograd, because `torch.func` refuses to run while activations are offloaded.
         is_second_order = torch.is_grad_enabled() and logits.requires_grad
         with torch.enable_grad():
             values = logits if is_second_order else logits.detach().requires_grad_()
@@ -65,6 +66,8 @@ class Manifold(ABC):
 
 
 class _OnManifold(torch.autograd.Function):
+    """A manifold as one step of autograd, which saves the logits and none of the intermediate results."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, n: int, manifold: Manifold) -> Tensor:
         ctx.save_for_backward(logits)
@@ -89,28 +92,12 @@ class Sinkhorn(Manifold):
         return (2.0 if self.mixing_init is None else self.mixing_init) * torch.eye(n).flatten()
 
     def forward(self, logits: Tensor, n: int) -> Tensor:
-        _, matrix = self._first_round(logits.unflatten(-1, (n, n)))
-        for _axis, _sums, normalised in self._later_rounds(matrix):
-            matrix = normalised
-        return matrix
-
-    def backward(self, logits: Tensor, grad: Tensor) -> Tensor:
-        log_rows, first = self._first_round(logits.reshape_as(grad))
-        for axis, sums, matrix in reversed(list(self._later_rounds(first))):
-            grad = (grad - (grad * matrix).sum(axis, keepdim=True)) / sums
-        grad = first * (grad - (grad * first).sum(_COLUMN, keepdim=True))
-        return (grad - log_rows.exp() * grad.sum(_ROW, keepdim=True)).flatten(-2)
-
-    def _first_round(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        # In the log domain no column can underflow. Afterwards every sum is at least 1 / n^2, so division is safe.
-        log_rows = logits.log_softmax(_ROW)
-        return log_rows, log_rows.softmax(_COLUMN)
-
-    def _later_rounds(self, matrix: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        for axis in (_ROW, _COLUMN) * (self.sinkhorn_iters - 1):
-            sums = matrix.sum(axis, keepdim=True)
-            matrix = matrix / sums
-            yield axis, sums, matrix
+        # In the log domain nothing underflows, and each half round is one operation. The tokens go last, because
+        # PyTorch vectorises over the last axis, and a row of the matrix is too short for that.
+        log_matrix = logits.movedim(-1, 0).unflatten(0, (n, n))
+        for _ in range(self.sinkhorn_iters):
+            log_matrix = log_matrix.log_softmax(1).log_softmax(0)
+        return log_matrix.exp().movedim((0, 1), (-2, -1)).contiguous()
 
 
 @dataclass(frozen=True)
@@ -121,7 +108,7 @@ class Permutations(Manifold):
     most_streams = 5
 
     def start(self, n: int) -> Tensor:
-        # The identity comes first. Its share gives a diagonal of about 0.7, as Sinkhorn's start has.
+        # The identity comes first. Its share gives a diagonal of about 0.7, as Sinkhorn's initial logits do.
         logits = torch.zeros(math.factorial(n))
         logits[0] = math.log(len(logits)) + 0.5
         return logits
@@ -145,7 +132,7 @@ def _permutation_matrices(n: int, device: torch.device, dtype: torch.dtype) -> T
         rows = [[float(to == column) for to in order for column in range(n)] for order in orders]
         with torch.inference_mode(False):
             matrices = torch.tensor(rows, device=device, dtype=dtype)
-        # An exporter's or a preview's tensor has no values, and must not be kept.
+        # A fake tensor, as in an export, has no values and must not be cached.
         if type(matrices) is Tensor:
             _known_permutations[n, device, dtype] = matrices
     return matrices
@@ -153,7 +140,7 @@ def _permutation_matrices(n: int, device: torch.device, dtype: torch.dtype) -> T
 
 @dataclass(frozen=True)
 class Simplex(Manifold):
-    """Each new stream is a projected mix of the old ones, with at least `identity_floor` of its own."""
+    """Matrices whose columns are projected onto the simplex, with at least `identity_floor` on the diagonal."""
 
     identity_floor: float
     unit_sums = True
@@ -182,7 +169,7 @@ def simplex_excess(values: Tensor, reserved: Tensor, revives: bool = False) -> T
     With `revives`, an entry at zero gets the gradient that it would have just above zero.
     """
     free = values.detach() - reserved
-    # A common shift changes nothing, and large values would swallow the total.
+    # A common shift does not change the projection. Without it, adding `total` to large values would round it away.
     free = free - free.amax(-1, keepdim=True)
     total = 1 - reserved.sum(-1, keepdim=True)
     counts = torch.arange(1, free.shape[-1] + 1, device=free.device)
@@ -191,8 +178,9 @@ def simplex_excess(values: Tensor, reserved: Tensor, revives: bool = False) -> T
     result = (free - threshold).clamp(min=0)
     if not (values.requires_grad or is_transformed()):
         return result
-    # The projection is piecewise linear. The added term is 0, and has its slope.
-    support, change = result > 0, (values - values.detach()).nan_to_num()
+    # The projection is piecewise linear. The term added here has the value 0, and gives autograd that slope.
+    support = result > 0
+    change = (values - values.detach()).nan_to_num()
     change = change if revives else change * support
     return result + (change - support * change.sum(-1, keepdim=True) / support.sum(-1, keepdim=True).clamp(min=1))
 
@@ -216,7 +204,7 @@ class Unconstrained(Manifold):
     """Any matrix, as in the original hyper-connections: a control for studies of stability."""
 
     has_temperature = False
-    # Nothing damps a step, and its effect compounds over depth. At the full rates, SmolLM2 diverges.
+    # No constraint damps an update, and its effect compounds over depth. At the full learning rates, SmolLM2 diverges.
     rate_factor = 0.1
 
     def start(self, n: int) -> Tensor:

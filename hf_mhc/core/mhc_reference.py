@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .mhc_manifolds import Manifold
 
-# Given a result, how to compute it, and from what, it returns a context in which autograd need not keep that result.
+# It takes a result, the function that computed it, and that function's input. In the context that it returns, autograd
+# may drop the result and compute it again in the backward pass.
 Recompute = Callable[[Tensor, Callable[[Tensor], Tensor], Tensor], contextlib.AbstractContextManager[Any]]
 
 
@@ -45,10 +47,10 @@ class Weights(NamedTuple):
 class Formula(NamedTuple):
     """A connection's constants. The last four are for models that were trained with hyper-connections of their own."""
 
-    eps: float  # under the root of the RMS
-    iters: int  # Sinkhorn's rounds, or 0 if the mixing matrix comes from another manifold
-    unit_sums: bool  # whether the weights that make up each new stream sum to 1
-    reads_whole: bool = False  # whether `pre` is the constant 1
+    eps: float  # It is added under the root of the RMS.
+    iters: int  # The number of Sinkhorn's rounds, or 0 if the mixing matrix comes from another manifold.
+    unit_sums: bool  # Whether the weights that make up each new stream sum to 1.
+    reads_whole: bool = False  # Whether `pre` is the constant 1.
     pre_eps: float = 0.0
     post_scale: float = 2.0
     post_eps: float = 0.0
@@ -66,7 +68,7 @@ class StreamsAndWrites(NamedTuple):
 
 
 class ReadInputs:
-    """What a read saw. It is no tuple, so that hooks which wrap a module's tensors, as FSDP's do, leave these alone."""
+    """The inputs of a read. This is no tuple, so that hooks which wrap a module's tensors, as FSDP's do, skip it."""
 
     __slots__ = ("backend", "formula", "source")
 
@@ -126,23 +128,12 @@ def read(
     """Return the sublayer's input `pre @ X`, and the gates."""
     x, n = widen(streams), streams.shape[-2]
     with without_autocast(streams), recompute(x, widen, streams):
-        flat = x.flatten(-2)
-        inverse_rms = _inverse_rms(flat, formula)
-
-        def logits(phi: Tensor | None, alpha: Tensor | None, bias: Tensor) -> Tensor:
-            if alpha is None:
-                return bias.to(x.dtype).expand(*flat.shape[:-1], -1)
-            alpha = alpha.repeat_interleave(len(bias) // len(alpha))
-            if phi is None:
-                assert weights.projected is not None
-                return alpha * weights.projected + bias
-            return alpha * (flat @ phi.to(x.dtype).T) * inverse_rms + bias
-
-        z = logits(weights.phi, weights.alpha, weights.bias)
-        pre = torch.ones_like(z[..., :n]) if formula.reads_whole else torch.sigmoid(z[..., :n]) + formula.pre_eps
-        gates = [pre, formula.post_scale * torch.sigmoid(z[..., n:]) + formula.post_eps]
+        logits = _logits(x, weights, formula)
+        pre, post = logits[..., : 2 * n].sigmoid().split(n, -1)
+        pre = torch.ones_like(pre) if formula.reads_whole else plus(pre, formula.pre_eps)
+        gates = [pre, plus(formula.post_scale * post, formula.post_eps)]
         if weights.bias_res is not None:
-            gates.append(manifold(logits(weights.phi_res, weights.alpha_res, weights.bias_res), n).flatten(-2))
+            gates.append(manifold(logits[..., 2 * n :], n).flatten(-2))
         return (pre.unsqueeze(-2) @ x).squeeze(-2).to(streams.dtype), torch.cat(gates, -1)
 
 
@@ -154,7 +145,7 @@ def project_for_later(
         return None
     x = widen(streams)
     with without_autocast(streams), recompute(x, widen, streams):
-        return x.flatten(-2) @ weights.phi_later.to(x.dtype).T * _inverse_rms(x.flatten(-2), formula)
+        return _project(x, [weights.phi_later], formula)
 
 
 def mix(streams: Tensor, gates: Tensor, formula: Formula, recompute: Recompute = _keep) -> Tensor:
@@ -164,24 +155,27 @@ def mix(streams: Tensor, gates: Tensor, formula: Formula, recompute: Recompute =
         return x
 
     def offset(x: Tensor) -> Tensor | int:
-        # Where H_res has unit row sums, any offset cancels. Taking a stream keeps equal streams bit-identical.
-        return x[..., :1, :] if formula.unit_sums else 0
+        # Where H_res has unit row sums, any offset cancels, and so needs no gradient. With a stream as the offset,
+        # equal streams stay bit-identical.
+        return x.detach()[..., :1, :] if formula.unit_sums else 0
 
     base = offset(x)
-    moved = x - base
-    with without_autocast(streams), recompute(moved, lambda kept: widen(kept) - offset(widen(kept)), streams):
-        return base + gates[..., 2 * n :].unflatten(-1, (n, n)).mT @ moved
+    differences = x - base
+    with without_autocast(streams), recompute(differences, lambda kept: widen(kept) - offset(widen(kept)), streams):
+        return (gates[..., 2 * n :].unflatten(-1, (n, n)).mT @ differences).add_(base)
 
 
 def write(streams: Tensor, gates: Tensor, update: Tensor, formula: Formula, recompute: Recompute = _keep) -> Tensor:
     """Return the new streams, `H_res @ X + outer(post, update)`."""
     n = streams.shape[-2]
     mixed = mix(streams, gates, formula, recompute)
-    return (mixed + gates[..., n : 2 * n, None] * update.unsqueeze(-2)).to(streams.dtype)
+    return torch.addcmul(mixed, gates[..., n : 2 * n, None], update.unsqueeze(-2)).to(streams.dtype)
 
 
-def without_autocast(tensor: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which autocast is off on the tensor's device."""
+    device = "cpu" if tensor.is_meta else tensor.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext()
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -189,5 +183,32 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
-def _inverse_rms(flat: Tensor, formula: Formula) -> Tensor:
-    return torch.rsqrt(flat.square().mean(-1, keepdim=True) + formula.eps)
+def plus(values: Tensor, constant: float) -> Tensor:
+    """Return `values + constant`, with no operation if the constant is 0."""
+    return values + constant if constant else values
+
+
+def _logits(x: Tensor, weights: Weights, formula: Formula) -> Tensor:
+    """Return `alpha * phi @ vec(X) / rms(X) + bias`: the logits of `pre`, of `post` and of any mixing matrix."""
+    bias = weights.bias if weights.bias_res is None else torch.cat([weights.bias, weights.bias_res])
+    if weights.alpha is None:
+        return bias.to(x.dtype).expand(*x.shape[:-2], -1)
+    alpha = weights.alpha.repeat_interleave(x.shape[-2])
+    if weights.phi is None:
+        assert weights.projected is not None
+        return alpha * weights.projected + bias
+    phis = [weights.phi]
+    if weights.phi_res is not None:
+        assert weights.alpha_res is not None
+        phis.append(weights.phi_res)
+        alpha = torch.cat([alpha, weights.alpha_res.expand(len(weights.phi_res))])
+    return alpha * _project(x, phis, formula) + bias
+
+
+def _project(x: Tensor, phis: list[Tensor], formula: Formula) -> Tensor:
+    """Return `phi @ vec(X) / rms(X)` for each `phi`, concatenated."""
+    flat = x.flatten(-2)
+    products = torch.cat([functional.linear(flat, phi.to(x.dtype)) for phi in phis], -1)
+    # The backward pass of a mean would write another tensor as large as the streams.
+    squares = flat.square().sum(-1, keepdim=True)
+    return products * torch.rsqrt(squares / flat.shape[-1] + formula.eps)

@@ -1,6 +1,7 @@
 """The core's reference with recomputation, and the reference for the gated read of Qwen4.
 
-Autograd would keep copies of the streams in fp32. `recompute_in_backward` lets it keep none, and changes no bit.
+Autograd would keep copies of the streams in fp32. `recompute_in_backward` lets it keep none, with
+bit-identical results.
 """
 
 from functools import partial
