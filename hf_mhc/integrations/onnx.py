@@ -20,11 +20,12 @@ _ROPE_BY_LENGTH = {"dynamic", "longrope"}
 
 
 class _WithCache(nn.Module):
-    """Takes and returns each layer's keys and values as plain tensors."""
+    """A model that takes and returns each layer's cached keys and values as plain tensors."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        self.model, self.cache_name = model, cache_argument(model)
+        self.model = model
+        self.cache_name = cache_argument(model)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]
@@ -38,11 +39,11 @@ class _WithCache(nn.Module):
 
 @torch.no_grad()
 def export(model: PreTrainedModel, folder: Path) -> None:
-    """Write the graph of a model in fp32, with any batch, length and length of the cache."""
+    """Write the graph of a model that is in fp32. It takes any batch size, number of tokens and cache length."""
     layers = DynamicCache(config=model.config).layers
-    if odd := {type(layer).__name__ for layer in layers} - {"DynamicLayer", "DynamicSlidingWindowLayer"}:
+    if unsupported := {type(layer).__name__ for layer in layers} - {"DynamicLayer", "DynamicSlidingWindowLayer"}:
         raise ValueError(
-            f"This model's cache has a {min(odd)}, and this export takes only keys and values. "
+            f"This model's cache has a {min(unsupported)}, and this export takes only caches of keys and values. "
             "Use Transformers' OnnxExporter, or serve the model with Transformers."
         )
     if changing := _rope_types(model) & _ROPE_BY_LENGTH:
@@ -50,10 +51,11 @@ def export(model: PreTrainedModel, folder: Path) -> None:
             f"This model's rotary positions, of the rope_type {min(changing)!r}, change with the length of the text, "
             "and a graph cannot follow that. Serve the model with Transformers or vLLM."
         )
-    # The usual way of running experts has shapes that depend on the routing.
+    # The default implementation of experts has shapes that depend on the routing, which a graph cannot express.
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
         model.set_experts_implementation("batched_mm")
-    graph, positions = _WithCache(model).eval(), torch.arange(8).repeat(2, 1)
+    graph = _WithCache(model).eval()
+    positions = torch.arange(8).repeat(2, 1)
     ids, mask = torch.ones_like(positions), torch.ones_like(positions)
     _, *past = graph(ids[:, :5], mask[:, :5], positions[:, :5], [])
     names = [f"{index // 2}.{'value' if index % 2 else 'key'}" for index in range(len(past))]
@@ -73,31 +75,34 @@ def export(model: PreTrainedModel, folder: Path) -> None:
             f"PyTorch cannot write this model as one graph ({cause}). Serve it with Transformers or vLLM."
         ) from error
     assert program is not None
-    # Each node notes the source lines that made it, with their paths.
+    # The exporter notes in each node the source lines that made it, which would publish this machine's paths.
     ClearMetadataAndDocStringPass()(program.model)
     program.save(folder / GRAPH, external_data=True)
 
 
 def _rope_types(model: PreTrainedModel) -> set[str]:
-    """A model with several kinds of layer may have one for each."""
+    """Return the model's types of rotary positions. Each kind of layer may have its own."""
     found = (getattr(module, "rope_type", None) for module in model.modules())
     return {name for each in found if each for name in (each.values() if isinstance(each, dict) else [each])}
 
 
 class Session:
-    """Steps through a batch with an exported graph."""
+    """An exported graph in ONNX Runtime, which generates for a batch one step at a time."""
 
     def __init__(self, folder: Path, threads: int = 0) -> None:
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = threads
+        # By default, idle threads keep spinning after a step, and take the cores from whatever runs next.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
         self.session = onnxruntime.InferenceSession(folder / GRAPH, settings, ["CPUExecutionProvider"])
         self.past_inputs = [each for each in self.session.get_inputs() if each.name not in _TOKENS]
 
     def empty_cache(self, batch: int) -> list[np.ndarray]:
+        """Return the keys and values of no tokens, for the first step."""
         return [np.zeros((batch, each.shape[1], 0, each.shape[3]), np.float32) for each in self.past_inputs]
 
     def step(self, ids: np.ndarray, mask: np.ndarray, cache: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The logits of each row's last token, and the cache. The mask covers the cache too."""
+        """Return the logits of each row's last token, and the new cache. `mask` covers the cached tokens too."""
         positions = (mask.cumsum(1) - 1).clip(0)[:, -ids.shape[1] :]
         feed = dict(
             zip((*_TOKENS, *(each.name for each in self.past_inputs)), (ids, mask, positions, *cache), strict=True)
@@ -108,17 +113,24 @@ class Session:
 
 @torch.no_grad()
 def check(model: PreTrainedModel, folder: Path) -> float:
-    """Generate greedily for unequal prompts. Returns how far the log-probabilities are from PyTorch's, or refuses."""
-    session, generator = Session(folder), np.random.default_rng(0)
+    """Generate greedily from padded prompts, and return the largest error of a log-probability against PyTorch.
+
+    Raises:
+        ValueError: If that error exceeds the tolerance.
+    """
+    session = Session(folder)
+    generator = np.random.default_rng(0)
     ids = generator.integers(model.config.get_text_config().vocab_size, size=(3, 11))
     mask = (np.arange(11) >= np.array([[0], [4], [10]])).astype(np.int64)
-    new, cache, scores = ids, session.empty_cache(3), []
+    new = ids
+    cache = session.empty_cache(3)
+    scores = []
     for _ in range(_NEW_TOKENS):
         logits, cache = session.step(new, mask, cache)
         new = logits.argmax(-1)[:, None]
         ids, mask = np.hstack([ids, new]), np.hstack([mask, np.ones_like(new)])
         scores.append(torch.from_numpy(logits).log_softmax(-1))
-    # Each row alone, without padding and without a cache.
+    # PyTorch runs each row alone, without padding and without a cache, so that a fault in either shows.
     rows = (torch.from_numpy(row[is_token == 1])[None, :-1] for row, is_token in zip(ids, mask, strict=True))
     expected = torch.cat([model(input_ids=row, use_cache=False).logits[:, -_NEW_TOKENS:] for row in rows])
     error = max_logprob_error(torch.stack(scores, 1), expected.log_softmax(-1))
