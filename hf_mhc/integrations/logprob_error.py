@@ -1,4 +1,4 @@
-"""How near an exported model's greedy choices are to PyTorch's."""
+"""The error by which an exported model's greedy generation is compared with PyTorch's."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,11 @@ TOLERANCE = 1e-4
 
 
 def max_logprob_error(actual: Tensor, expected: Tensor) -> float:
-    """Of log-probabilities: the error at each token that `actual` chooses, and how far that is from the best one."""
+    """Return the largest error between two sets of log-probabilities, at the tokens that `actual` ranks first.
+
+    An error is the difference at such a token, or how far below its own best token `expected` puts it.
+    """
     chosen = actual.argmax(-1, keepdim=True)
-    errors = (actual - expected).gather(-1, chosen), expected.gather(-1, chosen) - expected.amax(-1, keepdim=True)
-    return float(torch.cat(errors).abs().max())
+    difference = (actual - expected).gather(-1, chosen)
+    below_best = expected.gather(-1, chosen) - expected.amax(-1, keepdim=True)
+    return float(torch.cat([difference, below_best]).abs().max())

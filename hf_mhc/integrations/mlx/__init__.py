@@ -22,25 +22,26 @@ MODEL_FILE = "mlx_mhc.py"
 
 _KINDS = ("streams", "grouped")
 _PROMPT_TOKENS, _NEW_TOKENS = 11, 8
-# With these, mlx-lm's positions leave those of Transformers only in a text that is longer than the check's.
+# With these types, mlx-lm's positions differ from those of Transformers only in texts longer than the check's.
 _ROPE_BY_LENGTH = {"dynamic", "longrope"}
-_ELSEWHERE = "Serve this model with Transformers or vLLM."
+_ADVICE = "Serve this model with Transformers or vLLM."
 
 
 def refuse_family(model_type: str) -> None:
+    """Raise a ValueError unless the export supports this model type."""
     if model_type not in FAMILIES:
-        raise ValueError(f"The MLX export takes {', '.join(FAMILIES)}, and not the type {model_type!r}. {_ELSEWHERE}")
+        raise ValueError(f"The MLX export takes {', '.join(FAMILIES)}, and not the type {model_type!r}. {_ADVICE}")
 
 
 def _refuse_unsupported(config: ValidatedConfig) -> None:
     base = config.base_config
     refuse_family(base.model_type)
     if config.stacks is not None:
-        raise ValueError(f"The MLX export takes only the usual layers of a {base.model_type!r} model. {_ELSEWHERE}")
+        raise ValueError(f"The MLX export takes only the usual layers of a {base.model_type!r} model. {_ADVICE}")
     if config.connection not in _KINDS or config.manifold not in MANIFOLDS:
         raise ValueError(
             f"The MLX export takes the connections {' and '.join(_KINDS)} with a built-in manifold, and not "
-            f"connection={config.connection!r} with manifold={config.manifold!r}. {_ELSEWHERE}"
+            f"connection={config.connection!r} with manifold={config.manifold!r}. {_ADVICE}"
         )
     if getattr(base, "quantization_config", None):
         raise ValueError(
@@ -50,7 +51,7 @@ def _refuse_unsupported(config: ValidatedConfig) -> None:
     if changing := {each.get("rope_type") for each in ropes} & _ROPE_BY_LENGTH:
         raise ValueError(
             f"This model's rotary positions, of the rope_type {changing.pop()!r}, change with the length of the text, "
-            f"which the MLX export cannot check. {_ELSEWHERE}"
+            f"which the MLX export cannot check. {_ADVICE}"
         )
 
 
@@ -71,44 +72,52 @@ def export(model: PreTrainedModel, folder: Path, dtype: torch.dtype = torch.floa
 
 
 def _join_connections(tensors: dict[str, torch.Tensor], layer: str, temperature: float) -> None:
-    """Leave each connection of a layer one `phi` and one `bias`, because in decoding each operation shows."""
+    """Fold each connection of a layer into one `phi` and one `bias`, which saves operations in decoding."""
     if f"{layer}attn_hc.phi_later" in tensors:
         tensors[f"{layer}ffn_hc.phi"] = tensors.pop(f"{layer}attn_hc.phi_later")
-    for own in (f"{layer}attn_hc.", f"{layer}ffn_hc."):
+    for prefix in (f"{layer}attn_hc.", f"{layer}ffn_hc."):
         parts: dict[str, list[torch.Tensor]] = {"bias": [], "phi": []}
         for suffix, divisor in (("", 1.0), ("_res", temperature)):
-            bias, phi, alpha = (tensors.pop(own + name + suffix, None) for name in ("bias", "phi", "rmsnorm_alpha"))
+            bias, phi, alpha = (tensors.pop(prefix + name + suffix, None) for name in ("bias", "phi", "rmsnorm_alpha"))
             if bias is not None:
                 parts["bias"].append(bias / divisor)
             if phi is not None and alpha is not None:
                 parts["phi"].append(alpha.repeat_interleave(len(phi) // len(alpha))[:, None] * phi / divisor)
-        tensors |= {own + name: torch.cat(each) for name, each in parts.items() if each}
+        tensors |= {prefix + name: torch.cat(each) for name, each in parts.items() if each}
 
 
 def _settings(config: ValidatedConfig) -> dict[str, Any]:
+    """Return the contents of the exported `config.json`."""
     base = config.base_config
-    # Mistral's window is for every layer.
-    usual = SLIDING if base.model_type == "mistral" and base.sliding_window else "full_attention"
+    # Mistral's config has no `layer_types`, because its sliding window applies to every layer.
+    layer_type = SLIDING if base.model_type == "mistral" and base.sliding_window else "full_attention"
     kept = {name: value for name, value in base.to_dict().items() if name not in ("_name_or_path", "auto_map")}
     return kept | PLAIN_LOAD_GUARD | {
         "model_file": MODEL_FILE,
         "mhc": config.mhc_options,
         "head_dim": getattr(base, "head_dim", None) or base.hidden_size // base.num_attention_heads,
-        "layer_types": getattr(base, "layer_types", None) or [usual] * base.num_hidden_layers,
+        "layer_types": getattr(base, "layer_types", None) or [layer_type] * base.num_hidden_layers,
     }  # fmt: skip
 
 
 def load(folder: Path) -> Any:
+    """Return the exported model as mlx-lm loads it."""
     return mlx_lm.utils.load_model(folder, trust_remote_code=True)[0]
 
 
 @torch.no_grad()
 def check(model: PreTrainedModel, folder: Path) -> float:
-    """Generate greedily in fp32. Returns how far the log-probabilities are from PyTorch's, or refuses."""
-    exported, generator = load(folder), torch.Generator().manual_seed(0)
+    """Generate greedily in fp32, and return the largest error of a log-probability against PyTorch.
+
+    Raises:
+        ValueError: If that error exceeds the tolerance.
+    """
+    exported = load(folder)
+    generator = torch.Generator().manual_seed(0)
     exported.set_dtype(mx.float32)
     ids = new = torch.randint(model.config.vocab_size, (2, _PROMPT_TOKENS), generator=generator)
-    cache, scores = make_prompt_cache(exported), []
+    cache = make_prompt_cache(exported)
+    scores = []
     for _ in range(_NEW_TOKENS):
         # On an M5 or with CUDA, MLX multiplies fp32 in TF32, which would fail a correct model.
         with mx.stream(mx.cpu):
@@ -116,12 +125,12 @@ def check(model: PreTrainedModel, folder: Path) -> float:
         new = logits.argmax(-1, keepdim=True)
         ids = torch.cat([ids, new], 1)
         scores.append(logits.log_softmax(-1))
-    # Only this form of attention has Gemma 2's cap on the scores.
+    # Only eager attention applies Gemma 2's cap on the attention scores.
     model.set_attn_implementation("eager")
     expected = model(input_ids=ids[:, :-1], use_cache=False).logits[:, -_NEW_TOKENS:]
     error = max_logprob_error(torch.stack(scores, 1), expected.log_softmax(-1))
     if not error <= TOLERANCE:
         raise ValueError(
-            f"In MLX, the log-probabilities are up to {error:.2g} from PyTorch's, so nothing was saved. {_ELSEWHERE}"
+            f"In MLX, the log-probabilities are up to {error:.2g} from PyTorch's, so nothing was saved. {_ADVICE}"
         )
     return error

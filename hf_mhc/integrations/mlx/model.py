@@ -17,7 +17,7 @@ from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 from mlx_lm.models.rope_utils import initialize_rope
 
-# For each model type, the module of mlx-lm that has its sublayers.
+# This maps each model type to the module of mlx-lm that has its sublayers.
 FAMILIES = {
     "gemma2": "gemma2",
     "gemma3_text": "gemma3_text",
@@ -73,7 +73,7 @@ MANIFOLDS = {each.__name__: each for each in (sinkhorn, permutations, simplex, u
 
 
 class Tensors(nn.Module):
-    """Parameters in fp32. They belong to no layer that MLX can quantise."""
+    """A holder of fp32 parameters. It is not a kind of layer that MLX quantises."""
 
     def __init__(self, **shapes: tuple[int, ...]) -> None:
         super().__init__()
@@ -82,20 +82,25 @@ class Tensors(nn.Module):
 
 
 def connection(options: SimpleNamespace, width: int) -> Tensors:
-    """The rows give the logits for reading, for writing and for mixing. The export has multiplied alpha into `phi`."""
+    """Return one connection's parameters, whose rows give the logits for reading, writing and mixing.
+
+    The export has multiplied alpha into `phi`.
+    """
     n = options.expansion_rate
     rows = 2 * n + {"identity": 0, "permutations": math.factorial(n)}.get(options.manifold, n * n)
     return Tensors(bias=(rows,), phi=(rows, n * width)) if options.dynamic else Tensors(bias=(rows,))
 
 
 def read(
-    options: SimpleNamespace, eps: float, own: dict[str, mx.array], streams: mx.array, seen: mx.array
+    options: SimpleNamespace, eps: float, weights: dict[str, mx.array], streams: mx.array, seen: mx.array
 ) -> tuple[mx.array, mx.array, mx.array]:
-    """The sublayer's input, its gates for writing, and the mixed streams. The gates follow the streams `seen`."""
-    n, x, logits = options.expansion_rate, streams.astype(mx.float32), own["bias"]
+    """Return the sublayer's input, its write gates and the mixed streams. The gates are computed from `seen`."""
+    n = options.expansion_rate
+    x = streams.astype(mx.float32)
+    logits = weights["bias"]
     if options.dynamic:
         flat = seen.astype(mx.float32).flatten(-2)
-        logits = logits + (flat @ own["phi"].T) * mx.rsqrt(flat.square().mean(-1, keepdims=True) + eps)
+        logits = logits + (flat @ weights["phi"].T) * mx.rsqrt(flat.square().mean(-1, keepdims=True) + eps)
     pre, post, mixing = mx.split(logits, [n, 2 * n], -1)
     hidden = (x if n == 1 else mx.sigmoid(pre)[..., None, :] @ x).squeeze(-2).astype(streams.dtype)
     manifold = MANIFOLDS[options.manifold]
@@ -104,6 +109,7 @@ def read(
 
 @mx.compile
 def write(mixed: mx.array, post: mx.array, update: mx.array) -> mx.array:
+    """Return the streams after the sublayer, whose output is `update`."""
     streams = mixed + post * update[..., None, :]
     # Gemma 3's residual outgrows fp16, so mlx-lm clips it. The clip changes nothing that would have been finite.
     if update.dtype == mx.float16:
@@ -112,13 +118,15 @@ def write(mixed: mx.array, post: mx.array, update: mx.array) -> mx.array:
 
 
 def gained(values: mx.array, gain: Tensors | None) -> mx.array:
+    """Scale each channel by its gain, if the model has channel gains."""
     return values if gain is None else (values * mx.exp(gain.log_gain)).astype(values.dtype)
 
 
 class Layer(nn.Module):
-    """Goes in front of mlx-lm's layer. The first one with connections takes `[B, S, C]`, and the last returns it.
+    """A mixin for mlx-lm's layer. The first layer with connections takes `[B, S, C]`, and the last returns it.
 
-    mlx-lm's tools checkpoint a layer's `__call__`, and calibrate by calling the layers in turn.
+    Entry and exit happen within the layers, because mlx-lm's tools for activation checkpointing and for calibration
+    call the layers one by one.
     """
 
     def __call__(self, state: mx.array, mask: Any = None, cache: Any = None, ids: mx.array | None = None) -> mx.array:
@@ -134,24 +142,27 @@ class Layer(nn.Module):
         return self.exit(streams) if self.is_last else streams
 
     def enter(self, hidden: mx.array, ids: mx.array | None) -> mx.array:
+        """Return the first streams, from the hidden state `[B, S, C]`."""
         streams = mx.repeat(hidden[..., None, :], self.options.expansion_rate, -2)
         if "entry_hc" not in self:
             return streams
         if "table" not in self.entry_hc:
-            own = hidden @ self.entry_hc.weight.T
+            addition = hidden @ self.entry_hc.weight.T
         elif ids is not None and ids.shape == hidden.shape[:-1]:
-            own = self.entry_hc.table[mx.stop_gradient(ids)]
+            addition = self.entry_hc.table[mx.stop_gradient(ids)]
         else:
             raise ValueError("boundary='tables' needs each token's id. Call the whole model, with the prompt's tokens.")
-        return (streams + own.reshape(streams.shape)).astype(hidden.dtype)
+        return (streams + addition.reshape(streams.shape)).astype(hidden.dtype)
 
     def exit(self, streams: mx.array) -> mx.array:
+        """Return the streams as one hidden state `[B, S, C]`."""
         hidden = streams.astype(mx.float32).mean(-2)
         if "exit_hc" in self:
             hidden = hidden + streams.flatten(-2) @ self.exit_hc.weight.T
         return hidden.astype(streams.dtype)
 
     def sublayer(self, name: str, hidden: mx.array, mask: Any, cache: Any) -> mx.array:
+        """Run the attention or the feed-forward network, with its norms."""
         is_gemma = "pre_feedforward_layernorm" in self
         if name == "attn":
             update = self.self_attn(self.input_layernorm(hidden), mask, cache)
@@ -162,24 +173,33 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
+    """The causal language model, under the name that mlx-lm looks for."""
+
     def __init__(self, args: ModelArgs) -> None:
         super().__init__()
-        self.args, self.model_type, options, width = args, args.model_type, args.mhc, args.hidden_size
+        self.args = args
+        self.model_type = args.model_type
+        options, width = args.mhc, args.hidden_size
         family = importlib.import_module(f"mlx_lm.models.{FAMILIES[args.model_type]}")
-        # The windows and the rotary positions are set here, as Transformers has them.
+        # mlx-lm's own windows and rotary positions are left out, and are set below as Transformers has them.
         sizes = family.ModelArgs.from_dict(vars(args) | {"layer_types": None, "rope_parameters": None, "rope_theta": 1})
-        self.model, self.is_gemma = family.Model(sizes).model, args.model_type.startswith("gemma")
+        self.model = family.Model(sizes).model
+        self.is_gemma = args.model_type.startswith("gemma")
         if not args.tie_word_embeddings:
             self.lm_head = nn.Linear(width, args.vocab_size, bias=False)
         layer_class = type(type(self.layers[0]).__name__, (Layer, type(self.layers[0])), {})
         compiled_read = mx.compile(functools.partial(read, options, args.rms_norm_eps))
         for index, layer in enumerate(self.layers):
-            layer.__class__, layer.self_attn.rope = layer_class, self.rope(index)
-            layer.options, layer.read, layer.is_last = options, compiled_read, index == len(self.layers) - 1
+            layer.__class__ = layer_class
+            layer.self_attn.rope = self.rope(index)
+            layer.options = options
+            layer.read = compiled_read
+            layer.is_last = index == len(self.layers) - 1
         for layer, name in itertools.product(self.layers[options.first_layer :], ("attn", "ffn")):
             layer[f"{name}_hc"] = connection(options, width)
-            for side in ("read", "write") if options.channel_gains else ():
-                layer[f"{name}_{side}_hc"] = Tensors(log_gain=(width,))
+            if options.channel_gains:
+                layer[f"{name}_read_hc"] = Tensors(log_gain=(width,))
+                layer[f"{name}_write_hc"] = Tensors(log_gain=(width,))
         if options.boundary == "learned":
             self.layers[options.first_layer].entry_hc = Tensors(weight=(options.expansion_rate * width, width))
             self.layers[-1].exit_hc = Tensors(weight=(width, options.expansion_rate * width))
@@ -187,6 +207,7 @@ class Model(nn.Module):
             self.layers[options.first_layer].entry_hc = Tensors(table=(args.vocab_size, options.expansion_rate * width))
 
     def rope(self, index: int) -> Callable[..., mx.array]:
+        """Return the rotary positions of the layer with this index."""
         args = self.args
         if hasattr(args, "no_rope_layers") and not args.no_rope_layers[index]:
             return lambda values, offset=0: values
@@ -194,19 +215,21 @@ class Model(nn.Module):
         return initialize_rope(args.head_dim, settings["rope_theta"], False, settings, args.max_position_embeddings)
 
     def __call__(self, inputs: mx.array, cache: Any = None, input_embeddings: mx.array | None = None) -> mx.array:
-        args, cache = self.args, cache or [None] * len(self.layers)
+        args = self.args
+        cache = cache or [None] * len(self.layers)
         state = self.model.embed_tokens(inputs) if input_embeddings is None else input_embeddings
         state = state * args.hidden_size**0.5 if self.is_gemma else state
         masks = {kind: self.mask(state, kind, cache[args.layer_types.index(kind)]) for kind in set(args.layer_types)}
-        for layer, kind, own_cache in zip(self.layers, args.layer_types, cache, strict=True):
-            state = layer(state, masks[kind], own_cache, ids=inputs)
+        for layer, kind, layer_cache in zip(self.layers, args.layer_types, cache, strict=True):
+            state = layer(state, masks[kind], layer_cache, ids=inputs)
         hidden = self.model.norm(state)
         logits = self.model.embed_tokens.as_linear(hidden) if args.tie_word_embeddings else self.lm_head(hidden)
         cap = getattr(args, "final_logit_softcapping", None)
         return cap * mx.tanh(logits / cap) if cap else logits
 
     def mask(self, hidden: mx.array, kind: str, cache: Any) -> Any:
-        window, is_gemma2 = self.args.sliding_window if kind == SLIDING else None, self.model_type == "gemma2"
+        window = self.args.sliding_window if kind == SLIDING else None
+        is_gemma2 = self.model_type == "gemma2"
         mask = create_attention_mask(hidden, cache, window_size=window, return_array=is_gemma2)
         # Gemma 2's attention has a further axis for the heads that share their keys.
         has_groups = is_gemma2 and self.args.num_attention_heads > self.args.num_key_value_heads
@@ -218,6 +241,7 @@ class Model(nn.Module):
 
     @staticmethod
     def cast_predicate(key: str) -> bool:
+        """Tell mlx-lm whether it may cast this parameter. Those of connections stay in fp32."""
         return "_hc." not in key
 
     def make_cache(self) -> list[KVCache | RotatingKVCache]:
