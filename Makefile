@@ -54,13 +54,14 @@ docs: .venv/installed-dev
 	$(BIN)/python docs/generate.py
 	$(BIN)/mkdocs build
 
-figures: .venv/installed-bench
-	$(BIN)/python -m benchmarks.cpu_figures docs/figures
-	$(BIN)/python -m benchmarks.variants time docs/figures/variants-time.csv
-	$(BIN)/python -m benchmarks.data_scale docs/figures/data.csv
-	$(BIN)/python benchmarks/other_models.py docs/figures/other-models.csv
+# This measures every published time and memory figure, and writes the tables. It needs an idle machine, g++ and gcc.
+figures: .venv/installed-dev
+	$(BIN)/python -m benchmarks.cost docs/figures/cost.csv
+	$(BIN)/python -m benchmarks.interfaces docs/figures/interfaces.csv
+	$(BIN)/python -m benchmarks.other_models docs/figures/other-models.csv --modes eager
 	$(BIN)/python -m benchmarks.native docs/figures/native.csv
-	$(BIN)/python -m benchmarks.exported docs/figures/exported.csv
+	$(BIN)/python -m benchmarks.host_time docs/figures/host-time.csv --only stub
+	$(BIN)/python docs/generate.py
 
 # Offline, in the active environment, which needs a CUDA build of PyTorch and the extras dev and bench.
 gpu-check:
@@ -75,8 +76,4 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install "$(TORCH)" -e ".[dev]"
-	touch $@ .venv/installed
-
-.venv/installed-bench: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install "$(TORCH)" -e ".[bench]"
 	touch $@ .venv/installed

@@ -1,7 +1,9 @@
 """Test the Triton kernels on a GPU and measure them, offline and with random weights, within nine minutes.
 
-Each step has a process of its own, because a fault on a GPU spoils the process. It has a deadline too, and passes on
-the time that it leaves. Each row is on disk as it ends, a failure gets a row that says why, and each step has a log.
+Each step has a process of its own, because a process cannot recover from a fault on a GPU. Each has a deadline, and
+any time that it leaves goes to the next. Rows are written as they end, a failure gets a row that says why, and each
+step has a log.
+
 The comparisons with other implementations take a second run, with `--only compiled liger peers`.
 """
 
@@ -18,7 +20,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 HERE = Path(__file__).parent
-# The seconds of each step, in order. `benchmarks.gpu_steps` has a function for each.
+# These are the steps in order, with the seconds that each may take. `benchmarks.gpu_steps` has a function for each.
 STEPS = {
     "check": 70,
     "kernels": 50,
@@ -52,7 +54,7 @@ COLUMNS = (
 
 @dataclasses.dataclass
 class Table:
-    """The CSV file, to which one process after another adds rows."""
+    """The CSV file, to which one step's process after another adds rows."""
 
     path: Path
 
@@ -72,24 +74,26 @@ class Table:
         return self.path.with_suffix(f".{step}.log")
 
 
-def run_in_turn(commands: Mapping[str, Sequence[str]], seconds: Mapping[str, float], table: Table) -> bool:
-    """Run each step's command, and return whether all went well."""
-    deadline, is_well = time.monotonic(), True
+def run_steps(commands: Mapping[str, Sequence[str]], seconds: Mapping[str, float], table: Table) -> bool:
+    """Run each step's command until its deadline, and return whether all succeeded."""
+    deadline = time.monotonic()
+    has_succeeded = True
     for step, command in commands.items():
         deadline += seconds[step]
         if error := _run(command, deadline - time.monotonic(), table.log(step)):
             table.add(step=step, error=f"{error}; see {table.log(step).name}")
-            is_well = False
+            has_succeeded = False
         print(step)
         for row in table.rows(step):
             print(" ", *filter(None, (row[name] for name in COLUMNS[2:])), sep="  ", flush=True)
-    return is_well
+    return has_succeeded
 
 
 def _run(command: Sequence[str], seconds: float, log: Path) -> str | None:
+    """Run a command with its output in `log`, and return why it failed, or None."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     with log.open("w") as file:
-        # In a group of its own, so that its workers and compilers end with it.
+        # The step gets a process group of its own, so that its workers and compilers can be ended with it.
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment, process_group=0
         )
@@ -122,8 +126,9 @@ def parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> int:
     args = parser().parse_args(argv)
-    table, steps = Table(args.out), [step for step in STEPS if step in args.only]
-    # A mistaken run must not replace the figures of a real one.
+    table = Table(args.out)
+    steps = [step for step in STEPS if step in args.only]
+    # The device is tried first, so that a run without a GPU does not overwrite the figures of an earlier run.
     probe = [sys.executable, "-c", "import sys, torch; torch.empty(1, device=sys.argv[1])", args.device]
     began = time.monotonic()
     if subprocess.run(probe, stderr=subprocess.DEVNULL).returncode:
@@ -131,7 +136,7 @@ def main(argv: Sequence[str]) -> int:
     table.start()
     scale = (60 * args.minutes - (time.monotonic() - began)) / sum(STEPS[step] for step in steps)
     commands = {step: [sys.executable, "-m", "benchmarks.gpu_steps", step, *argv] for step in steps}
-    return 0 if run_in_turn(commands, {step: scale * STEPS[step] for step in steps}, table) else 1
+    return 0 if run_steps(commands, {step: scale * STEPS[step] for step in steps}, table) else 1
 
 
 if __name__ == "__main__":

@@ -12,17 +12,15 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import PreTrainedModel
 
 from benchmarks import gpu_check, peers
 from benchmarks.graphed import graphed_decoding
 from benchmarks.kernel_times import kernel_times
 from hf_mhc import cli
 from hf_mhc.app.bench import Figure, Settings, model, native
-from hf_mhc.app.bench.measure import Work, race
+from hf_mhc.app.bench.measure import time_interleaved
 from hf_mhc.app.bench.settings import on_reference
 from hf_mhc.app.bench.sublayer import Contender, sublayer
-from hf_mhc.core.mhc_model import enable_checkpointing
 from hf_mhc.kernels import dispatch
 
 _MOST_WORKERS = 12
@@ -33,12 +31,7 @@ _WITHOUT_BACKEND = ("plain", "plain, compiled", "eager", "bandwidth", "a copy of
 
 def checkpointed_step(settings: Settings) -> list[Figure]:
     """Time a training step with activation checkpointing."""
-
-    def prepare(each: PreTrainedModel) -> Work:
-        enable_checkpointing(each)
-        return model.training_work(settings, each)
-
-    return model.race_models("checkpointed training step", settings, prepare)
+    return model.time_models("checkpointed training step", settings, model.checkpointed_work)
 
 
 def compiled_step(settings: Settings) -> list[Figure]:
@@ -52,12 +45,15 @@ def compiled_step(settings: Settings) -> list[Figure]:
     contenders[_COMPILED_REFERENCE] = on_reference(model.training_work(settings, compiled["mHC"]))
     # Past its limit, the compiler would leave the remaining layers eager, and the rows would not say so.
     with torch.compiler.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
-        return race("training step", contenders, settings.rounds, settings.device)
+        return time_interleaved("training step", contenders, settings.rounds, settings.device)
 
 
 class Steps:
+    """A method for each step, which adds its rows to the table and sets `has_failed` if anything went wrong."""
+
     def __init__(self, step: str, args: argparse.Namespace) -> None:
-        self.args, device = args, torch.device(args.device)
+        self.args = args
+        device = torch.device(args.device)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else args.device
         self.add = functools.partial(gpu_check.Table(args.out).add, device=name, step=step)
         self.whole = Settings(str(args.model), device, torch.bfloat16, args.tokens, batch_size=4, rounds=args.rounds)
@@ -99,7 +95,7 @@ class Steps:
             self._measure(Path(settings.model).stem, graphed_decoding, settings)
 
     def fuse(self) -> None:
-        # The eager layer keeps many copies of its streams in fp32.
+        # The batch is one row, because the eager layer keeps many copies of its streams in fp32.
         settings = dataclasses.replace(self.whole, model=str(self.args.native_model), batch_size=1)
         self._measure(self.args.native_model.stem, native.connections, settings)
 
@@ -133,6 +129,7 @@ class Steps:
     def _measure(
         self, label: str, benchmark: Callable[[Settings], list[Figure]], settings: Settings, peer: str | None = None
     ) -> None:
+        """Run a benchmark and add its rows, or add one row that says why it failed."""
         in_use = os.environ.get(dispatch.BACKEND_VARIABLE)
         try:
             with mock.patch.object(dispatch, "_chosen", {}) as chosen:
@@ -143,7 +140,7 @@ class Steps:
             self.add(measure=label, error=f"skipped: {error}" if is_missing else repr(error))
             self.has_failed |= not is_missing
             return
-        # A failed self-check leaves the reference to run under our name.
+        # Each row names the backend that ran, because after a failed self-check the reference would be timed as mHC.
         ours = " and ".join(sorted({backend for (wanted, *_), backend in chosen.items() if wanted == in_use}))
         of_others = dict.fromkeys((*_WITHOUT_BACKEND, peer)) | {_COMPILED_REFERENCE: "reference"}
         for figure in figures:

@@ -7,19 +7,19 @@ from transformers import PreTrainedModel, StaticCache
 
 from hf_mhc._upstream import transformers as upstream
 from hf_mhc.app.bench.measure import Figure, Work
-from hf_mhc.app.bench.model import PROMPT_TOKENS, race_models, random_ids
+from hf_mhc.app.bench.model import PROMPT_TOKENS, random_ids, time_models
 from hf_mhc.app.bench.settings import Settings
 
 
 def graphed_decoding(settings: Settings) -> list[Figure]:
     """Time decoding with each step one replay of a CUDA graph, so that Python's time is out of it."""
     measure = f"decoding {settings.new_tokens} tokens in a CUDA graph"
-    return race_models(measure, settings, functools.partial(graphed_work, settings))
+    return time_models(measure, settings, graphed_work)
 
 
 @torch.no_grad()
 def graphed_work(settings: Settings, model: PreTrainedModel) -> Work:
-    """A CPU has no graphs, and rehearses the same steps without one."""
+    """Return a function that decodes by replaying a CUDA graph. On a CPU, it takes the same steps without one."""
     cache = StaticCache(config=model.config, max_cache_len=PROMPT_TOKENS + settings.new_tokens)
     arguments = {"input_ids": random_ids(settings, model, 1), upstream.cache_argument(model.get_decoder()): cache}
     step = torch.no_grad()(functools.partial(model.eval(), use_cache=True, **arguments))
@@ -35,10 +35,14 @@ def graphed_work(settings: Settings, model: PreTrainedModel) -> Work:
 
 
 class _Graph:
-    """A CUDA graph holds only addresses. Were its input freed, a replay would take other data for token ids."""
+    """A captured CUDA graph, together with the function that owns its inputs.
+
+    The graph holds only addresses. If the inputs were freed, a replay would take other data for token ids.
+    """
 
     def __init__(self, work: Work) -> None:
-        self.work, self.graph = work, torch.cuda.CUDAGraph()
+        self.work = work
+        self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):
             work()
 

@@ -1,73 +1,71 @@
-"""Time whole steps against the plain model where the host's work shows most, and print a table as CSV.
+"""Time whole steps of a very narrow Llama, where the host's Python takes all the time, against the plain model.
 
-The part `stub` takes the Triton backend as far as a driver that does nothing, on a model so narrow that its arithmetic
-is nothing too. The other parts run the CPU kernels. Each part has an ordinary process of its own, with the default
-allocator, in which the contenders take turns.
+The part `stub` runs the Triton backend through Triton's real launcher, against a CUDA driver that does nothing. It
+needs Linux and gcc, and no GPU. The parts `width-16` and `width-128` run the CPU kernels. Each part has a process of
+its own with one thread, in which the contenders are interleaved.
 """
 
-import argparse
 import dataclasses
 import multiprocessing
-import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-import pandas
 import torch
 from transformers import LlamaConfig
 
+from benchmarks import tables
 from hf_mhc.app.bench import Figure, Settings
 from hf_mhc.app.bench.model import decoding, training_step
 
-PARTS = ("stub", "width-16", "width-128", "model")
+PARTS = ("stub", "width-16", "width-128")
 VARIANTS = {"four streams": {}, "grouped": {"connection": "grouped"}}
-_LAYERS = 24  # Enough that little of a step lies outside the layers.
+_LAYERS = 24  # With this many, little of a step lies outside the layers.
 
 
-def measure(part: str, model: str, rounds: int, threads: int) -> list[Figure]:
-    """Return one part's figures. It may change the process for good."""
-    torch.set_num_threads(threads)
-    settings = Settings(model, torch.device("cpu"), new_tokens=1, rounds=rounds, variants=VARIANTS)
-    if part == "model":
-        settings = dataclasses.replace(settings, variants={"four streams": {}})
-        return training_step(settings) + decoding(dataclasses.replace(settings, turns=15))
+def measure(part: str, rounds: int) -> list[dict[str, Any]]:
+    """Return one part's rows. The part `stub` changes the process for good, so call this in a process of its own."""
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        settings = dataclasses.replace(settings, model=_llama(128 if part == "width-128" else 16, Path(folder)))
-        if part == "width-128":
-            return training_step(dataclasses.replace(settings, turns=3))
-        if part == "stub":
-            from benchmarks.stub_driver import StubDriver
-
-            StubDriver()
-            torch.set_flush_denormal(True)  # What no kernel has written may hold numbers that are slow to multiply.
-        # With more than 16 tokens, the Triton backend launches what it does for any large batch.
-        training = dataclasses.replace(settings, tokens=20, turns=9)
-        return training_step(training) + decoding(dataclasses.replace(settings, turns=31))
+        config = _write_config(128 if part == "width-128" else 16, Path(folder))
+        settings = Settings(config, torch.device("cpu"), new_tokens=1, rounds=rounds, variants=VARIANTS)
+        rows = tables.rows(_figures(part, settings), part=part)
+    return [row | {"microseconds_a_layer": 1e3 * row["value"] / _LAYERS} for row in rows]
 
 
-def _llama(width: int, folder: Path) -> str:
+def _figures(part: str, settings: Settings) -> list[Figure]:
+    if part == "width-128":
+        return training_step(dataclasses.replace(settings, repeats=3))
+    if part == "stub":
+        from benchmarks.stub_driver import StubDriver
+
+        StubDriver()
+        # No kernel runs, so the results are uninitialised memory, whose denormal numbers would be slow to multiply.
+        torch.set_flush_denormal(True)
+    # With more than 16 tokens, the Triton backend launches the same kernels as for any large batch.
+    training = dataclasses.replace(settings, tokens=20, repeats=9)
+    return training_step(training) + decoding(dataclasses.replace(settings, repeats=31))
+
+
+def _write_config(width: int, folder: Path) -> str:
     """Write the config of a narrow Llama, and return its path."""
-    path, heads = folder / "llama.json", max(2, width // 32)
+    path = folder / "llama.json"
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "vocab_size": 8 * width}
-    LlamaConfig(num_hidden_layers=_LAYERS, num_attention_heads=heads, **sizes).to_json_file(path)
+    LlamaConfig(num_hidden_layers=_LAYERS, num_attention_heads=max(2, width // 32), **sizes).to_json_file(path)
     return str(path)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a checkpoint, or a config's JSON file")
-    parser.add_argument("--rounds", type=int, default=5, help="2 or more")
-    parser.add_argument("--threads", type=int, default=1)
-    args, rows = parser.parse_args(), []
+def measure_parts(parts: Sequence[str], rounds: int) -> Iterator[dict[str, Any]]:
+    """Yield the rows of each part, from a new process for each."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
-        for part in args.only:
-            for figure in processes.submit(measure, part, args.model, args.rounds, args.threads).result():
-                in_a_layer = None if part == "model" else 1e3 * figure.value / _LAYERS
-                rows.append({"part": part, **figure._asdict(), "microseconds_a_layer": in_a_layer})
-    pandas.DataFrame(rows).to_csv(sys.stdout, index=False, float_format="%.3f")
+        for part in parts:
+            yield from processes.submit(measure, part, rounds).result()
 
 
 if __name__ == "__main__":
-    main()
+    parser = tables.parser(__doc__, rounds=5)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    args = parser.parse_args()
+    tables.write_rows(measure_parts(args.only, args.rounds), args.out)

@@ -1,34 +1,34 @@
-"""What `fuse` saves: `python -m benchmarks.native FILE.csv`. The weights are random."""
+"""Measure what `fuse` saves in one layer of each model that has hyper-connections of its own.
 
-import sys
+The layer has its real width and random weights, and its sublayers do nothing.
+"""
+
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import pandas
 import torch
 from transformers import AutoConfig
 
-from hf_mhc.app.bench import BENCHMARKS, Settings
+from benchmarks import tables
+from hf_mhc.app.bench import Settings, native
 
-THREADS = 2
-# Transformers' defaults for these are the real models' sizes.
+# Transformers' default configs of these types have the real models' sizes.
 TYPES = ("deepseek_v4", "glm5_next", "hy_v4", "qwen4")
-# A DeepSeek-V4 of about 100M parameters.
-SMALL = {
-    "vocab_size": 16384, "hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 8, "head_dim": 128,
-    "q_lora_rank": 256, "o_lora_rank": 128, "o_groups": 2, "index_n_heads": 4, "moe_intermediate_size": 448,
-    "n_routed_experts": 8, "num_experts_per_tok": 2,
-}  # fmt: skip
+
+
+def measure(tokens: int, rounds: int) -> Iterator[dict[str, Any]]:
+    """Yield the rows of each model type."""
+    for model_type in TYPES:
+        with tempfile.TemporaryDirectory() as scratch:
+            AutoConfig.for_model(model_type).save_pretrained(scratch)
+            settings = Settings(str(Path(scratch, "config.json")), torch.device("cpu"), tokens=tokens, rounds=rounds)
+            yield from tables.rows(native.connections(settings), model=model_type)
+
 
 if __name__ == "__main__":
-    torch.set_num_threads(THREADS)
-    rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = Settings(str(Path(scratch, "config.json")), torch.device("cpu"), rounds=9, memory_tokens=512)
-        for name in TYPES:
-            AutoConfig.for_model(name).save_pretrained(scratch)
-            rows += [{"model": name} | figure._asdict() for figure in BENCHMARKS["sublayer"](settings)]
-        AutoConfig.for_model("deepseek_v4", **SMALL).save_pretrained(scratch)
-        for measure in ("train", "decode", "memory"):
-            rows += [{"model": "small deepseek_v4"} | figure._asdict() for figure in BENCHMARKS[measure](settings)]
-    pandas.DataFrame(rows).to_csv(sys.argv[1], index=False, float_format="%.4g")
+    parser = tables.parser(__doc__, rounds=9)
+    parser.add_argument("--tokens", type=int, default=512)
+    args = parser.parse_args()
+    tables.write_rows(measure(args.tokens, args.rounds), args.out)

@@ -1,18 +1,12 @@
 """Time a training step of a GPT, ViT-B/16 and Whisper-tiny on a CPU: plain, with hf-mhc, and with hyper-connections.
 
-    python benchmarks/other_models.py out/other-models.csv
-
 Both libraries have four Sinkhorn streams. A step is the forward pass, the backward pass and AdamW, in fp32, on random
-weights and inputs. Each ratio is to the plain model in the same mode, eager or compiled, within the same turn.
-Compilation is of each block, which all blocks of a stack then share. It needs the `bench` extra.
+weights and inputs. Each ratio is to the plain model in the same mode, eager or compiled, in interleaved runs.
+Each block is compiled by itself, and the blocks of a stack share that code. It needs the extra `bench`.
 """
 
-import argparse
 import copy
-import csv
-import gc
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import hyper_connections
@@ -22,10 +16,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import hf_mhc
-from hf_mhc.app.bench.measure import Work, race
+from benchmarks import tables
+from hf_mhc.app.bench.measure import Work, time_interleaved
 
 STREAMS = 4
-COLUMNS = ("model", "batch", "mode", "contender", "ms", "ratio", "ratio_low", "ratio_high", "threads")
+MODES = ("eager", "compiled")
 
 
 class Case(NamedTuple):
@@ -36,7 +31,6 @@ class Case(NamedTuple):
     batch: str
     width: int
     stacks: tuple[str, ...]
-    rounds: int
 
 
 class GPTBlock(nn.Module):
@@ -73,7 +67,7 @@ class GPT(nn.Module):
 def gpt(is_tiny: bool) -> Case:
     width, depth, rows, length = (64, 4, 2, 8) if is_tiny else (384, 6, 4, 256)
     inputs = {"ids": torch.randint(256, (rows, length))}
-    return Case(GPT(width, depth, length), inputs, f"{rows} x {length} tokens", width, ("blocks",), 9)
+    return Case(GPT(width, depth, length), inputs, f"{rows} x {length} tokens", width, ("blocks",))
 
 
 def vit(is_tiny: bool) -> Case:
@@ -81,7 +75,7 @@ def vit(is_tiny: bool) -> Case:
     config = transformers.ViTConfig(num_labels=1000, **tiny if is_tiny else {})
     inputs = {"pixel_values": torch.randn(2, 3, config.image_size, config.image_size), "labels": torch.tensor([1, 2])}
     model = transformers.ViTForImageClassification(config)
-    return Case(model, inputs, "2 images", config.hidden_size, ("vit.layers",), 5)
+    return Case(model, inputs, "2 images", config.hidden_size, ("vit.layers",))
 
 
 def whisper(is_tiny: bool) -> Case:
@@ -90,11 +84,9 @@ def whisper(is_tiny: bool) -> Case:
     config = transformers.WhisperConfig(use_cache=False, **tiny if is_tiny else {})
     sound = torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)
     inputs = {"input_features": sound, "labels": torch.randint(config.vocab_size, (1, 64))}
-    model, stacks = (
-        transformers.WhisperForConditionalGeneration(config),
-        ("model.encoder.layers", "model.decoder.layers"),
-    )
-    return Case(model, inputs, "30 s of sound and 64 tokens", config.d_model, stacks, 5)
+    model = transformers.WhisperForConditionalGeneration(config)
+    stacks = ("model.encoder.layers", "model.decoder.layers")
+    return Case(model, inputs, "30 s of sound and 64 tokens", config.d_model, stacks)
 
 
 CASES = {"gpt": gpt, "vit": vit, "whisper": whisper}
@@ -118,7 +110,8 @@ class PeerBlock(nn.Module):
     def __init__(self, block: nn.Module, connect: Callable[[int], nn.Module], index: int) -> None:
         super().__init__()
         count = len(branches_of(block, None))
-        self.block, self.connections = block, nn.ModuleList(connect(index * count + each) for each in range(count))
+        self.block = block
+        self.connections = nn.ModuleList(connect(index * count + each) for each in range(count))
 
     def forward(self, x: Tensor, mask: Any = None, encoder_hidden_states: Tensor | None = None, **_: Any) -> Tensor:
         for connection, branch in zip(self.connections, branches_of(self.block, encoder_hidden_states), strict=True):
@@ -133,7 +126,7 @@ def with_peer(case: Case, streams: int = STREAMS) -> nn.Module:
     build, expand, reduce = hyper_connections.mc_get_init_and_expand_reduce_stream_functions(streams, dim=case.width)
 
     def enter(x: Tensor) -> Tensor:
-        # For one row, the peer's blocks return this layout. In another, the first block would be compiled apart.
+        # With one row, the peer's blocks return these strides. With others, the first block would be compiled again.
         return expand(x) if len(x) > 1 else expand(x).transpose(0, 1).contiguous().transpose(0, 1)
 
     for blocks in map(model.get_submodule, case.stacks):
@@ -151,7 +144,7 @@ def with_ours(case: Case) -> nn.Module:
 
 @torch.no_grad()
 def check_the_rewrite(case: Case) -> None:
-    """Stop unless the blocks that were rewritten for the peer still do the plain model's work."""
+    """Raise an error unless the blocks that were rewritten for the peer still do the plain model's work."""
     torch.testing.assert_close(with_peer(case, 1)(**case.inputs)["loss"], case.model(**case.inputs)["loss"])
 
 
@@ -172,41 +165,33 @@ def compile_blocks(model: nn.Module, case: Case) -> None:
             block.compile(dynamic=False)
 
 
+def measure(name: str, modes: Sequence[str], rounds: int, is_tiny: bool) -> Iterator[dict[str, Any]]:
+    """Yield one model's rows in each mode."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    case = CASES[name](is_tiny)
+    check_the_rewrite(case)
+    models = {"plain": case.model, "hf-mhc": with_ours(case), "hyper-connections": with_peer(case)}
+    steps = {contender: training_step(model, case) for contender, model in models.items()}
+    # A model cannot return to eager mode once it is compiled, so the modes always run in this order.
+    for mode in sorted(modes, key=MODES.index):
+        if mode == "compiled":
+            for model in models.values():
+                compile_blocks(model, case)
+        figures = time_interleaved("training step", steps, rounds, torch.device("cpu"))
+        yield from tables.rows(figures, model=name, batch=case.batch, mode=mode)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("csv", type=Path, help="the file to write, row by row")
+    parser = tables.parser(__doc__, rounds=7)
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--modes", nargs="+", choices=("eager", "compiled"), default=["eager", "compiled"])
-    parser.add_argument("--rounds", type=int, help="timed steps of each contender; by default 9 for the GPT, else 5")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--tiny", action="store_true", help="use tiny models, to see that the script runs")
     args = parser.parse_args()
-    if args.rounds is not None and args.rounds < 2:
-        parser.error("--rounds must be 2 or more, for the quartiles.")
     # Past the limit, a block would run eagerly and still be reported as compiled.
-    torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 32, True
-
-    args.csv.parent.mkdir(parents=True, exist_ok=True)
-    with args.csv.open("w", newline="", buffering=1) as file:
-        writer = csv.writer(file)
-        writer.writerow(COLUMNS)
-        for name in args.models:
-            torch.manual_seed(0)
-            torch.compiler.reset()
-            case = CASES[name](args.tiny)
-            check_the_rewrite(case)
-            models = {"plain": case.model, "hf-mhc": with_ours(case), "hyper-connections": with_peer(case)}
-            steps = {contender: training_step(model, case) for contender, model in models.items()}
-            for mode in [each for each in ("eager", "compiled") if each in args.modes]:
-                if mode == "compiled":
-                    for model in models.values():
-                        compile_blocks(model, case)
-                for figure in race(f"{name}, {mode}", steps, args.rounds or case.rounds, torch.device("cpu")):
-                    ratios = (f"{each:.3f}" for each in (figure.ratio, figure.ratio_low, figure.ratio_high))
-                    row = [name, case.batch, mode, figure.contender, f"{figure.value:.1f}", *ratios]
-                    writer.writerow([*row, torch.get_num_threads()])
-                    print(*row, sep="  ", flush=True)
-            del case, models, steps
-            gc.collect()
+    with torch.compiler.config.patch(recompile_limit=32, fail_on_recompile_limit_hit=True):
+        rows = (row for name in args.models for row in measure(name, args.modes, args.rounds, args.tiny))
+        tables.write_rows(rows, args.out)
 
 
 if __name__ == "__main__":

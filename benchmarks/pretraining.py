@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pandas
 
-from benchmarks import relay, texts
+from benchmarks import texts
 
 FOLDER = Path("out/study")
+# A virtual machine's page faults take a varying share of a step, so each run's heap keeps the memory that it frees.
+KEPT_HEAP = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff:glibc.malloc.hugetlb=1"
 LEADS = ("recipes/study/leads.yaml", "--plugin", "benchmarks/leads.py")
 ON_CODE = (f"data.train={FOLDER}/code/train.jsonl", f"data.eval={FOLDER}/code/tuning.jsonl")
 # For each comparison's folder, its arguments.
@@ -27,7 +29,7 @@ GATHERED = {"pretraining": "table.csv", "pretraining-runs": "held-out.csv", "pre
 
 def compare(study: str) -> None:
     command = [sys.executable, "-m", "hf_mhc", "compare", *STUDIES[study], f"training.output_dir={FOLDER / study}"]
-    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": relay.KEPT_HEAP})
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": KEPT_HEAP})
 
 
 def gathered(name: str) -> pandas.DataFrame:

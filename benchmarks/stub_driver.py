@@ -19,7 +19,7 @@ import hf_mhc.kernels.triton
 from hf_mhc.kernels import dispatch
 
 _CAPABILITY, _STREAM = (9, 0), 7
-# The calls whose answers Triton uses. All others only report success.
+# Triton uses the answers of these calls. All the driver's other functions only report success.
 _ANSWERS = """
 #include <stdint.h>
 typedef struct { unsigned grid[3], block[3], shared_bytes; void *stream; } Config;
@@ -56,10 +56,12 @@ _Listener = ctypes.CFUNCTYPE(None, ctypes.POINTER(Config), ctypes.c_void_p, ctyp
 
 
 class StubDriver:
-    """Once this exists, the process runs connections on CPU tensors by the Triton backend. There is no way back."""
+    """Makes this process run connections on CPU tensors with the Triton backend. This cannot be undone."""
 
     def __init__(self) -> None:
-        self.stream, self._folder = _STREAM, tempfile.TemporaryDirectory()  # Triton links its launchers to the library.
+        self.stream = _STREAM
+        # The folder must stay, because Triton links each new launcher to the library in it.
+        self._folder = tempfile.TemporaryDirectory()
         self._library = ctypes.CDLL(str(_build(Path(self._folder.name))), ctypes.RTLD_GLOBAL)
         os.environ.update({"TRITON_LIBCUDA_PATH": self._folder.name, dispatch.BACKEND_VARIABLE: "triton"})
         driver = nvidia.CudaDriver()

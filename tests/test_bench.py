@@ -3,20 +3,20 @@
 import contextlib
 import gc
 import json
-import multiprocessing
 import weakref
 
+import pandas
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from benchmarks import graphed, relay
+from benchmarks import cost, graphed, interfaces, peers, tables
 from hf_mhc import cli
 from hf_mhc.app.bench import Settings, measure
 from hf_mhc.app.bench.model import training_work
-from tests.support import models
+from tests.support import models, processes
 
 CPU = torch.device("cpu")
 
@@ -38,42 +38,82 @@ def test_the_command_reports_every_measure(extra, tmp_path, capsys):
 def test_ratios_are_taken_within_each_round(monkeypatch):
     # After two rounds of warm-up, the machine slows down from round to round.
     times = {"a": iter([99, 99, 1, 10, 100, 1000, 10_000]), "b": iter([1, 1, 5, 10, 200, 4000, 30_000])}
-    monkeypatch.setattr(measure, "_milliseconds", lambda name, _: next(times[name]))
-    assert measure.race("any", {"a": "a", "b": "b"}, 5, CPU)[1][2:] == (200, "ms", 3, 2, 4)
+    monkeypatch.setattr(measure, "milliseconds", lambda name, _: next(times[name]))
+    assert measure.time_interleaved("any", {"a": "a", "b": "b"}, 5, CPU)[1][2:] == (200, "ms", 3, 2, 4)
 
 
-def test_a_round_is_the_median_of_its_turns(monkeypatch):
+def test_a_round_is_the_median_of_its_repeats(monkeypatch):
     times = {"a": iter([1] * 11), "b": iter([9, 9, 2, 50, 1, 4, 0, 70, 6, 6, 90])}
-    monkeypatch.setattr(measure, "_milliseconds", lambda name, _: next(times[name]))
-    assert measure.race("any", {"a": "a", "b": "b"}, 3, CPU, turns=3)[1][4:] == (4, 3, 5)
+    monkeypatch.setattr(measure, "milliseconds", lambda name, _: next(times[name]))
+    assert measure.time_interleaved("any", {"a": "a", "b": "b"}, 3, CPU, repeats=3)[1][4:] == (4, 3, 5)
 
 
-def test_contenders_take_turns_in_a_turning_order():
+def test_contenders_are_interleaved_in_a_rotating_order():
     order = []
-    measure.race("any", {name: lambda name=name: order.append(name) for name in "ab"}, 2, CPU)
+    measure.time_interleaved("any", {name: lambda name=name: order.append(name) for name in "ab"}, 2, CPU)
     assert "".join(order) == "abbaabba"
 
 
-def test_a_relay_drops_a_slow_leg_and_keeps_the_rest_of_its_step():
-    assert relay.typical([[90, 2, 5], [1, 80, 4], [3, 1, 70]]) == 3 + 2 + 5
+def test_each_row_is_on_disk_before_the_next_is_measured(tmp_path):
+    def rows():
+        yield {"measure": "first", "ratio": 1.23456}
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tables.write_rows(rows(), tmp_path / "new/out.csv")
+    assert (tmp_path / "new/out.csv").read_text() == "measure,ratio\nfirst,1.235\n"
+
+
+def measured_routes(routes, folder):
+    """Run these routes of `benchmarks.interfaces` on a tiny model, and return their rows."""
+    models.config(num_hidden_layers=2).to_json_file(folder / "tiny.json")
+    sizes = ["--configs", folder / "tiny.json", "--tokens", 8, "--rounds", 2]
+    interfaces.main(list(map(str, [folder / "out.csv", *sizes, "--only", *routes])))
+    rows = pandas.read_csv(folder / "out.csv")
+    assert rows.contender.tolist() == ["plain", "mHC"] * (len(rows) // 2) and (rows.value > 0).all()
+    return rows
+
+
+def test_the_route_without_the_package_runs_no_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MHC_BACKEND", "a name that the package would refuse")
+    assert len(measured_routes(["without-package"], tmp_path)) == 6
 
 
 @pytest.mark.slow
-def test_a_relay_hands_over_forward_and_backward(tmp_path, monkeypatch):
-    models.config(num_hidden_layers=4).to_json_file(tmp_path / "tiny.json")
-    monkeypatch.setattr(relay, "typical", lambda steps: sum(map(len, steps)))
-    settings = Settings(str(tmp_path / "tiny.json"), CPU, tokens=8, rounds=2, turns=3)
-    figures = relay.relay("any", training_work, settings)
-    # Each direction stops at layers 0 and 3, and at both ends of the head.
-    assert {figure.contender: figure.value for figure in figures} == {"plain": 3 * 9, "mHC": 3 * 9}
+def test_the_routes_give_the_rows_of_the_published_table(tmp_path):
+    published = pandas.read_csv(processes.ROOT / "docs/figures/interfaces.csv")
+    assert set(measured_routes(interfaces.ROUTES, tmp_path).measure) == set(published.measure)
 
 
-@pytest.mark.slow
-def test_a_relay_ends_when_a_contender_fails(tmp_path):
+@pytest.mark.parametrize("peer", peers.PEERS)
+def test_a_layer_rewritten_for_a_peer_does_the_plain_layers_work(peer):
+    if peer == "hyper-connections":
+        pytest.importorskip("hyper_connections")
+
+    class Residual(peers.PEERS[peer]):
+        """A plain residual on each stream, in the peer's layout."""
+
+        def read(self, streams):
+            return self.mean(streams, cost.STREAMS), streams
+
+        def write(self, streams, update):
+            return streams + self.arrange(update.unsqueeze(-2).expand(-1, -1, cost.STREAMS, -1))
+
+    plain = models.plain()
+    expected = models.logits(plain)
+    models.assert_near(models.logits(cost.with_peer(plain, Residual, is_compiled=False)), expected)
+    connected = models.logits(cost.with_peer(plain, peers.PEERS[peer], is_compiled=False))
+    assert connected.shape == expected.shape and not torch.allclose(connected, expected)
+
+
+def test_the_cost_has_every_measure_for_every_contender(tmp_path):
     models.config().to_json_file(tmp_path / "tiny.json")
-    with pytest.raises(EOFError):
-        relay.relay("any", training_work, Settings(str(tmp_path / "tiny.json"), CPU, options={"manifold": "none"}))
-    assert not multiprocessing.active_children()
+    sizes = ["--model", tmp_path / "tiny.json", "--tokens", 8, "--rounds", 2]
+    cost.main(list(map(str, [tmp_path / "out.csv", *sizes, "--peers", "DeepSeek-V4"])))
+    ratios = pandas.read_csv(tmp_path / "out.csv").pivot(index="contender", columns="measure", values="ratio")
+    assert set(ratios.index) == {"plain", "four streams", "grouped", "DeepSeek-V4"}
+    assert set(ratios.columns) == {"training step", "prefill", "decoding", "training memory"}
+    assert (ratios > 0).all(axis=None) and (ratios.loc["plain"] == 1).all()
 
 
 def test_peak_bytes_counts_what_is_held_at_once():
@@ -85,7 +125,7 @@ def test_peak_bytes_counts_what_is_held_at_once():
 
 
 class ReplayedGraph(TorchDispatchMode):
-    """A CUDA graph's ways, with a CPU's checks of bounds. It keeps no input alive, and a freed one is overwritten."""
+    """Imitates a CUDA graph on a CPU, which checks bounds. It keeps no input alive, and overwrites a freed one."""
 
     def __init__(self):
         super().__init__()

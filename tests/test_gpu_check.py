@@ -24,7 +24,7 @@ def test_a_step_that_hangs_or_crashes_loses_no_row(tmp_path):
         "works": f"echo ,works,last >> {table.path}",
     }
     commands = {step: ["sh", "-c", script] for step, script in scripts.items()}
-    assert not gpu_check.run_in_turn(commands, {"hangs": 1, "crashes": 60, "works": 60}, table)
+    assert not gpu_check.run_steps(commands, {"hangs": 1, "crashes": 60, "works": 60}, table)
     rows = pandas.read_csv(table.path, keep_default_na=False)
     assert rows.step.tolist() == ["hangs", "hangs", "crashes", "works"]
     assert rows.measure.tolist() == ["first", "", "", "last"]
@@ -37,7 +37,7 @@ def test_a_step_that_hangs_or_crashes_loses_no_row(tmp_path):
 
 @pytest.fixture
 def rehearse(tmp_path):
-    """Runs a step in this process, and returns whether it failed, and its rows."""
+    """Return a function that runs a step in this process, and returns whether it failed and its rows."""
 
     def run(step):
         models.config().to_json_file(tiny := tmp_path / "tiny.json")

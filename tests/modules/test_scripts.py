@@ -51,4 +51,4 @@ def test_the_benchmark_writes_a_row_for_each_contender(script, tmp_path):
     script("benchmarks/other_models.py", tmp_path / "times.csv", "--tiny", "--rounds", 2, "--modes", "eager")
     rows = list(csv.DictReader((tmp_path / "times.csv").read_text().splitlines()))
     assert [row["contender"] for row in rows] == ["plain", "hf-mhc", "hyper-connections"] * 3
-    assert all(float(row["ms"]) > 0 for row in rows) and {row["ratio"] for row in rows[::3]} == {"1.000"}
+    assert all(float(row["value"]) > 0 for row in rows) and {row["ratio"] for row in rows[::3]} == {"1.000"}

@@ -1,4 +1,4 @@
-"""Time and memory of contenders that do the same work."""
+"""Time and memory of contenders, which are functions that do the same work in different ways."""
 
 import gc
 import itertools
@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 
 Work = Callable[[], object]
 
-WARM_UP_TURNS = 2
+WARM_UP_RUNS = 2
 
 
 class Figure(NamedTuple):
-    """One contender's median, and the quartiles of its ratio to the first contender."""
+    """One contender's median, and the median and quartiles of its ratio to the first contender."""
 
     measure: str
     contender: str
@@ -27,41 +27,53 @@ class Figure(NamedTuple):
     ratio_high: float
 
 
-def race(
-    measure: str, contenders: Mapping[str, Work], rounds: int, device: torch.device, turns: int = 1
+def time_interleaved(
+    measure: str, contenders: Mapping[str, Work], rounds: int, device: torch.device, repeats: int = 1
 ) -> list[Figure]:
-    """Run the contenders in turn. Ratios are taken within a turn, so a drift in the machine's speed cancels.
+    """Run the contenders interleaved, and return each one's time and its ratio to the first.
 
-    A round's ratio is the median of its turns', so more turns bring the quartiles of the rounds together.
+    A ratio compares runs that follow one another, so a drift in the machine's speed cancels. A round's ratio is the
+    median of `repeats` of them, which steadies the timing of very short work.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for index in tqdm(range(-WARM_UP_TURNS, rounds * turns), desc=measure, leave=False, disable=None):
-        for name in order_in_turn(list(contenders), index):
-            elapsed = _milliseconds(contenders[name], device)
+    for index in tqdm(range(-WARM_UP_RUNS, rounds * repeats), desc=measure, leave=False, disable=None):
+        for name in rotated(list(contenders), index):
+            elapsed = milliseconds(contenders[name], device)
             if index >= 0:
                 times[name].append(elapsed)
-    return time_figures(measure, times, turns)
+    return time_figures(measure, times, repeats)
 
 
-def order_in_turn(names: list[str], index: int) -> list[str]:
-    """The order rotates, since each contender inherits the caches and the free memory of the one before."""
+def rotated(names: list[str], index: int) -> list[str]:
+    """Return the contenders' order in one run. It rotates, since each inherits the caches of the one before it."""
     first = index % len(names)
     return names[first:] + names[:first]
 
 
-def time_figures(measure: str, times: Mapping[str, list[float]], turns: int = 1) -> list[Figure]:
-    """From each contender's milliseconds in each turn."""
-    figures, firsts = [], next(iter(times.values()))
+def milliseconds(work: Work, device: torch.device) -> float:
+    """Return how long one call of `work` takes, until the device has finished it."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    work()
+    synchronize()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def time_figures(measure: str, times: Mapping[str, list[float]], repeats: int = 1) -> list[Figure]:
+    """Summarise each contender's milliseconds in each run as medians and quartiles."""
+    figures = []
+    baseline = next(iter(times.values()))
     for name in times:
-        ratios = [own / first for own, first in zip(times[name], firsts, strict=True)]
-        by_round = [statistics.median(ratios[first : first + turns]) for first in range(0, len(ratios), turns)]
+        ratios = [elapsed / base for elapsed, base in zip(times[name], baseline, strict=True)]
+        by_round = [statistics.median(ratios[first : first + repeats]) for first in range(0, len(ratios), repeats)]
         low, median, high = statistics.quantiles(by_round, n=4, method="inclusive")
         figures.append(Figure(measure, name, statistics.median(times[name]), "ms", median, low, high))
     return figures
 
 
 def peak_bytes(work: Work, device: torch.device) -> int:
-    """The most that the tensors made by `work` hold at one time."""
+    """Return the most memory that the tensors which `work` creates hold at one time."""
     gc.collect()
     if device.type != "cpu":
         torch.accelerator.reset_peak_memory_stats(device)
@@ -75,14 +87,15 @@ def peak_bytes(work: Work, device: torch.device) -> int:
 
 
 def memory_figures(measure: str, peaks: Mapping[str, int]) -> list[Figure]:
-    first = next(iter(peaks.values()))
-    return [Figure(measure, name, peak / 2**20, "MiB", *[peak / first] * 3) for name, peak in peaks.items()]
+    """Return each contender's bytes as a figure in MiB."""
+    return single_figures(measure, "MiB", {name: peak / 2**20 for name, peak in peaks.items()})
 
 
-def _milliseconds(work: Work, device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return 1e3 * (time.perf_counter() - start)
+def single_figures(measure: str, unit: str, values: Mapping[str, float]) -> list[Figure]:
+    """Return figures for values that are measured only once, whose quartiles therefore equal their ratio."""
+    baseline = next(iter(values.values()))
+    figures = []
+    for name, value in values.items():
+        ratio = value / baseline
+        figures.append(Figure(measure, name, value, unit, ratio, ratio_low=ratio, ratio_high=ratio))
+    return figures

@@ -1,4 +1,4 @@
-"""A model's own connections, eager against fused: one of its layers, with sublayers that do nothing."""
+"""Benchmarks of a model's native connections, eager against fused, in one layer whose sublayers do nothing."""
 
 import copy
 import functools
@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from hf_mhc._upstream.torch import count_operations
 from hf_mhc.app import pretrained
-from hf_mhc.app.bench.measure import Figure, memory_figures, race
+from hf_mhc.app.bench.measure import Figure, memory_figures, single_figures, time_interleaved
 from hf_mhc.app.bench.settings import Settings
 from hf_mhc.app.bench.sublayer import forward_and_backward
 from hf_mhc.native import fuse
@@ -20,7 +20,9 @@ _DECODING_STEPS = 16
 Run = Callable[[Tensor], Tensor]
 
 
-class _Hollow(nn.Module):
+class _PassThrough(nn.Module):
+    """A sublayer that returns its input, followed by None for each further result of the one that it replaces."""
+
     def __init__(self, results: int = 1) -> None:
         super().__init__()
         self.others = (None,) * (results - 1)
@@ -30,8 +32,8 @@ class _Hollow(nn.Module):
 
 
 def connections(settings: Settings) -> list[Figure]:
-    """A layer has two connections, each with its write."""
-    eager, shape = _hollow_layer(settings)
+    """Measure the time, the memory and the operations of a layer's two connections, each with its write."""
+    eager, shape = _layer_without_sublayers(settings)
     layers = {"eager": eager, "fused": fuse(copy.deepcopy(eager))}
     runs: dict[str, Run] = {name: functools.partial(_run, layer) for name, layer in layers.items()}
 
@@ -41,29 +43,27 @@ def connections(settings: Settings) -> list[Figure]:
     many, one = streams(settings.tokens), streams(1)
     training = {name: forward_and_backward(runs[name], many, layer.parameters()) for name, layer in layers.items()}
     decoding = {name: functools.partial(_decode, run, one) for name, run in runs.items()}
-    figures = race("two connections, forward and backward", training, settings.rounds, settings.device)
-    figures += race(f"two connections, {_DECODING_STEPS} steps", decoding, settings.rounds, settings.device)
-    figures += memory_figures("two connections, kept", {name: _kept(run, many) for name, run in runs.items()})
-    counts = {name: _launches(run, many) for name, run in runs.items()}
-    return figures + [
-        Figure("two connections, forward", name, count, "launches", *[count / counts["eager"]] * 3)
-        for name, count in counts.items()
-    ]
+    figures = time_interleaved("two connections, forward and backward", training, settings.rounds, settings.device)
+    figures += time_interleaved(f"two connections, {_DECODING_STEPS} steps", decoding, settings.rounds, settings.device)
+    figures += memory_figures("two connections, kept", {name: _saved_bytes(run, many) for name, run in runs.items()})
+    counts = {name: _operations(run, many) for name, run in runs.items()}
+    return figures + single_figures("two connections, forward", "launches", counts)
 
 
-def _hollow_layer(settings: Settings) -> tuple[nn.Module, tuple[int, ...]]:
+def _layer_without_sublayers(settings: Settings) -> tuple[nn.Module, tuple[int, ...]]:
     """Return a layer whose sublayers do nothing, and the shape of one token's state."""
     config = AutoConfig.from_pretrained(settings.model, trust_remote_code=False)
     with torch.device("meta"):
         model = pretrained.auto_class(settings.model).from_config(config, dtype=settings.dtype, trust_remote_code=False)
-    text, layer = config.get_text_config(), model.get_decoder().layers[-1]
+    text = config.get_text_config()
+    layer = model.get_decoder().layers[-1]
     results = 3 if "prev_topk_indices" in inspect.signature(layer.forward).parameters else 2
     for name, child in list(layer.named_children()):
         if not name.endswith(("_hc", "_hyper_connection")):
             is_attention = name == "self_attn" and "Linear" not in type(child).__name__
-            setattr(layer, name, None if name == "ple" else _Hollow(results if is_attention else 1))
+            setattr(layer, name, None if name == "ple" else _PassThrough(results if is_attention else 1))
     is_flat = hasattr(layer, "attn_hyper_connection")
-    # These models keep their connections in fp32, but for Qwen4.
+    # Qwen4 has flat streams and connections in the model's dtype. The others keep their connections in fp32.
     layer.to_empty(device=settings.device).to(settings.dtype if is_flat else torch.float32)
     for parameter in layer.parameters():
         nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
@@ -81,14 +81,14 @@ def _decode(run: Run, streams: Tensor) -> None:
         run(streams)
 
 
-def _kept(run: Run, streams: Tensor) -> int:
-    """The bytes that the graph holds on to, with its input and without its output."""
+def _saved_bytes(run: Run, streams: Tensor) -> int:
+    """Return the bytes that autograd keeps for the backward pass, with the input and without the output."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         output = run(streams.detach().clone().requires_grad_())
     return sum(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]") - output.nbytes
 
 
 @torch.no_grad()
-def _launches(run: Run, streams: Tensor) -> int:
-    """On a GPU, our read of many tokens is several launches, and counts as one here."""
+def _operations(run: Run, streams: Tensor) -> int:
+    """Count the operations of a forward pass. A fused read counts as one, though on a GPU it is several launches."""
     return count_operations(lambda: run(streams))

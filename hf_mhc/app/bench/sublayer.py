@@ -1,4 +1,4 @@
-"""One connection alone, forward and backward, around a sublayer that does nothing."""
+"""Benchmarks of one connection alone, forward and backward, around a sublayer that does nothing."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -7,48 +7,50 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, race
-from hf_mhc.app.bench.settings import Settings, move, on_reference
+from hf_mhc.app.bench.measure import Figure, Work, memory_figures, peak_bytes, time_interleaved
+from hf_mhc.app.bench.settings import Settings, on_reference, perturb
 from hf_mhc.connections import Site, registry
 from hf_mhc.connections.streams import StreamConnection
 from hf_mhc.modeling import MHCConfig
 
-# From streams `[B, S, n, C]`, makes the work of one forward and backward pass.
+# It takes streams `[B, S, n, C]`, and returns a function that runs one forward and backward pass on them.
 Contender = Callable[[Tensor], Work]
 
 
 def sublayer(settings: Settings, peers: Mapping[str, Contender] | None = None) -> list[Figure]:
-    """Against the reference, eager and compiled, and any peers."""
+    """Time one connection against any peers and, if the settings ask, against the eager and compiled reference."""
     contenders = {"mHC": connections(settings)}
     if settings.with_reference:
         contenders["reference"] = on_reference(connections(settings))
         contenders["reference, compiled"] = on_reference(connections(settings, compiled=True))
     contenders |= {name: peer(random_streams(settings)) for name, peer in (peers or {}).items()}
-    return race("one sublayer", contenders, 4 * settings.rounds, settings.device, settings.turns)
+    return time_interleaved("one sublayer", contenders, 4 * settings.rounds, settings.device, settings.repeats)
 
 
 def scaling(settings: Settings) -> list[Figure]:
-    """Against ten times the tokens."""
+    """Compare one connection's time and memory with those for ten times the tokens."""
     sizes = (settings.tokens, 10 * settings.tokens)
     contenders = {f"{size} tokens": connections(dataclasses.replace(settings, tokens=size)) for size in sizes}
-    times = race("sublayer time", contenders, settings.rounds, settings.device, settings.turns)
+    times = time_interleaved("sublayer time", contenders, settings.rounds, settings.device, settings.repeats)
     peaks = {name: peak_bytes(work, settings.device) for name, work in contenders.items()}
     return times + memory_figures("sublayer memory", peaks)
 
 
 def forward_and_backward(function: Callable[[Tensor], Tensor], streams: Tensor, parameters: Iterable[Tensor]) -> Work:
-    leaves, direction = [streams.requires_grad_(), *parameters], torch.randn_like(streams)
+    """Return a function that runs `function`, and finds the gradients of the streams and the parameters."""
+    leaves = [streams.requires_grad_(), *parameters]
+    direction = torch.randn_like(streams)
     return lambda: torch.autograd.grad(function(streams), leaves, direction, allow_unused=True)
 
 
 def connections(settings: Settings, count: int = 1, compiled: bool = False) -> Work:
-    """Forward and backward through some connections in a row. Two are a layer."""
+    """Return a function that runs `count` connections in a row, forward and backward. A layer has two."""
     if settings.options.get("connection", "streams") != "streams":
-        raise ValueError("The benchmarks sublayer and scaling are for stream connections. Leave them out of --only.")
+        raise ValueError("The benchmarks sublayer and scaling need --connection streams. Leave them out of --only.")
     config = _config(settings)
     site = Site(registry.typed(config.mhc_options), config.hidden_size, 0, 1e-5)
     connection = StreamConnection(site, settings.device)
-    move(connection)
+    perturb(connection)
 
     def connect(streams: Tensor) -> Tensor:
         hidden, route = connection(streams)
@@ -61,6 +63,7 @@ def connections(settings: Settings, count: int = 1, compiled: bool = False) -> W
 
 
 def random_streams(settings: Settings) -> Tensor:
+    """Return random streams `[B, S, n, C]` at the model's width."""
     config = _config(settings)
     shape = (settings.batch_size, settings.tokens, config.expansion_rate, config.hidden_size)
     return torch.randn(shape, dtype=settings.dtype, device=settings.device)
