@@ -17,10 +17,10 @@ from tests.support.models import assert_near, assert_same
 
 WRITE = """
     import torch
-    from hf_mhc.kernels import library
-    from hf_mhc.core.mhc_reference import Formula, Source
-    source = Source(torch.ones(1, 2, 3), torch.ones(1, 4), torch.ones(1, 3))
-    assert library.write("cpu", source, Formula(0.0, 0, True)).unique().tolist() == [2]
+    from hf_mhc.kernels import ops
+    from hf_mhc.core.mhc_reference import Formula, StreamsAndWrites
+    source = StreamsAndWrites(torch.ones(1, 2, 3), torch.ones(1, 4), torch.ones(1, 3))
+    assert ops.write("cpu", source, Formula(0.0, 0, True)).unique().tolist() == [2]
 """
 
 
@@ -35,7 +35,7 @@ def test_random_shapes(tokens, n, width):
     kernels.assert_matches_reference("cpu", kernels.inputs((1, tokens), n, width), in_fp64=True)
 
 
-def test_threads_repeat_to_the_bit_and_match_one_thread(threads):
+def test_threaded_runs_are_bit_identical_and_match_one_thread(threads):
     leaves = kernels.inputs(tokens=(1, 301), width=400)
     threads(1)
     alone = kernels.results("cpu", leaves)
