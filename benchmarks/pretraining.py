@@ -1,63 +1,88 @@
 """Run the pretraining study of docs/results.md with `hf-mhc compare`, and gather its figures. It resumes."""
 
 import argparse
+import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas
 
-from benchmarks import texts
+from benchmarks import held_gates, probes, texts
 
 FOLDER = Path("out/study")
-# A virtual machine's page faults take a varying share of a step, so each run's heap keeps the memory that it frees.
-KEPT_HEAP = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff:glibc.malloc.hugetlb=1"
-LEADS = ("recipes/study/leads.yaml", "--plugin", "benchmarks/leads.py")
-ON_CODE = (f"data.train={FOLDER}/code/train.jsonl", f"data.eval={FOLDER}/code/tuning.jsonl")
-# For each comparison's folder, its arguments.
-STUDIES = {
-    "books-ladder": ("recipes/study/books.yaml",),
-    "code-ladder": ("recipes/study/code.yaml",),
-    "books-leads": LEADS,
-    "code-leads": (*LEADS, *ON_CODE),
-}
-# For each file of figures, the tables that go into it.
-GATHERED = {"pretraining": "table.csv", "pretraining-runs": "held-out.csv", "pretraining-rates": "tuning.csv"}
+RECIPE = "recipes/study/pretraining.yaml"
+STUDIES = ("code/comparison", "prose/comparison", "code/write-gates", "code/twice", "prose/twice")
+
+_TIED = {"model.mhc.enabled": False, "model.config.intermediate_size": 320}
+_UNTIED = _TIED | {"model.config.intermediate_size": 288, "model.config.tie_word_embeddings": False}
+# These plain models all have as many parameters as the one with connections. The best becomes the baseline.
+BASELINES = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in (4e-3, 8e-3, 1.6e-2)}
+BASELINES["untied, 0.004"] = _UNTIED | {"training.learning_rate": 4e-3}
 
 
-def compare(study: str) -> None:
-    command = [sys.executable, "-m", "hf_mhc", "compare", *STUDIES[study], f"training.output_dir={FOLDER / study}"]
-    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1", "GLIBC_TUNABLES": KEPT_HEAP})
-
-
-def gathered(name: str) -> pandas.DataFrame:
-    """Of every study, and of each size of a ladder. Of a run's losses, only that at its end."""
-    tables = {
-        (study, folder.name.partition("-")[2] if folder.name != study else ""): pandas.read_csv(folder / name)
-        for study in STUDIES
-        for folder in sorted((FOLDER / study).glob("sizes/*")) or [FOLDER / study]
-        if (folder / name).is_file()
+def compare(study: str, recipe: str, changes: dict[str, object]) -> None:
+    """Run one comparison on one thread, on the text that the study's name begins with."""
+    text = (FOLDER / study).parent
+    paths = {
+        "data.train": text / "train.jsonl",
+        "data.eval": text / "test.jsonl",
+        "training.output_dir": FOLDER / study,
     }
-    table = pandas.concat(tables, names=["study", "size"]).reset_index(["study", "size"])
-    # A heap that keeps what is freed says nothing of a run's memory.
-    return (table[table.step == table.steps] if "step" in table else table).drop(columns="peak_mib", errors="ignore")
+    overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in (paths | changes).items()]
+    command = [sys.executable, "-m", "hf_mhc", "compare", recipe, *overrides, "--plugin", held_gates.__file__]
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+
+def best_baseline(text: str) -> dict[str, object]:
+    """Return the settings of the plain model with the lowest loss on the tuning text, with a seed of its own."""
+    study = f"{text}/tuning"
+    if not (FOLDER / study / "table.csv").is_file():
+        changes = {"data.eval": FOLDER / text / "tuning.jsonl", "compare.seeds": [9], "compare.methods": BASELINES}
+        compare(study, RECIPE, changes)
+    return BASELINES[pandas.read_csv(FOLDER / study / "table.csv", index_col="method").eval_loss.idxmin()]
+
+
+def run(study: str) -> None:
+    """Run one of `STUDIES`. The methods with connections take the plain model's rate, and get no tuning."""
+    text, name = study.split("/")
+    if name == "write-gates":
+        compare(study, "recipes/study/write-gates.yaml", {})
+        return
+    baseline = best_baseline(text)
+    changes = {"compare.methods.plain": baseline, "training.learning_rate": baseline["training.learning_rate"]}
+    if name == "twice":
+        changes |= {"training.max_steps": 2400, "compare.methods.one stream": None}
+    else:
+        changes |= {"compare.equal_time": True, "compare.timed_steps": 40}
+    compare(study, RECIPE, changes)
+
+
+def gather(out: Path) -> None:
+    """Write the table of each finished comparison, and each run's figures with what its model shows when probed."""
+    folders = {str(path.parent.relative_to(FOLDER)): path.parent for path in sorted(FOLDER.glob("*/*/table.csv"))}
+    tables = {study: pandas.read_csv(folder / "table.csv") for study, folder in folders.items()}
+    runs = {study: probes.of_runs(folder) for study, folder in folders.items()}
+    for name, parts in (("pretraining", tables), ("pretraining-runs", runs)):
+        table = pandas.concat(parts, names=["study"]).reset_index("study")
+        table.drop(columns=["peak_mib", "model"], errors="ignore").to_csv(
+            out / f"{name}.csv", index=False, float_format="%.6g"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("books", type=Path, help="a folder with a .txt for each book, and a paragraph on each line")
+    parser.add_argument("gsm8k", type=Path, help="the folder with GSM8K's train.jsonl and test.jsonl")
     parser.add_argument("--out", type=Path, default=Path("docs/figures"))
-    parser.add_argument("--only", nargs="+", choices=STUDIES, default=list(STUDIES))
+    parser.add_argument("--only", nargs="*", choices=STUDIES, default=STUDIES, help="the comparisons to run")
     args = parser.parse_args()
-    texts.write_books(args.books, FOLDER / "books")
-    texts.write_code(FOLDER / "code")
+    if not (FOLDER / "prose/test.jsonl").is_file():
+        texts.write_code(FOLDER / "code")
+        texts.write_prose(args.gsm8k, FOLDER / "prose")
     for study in args.only:
-        compare(study)
-    for file, name in GATHERED.items():
-        gathered(name).to_csv(args.out / f"{file}.csv", index=False, float_format="%.6g")
-    shutil.copyfile(FOLDER / "books-ladder/ladder.png", args.out / "pretraining.png")
+        run(study)
+    gather(args.out)
 
 
 if __name__ == "__main__":
