@@ -66,14 +66,14 @@ def checkpoint_record(checkpoint: Path) -> dict[str, Any]:
     return {"data_version": 1} | _read_json(checkpoint / _LEGACY_RECORD)
 
 
-def has_first_data_rules(record: dict[str, Any]) -> bool:
+def is_data_version_1(record: dict[str, Any]) -> bool:
     """Tell whether a checkpoint's run used data version 1, which truncated long texts and held out rows by position."""
     return record.get("data_version") == 1
 
 
 def announce_data_rules(checkpoint: Path, record: dict[str, Any]) -> None:
     """Warn that the data's order may change, if the checkpoint's run used data version 1."""
-    if has_first_data_rules(record):
+    if is_data_version_1(record):
         _LOGGER.warning(
             "%r has no record of how its data was read. The run keeps its weights, optimizer, step and held-out rows, "
             "and reads the rest of its data as this release does, so the order of the data may change.",
@@ -81,7 +81,7 @@ def announce_data_rules(checkpoint: Path, record: dict[str, Any]) -> None:
         )
 
 
-def held_out_by_place(hashes: Sequence[int | None], is_streamed: bool) -> list[int]:
+def legacy_held_out(hashes: Sequence[int | None], is_streamed: bool) -> list[int]:
     """Return the hashes of the rows that a run of data version 1 held out.
 
     That is every tenth of a stream's first rows, or else the first tenth of the shuffled rows, from 1 to 500 of them.
@@ -153,7 +153,7 @@ def has_earlier_muon_groups(optimizer_state: dict[str, Any]) -> bool:
     return any("adjust_lr_fn" in group for group in optimizer_state["param_groups"])
 
 
-def earlier_muon_matrices(model: "nn.Module") -> "set[nn.Parameter]":
+def legacy_muon_matrices(model: "nn.Module") -> "set[nn.Parameter]":
     """Return the weights that such a release gave to Muon: all matrices but embeddings and heads of a known name."""
     from torch import nn
 

@@ -65,7 +65,7 @@ def auto_class(source: str) -> type[AutoModelForCausalLM | AutoModelForImageText
 
 
 def load_plain(source: str, **kwargs: Any) -> PreTrainedModel:
-    with loading.naming_damage(source):
+    with loading.naming_damaged_file(source):
         return auto_class(source).from_pretrained(source, trust_remote_code=False, **kwargs)
 
 

@@ -184,7 +184,7 @@ class BaseConfig:
 
     def pass_options_to(self, owner: Any) -> None:
         """Copy the `ADJUSTABLE` options to the connections of a `StackOwner`, and warn of any other change."""
-        owner.mhc_followed = values = self.option_values
+        owner.mhc_applied_options = values = self.option_values
         changes = {name: values[name] for name in ADJUSTABLE}
         for _, module in connection_modules(owner):
             if module.follows_config:

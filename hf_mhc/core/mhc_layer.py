@@ -82,7 +82,7 @@ class MHCLayer(nn.Module):
 
     mhc_wiring: Wiring
     # The package replaces this by a context in which autograd recomputes the streams instead of keeping them.
-    mhc_keeping: ClassVar[Any] = staticmethod(contextlib.nullcontext)
+    mhc_recompute_context: ClassVar[Any] = staticmethod(contextlib.nullcontext)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         wiring = self.mhc_wiring
@@ -97,7 +97,7 @@ class MHCLayer(nn.Module):
         current_call.open_stack = None if wiring.is_last else wiring.stack
         layers_run = current_call.layers_run
         if torch.is_grad_enabled():
-            with self.mhc_keeping(self):
+            with self.mhc_recompute_context(self):
                 output = call(*args, **kwargs)
         else:
             output = call(*args, **kwargs)

@@ -80,7 +80,7 @@ class BaseModel(PreTrainedModel):
                 module.config = config
         for owner in owners:
             owner.mhc_config = config
-            owner.mhc_followed = config.option_values
+            owner.mhc_applied_options = config.option_values
         parts: set[Any] = {model, backbone, *owners}
         for part in parts:
             part._keep_in_fp32_modules_strict = {*(part._keep_in_fp32_modules_strict or ()), *connection_names(part)}

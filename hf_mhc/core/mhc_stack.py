@@ -58,13 +58,13 @@ class StackOwner(nn.Module):
     # Only a Transformers model has a config. Its connections follow changes to the options there.
     mhc_config: Any = None
     config: Any
-    mhc_followed: dict[str, Any] | None = None
+    mhc_applied_options: dict[str, Any] | None = None
 
     def around_forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Bring the connections up to date with the config and the list of layers, and run the module's `forward`."""
         config = self.mhc_config
         wants_streams = kwargs.pop("output_streams", False)
-        if config is not None and self.mhc_followed != config.option_values:
+        if config is not None and self.mhc_applied_options != config.option_values:
             config.pass_options_to(self)
         needs_token_ids = False
         for stack in self.mhc_stacks:

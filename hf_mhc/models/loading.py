@@ -32,7 +32,7 @@ def public_name(name_or_path: NameOrPath) -> str | None:
 
 
 @contextlib.contextmanager
-def naming_damage(source: NameOrPath) -> Iterator[None]:
+def naming_damaged_file(source: NameOrPath) -> Iterator[None]:
     """Turn an error of safetensors, which names no file, into a ValueError that names the damaged one."""
     try:
         yield
@@ -112,7 +112,7 @@ def read(
     A damaged file or an unknown keyword argument raises a ValueError that names it.
     """
     try:
-        with naming_damage(source):
+        with naming_damaged_file(source):
             return load(source, *args, config=config, output_loading_info=True, **kwargs)
     except TypeError as error:
         # Transformers passes unknown keyword arguments, such as a mistyped option, on to the model's constructor.

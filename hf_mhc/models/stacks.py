@@ -22,7 +22,7 @@ def recomputing(layer: nn.Module) -> contextlib.AbstractContextManager[None]:
 class RecomputingLayer(MHCLayer):
     """A layer mixin that saves memory by recomputing streams in the backward pass."""
 
-    mhc_keeping = staticmethod(recomputing)
+    mhc_recompute_context = staticmethod(recomputing)
 
 
 def decoder_of(model: nn.Module) -> StackOwner:

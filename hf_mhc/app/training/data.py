@@ -53,7 +53,7 @@ class RecipeData:
         self._most_rows = data.max_eval_rows and max(data.max_eval_rows, _MOST_COMPARED)
         record = checkpoints.record(resume_from) if resume_from and checkpoints.is_complete(resume_from) else {}
         # Old checkpoints (see `migrations`) chose their held-out rows by position, and did not record them.
-        self._held_out_by_position = migrations.has_first_data_rules(record)
+        self._held_out_by_position = migrations.is_data_version_1(record)
         # The hashes of the rows that are held out of `data.train`: of their tokens or, when streaming, of their
         # contents. It is None until they have been chosen.
         self.held_out_hashes: list[int] | None = [] if data.eval else record.get("held_out")
@@ -165,7 +165,7 @@ class RecipeData:
                 self.held_out_hashes = hashes[:1].tolist()
                 self.evaluates_on_training_data = True
             elif self._held_out_by_position:
-                self.held_out_hashes = migrations.held_out_by_place(hashes[order].tolist(), is_streamed=False)
+                self.held_out_hashes = migrations.legacy_held_out(hashes[order].tolist(), is_streamed=False)
             elif self.held_out_hashes is None:
                 if indices is None:
                     indices = _indices_to_hold_out(hashes, self._eval_hashes)
@@ -190,7 +190,7 @@ class RecipeData:
         candidates = varied or candidates
         if self._held_out_by_position:
             self.held_out_hashes = [
-                each for hashes in candidates.values() for each in migrations.held_out_by_place(hashes, True)
+                each for hashes in candidates.values() for each in migrations.legacy_held_out(hashes, True)
             ]
         elif self.held_out_hashes is None:
             distinct = (list(dict.fromkeys(filter(None, hashes))) for hashes in candidates.values())

@@ -105,7 +105,7 @@ class RunFolder:
         has_other_data = any(previous["data"][part] != self.settings["data"][part] for part in parts)
         changed = self._changed(previous, self._fixed_keys(previous))
         # An old checkpoint (see `migrations`) records neither its held-out rows nor a checksum of streamed ones.
-        needs_same_data = migrations.has_first_data_rules(record) and (recipe.data.streaming or not recipe.data.eval)
+        needs_same_data = migrations.is_data_version_1(record) and (recipe.data.streaming or not recipe.data.eval)
         if has_other_data and needs_same_data:
             changed.append("data.train or data.eval")
         if changed:

@@ -56,7 +56,7 @@ def load(model_class: Any, adapter: StoredAdapter, *args: Any, **kwargs: Any) ->
     adapter_files.refuse_other_base(source, base, model)
     if base.get("vocab_size") and base["vocab_size"] != model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(base["vocab_size"])
-    with loading.naming_damage(source):
+    with loading.naming_damaged_file(source):
         adapted = peft.PeftModel.from_pretrained(model, source, **for_adapter)
     if temperature is not None and "mixing_temperature" in registry.in_effect(model.config.mhc_options):
         set_temperature(adapted, temperature)

@@ -87,7 +87,7 @@ def regroup(optimizer: Any, model: nn.Module, weight_decay: float, connection_lr
     """Move the connections into groups of their own, at rates that follow those of the groups that they leave."""
     rates = rates_for(model, connection_lr)
     roles = {parameter: role for parameter, role in roles_of(model).items() if parameter.requires_grad}
-    # A layer-wise optimizer has a real one for each parameter.
+    # A layer-wise optimizer, such as GaLore's, holds a separate optimizer for each parameter.
     if separate := getattr(optimizer, "optimizer_dict", None):
         for parameter, role in roles.items():
             group = separate[parameter].param_groups[0]

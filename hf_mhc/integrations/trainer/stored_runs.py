@@ -48,7 +48,7 @@ def restore_muon_groups(model: nn.Module, muon: Optimizer, state: dict[str, Any]
     # Only the first two groups differ: the matrices that Muon steps, and those that AdamW does.
     leading = [group for group in muon.param_groups[:2] if set(group["params"]) <= set(matrices)]
     trained = {parameter for group in leading for parameter in group["params"]}
-    for_muon = trained & migrations.earlier_muon_matrices(model)
+    for_muon = trained & migrations.legacy_muon_matrices(model)
     parts = [[parameter for parameter in matrices if parameter in part] for part in (for_muon, trained - for_muon)]
     muon.param_groups[: len(leading)] = [{"params": part} for part in parts if part]
 

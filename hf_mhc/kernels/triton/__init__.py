@@ -16,7 +16,7 @@ from triton import cdiv, next_power_of_2
 from hf_mhc.core.mhc_reference import Formula, StreamsAndWrites, Weights
 from hf_mhc.kernels.triton import backward, forward, phi, qwen4
 from hf_mhc.kernels.triton.launcher import Kernel, planned
-from hf_mhc.kernels.triton.tiles import Constants, Shape
+from hf_mhc.kernels.triton.tiles import Constants, KernelSpec
 from hf_mhc.kernels.types import Downstream, Gradients, Needs, OperandGradients, Operands, Reading
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -102,7 +102,7 @@ def read_backward(
             # The product needs the written streams in memory. They go where their gradient will go afterwards.
             written = torch.empty_like(streams) if out.streams is None else out.streams
         factors = streams.new_empty(tokens, shape.PIECES * shape.PADDED) if is_dynamic else None
-        work = backward.Work(
+        work = backward.Scratch(
             factors,
             new(tokens) if is_dynamic else None,
             new(tokens, 2 * formula.iters * shape.SLOTS) if shape.SINKHORN else None,
@@ -156,7 +156,7 @@ def gated_mean_backward(given: Operands, out: OperandGradients) -> _Run:
     return _for_each_tile(qwen4.gated_mean_backward, given.streams)
 
 
-def _read_few(tokens: int, width: int, shape: Shape, formula: Formula) -> _Run:
+def _read_few(tokens: int, width: int, shape: KernelSpec, formula: Formula) -> _Run:
     """Prepare a read of so few tokens that one launch does all of it."""
     columns, constants = max(1, _FEW_THREADS // shape.ROWS) * shape.VECTOR, _constants(formula)
     grid, blocks = (tokens, min(_FEW_SHARES, cdiv(width, columns))), (columns, _FEW_SHARES, _FEW_THREADS * shape.VECTOR)
@@ -178,11 +178,11 @@ def _write_kernel(source: StreamsAndWrites, formula: Formula) -> Kernel:
     return Kernel(forward.write, (tokens * cdiv(width, columns),), threads, tokens, width, shape, columns)
 
 
-def _sizes(source: StreamsAndWrites, formula: Formula, weights: Weights | None = None) -> tuple[int, int, Shape]:
+def _sizes(source: StreamsAndWrites, formula: Formula, weights: Weights | None = None) -> tuple[int, int, KernelSpec]:
     """Return the number of tokens, the width, and the constants that the kernels are compiled for."""
     n, width = source.streams.shape[-2:]
     logits, mixes = (0, False) if weights is None else (weights.further_rows, weights.bias_res is not None)
-    shape = Shape(
+    shape = KernelSpec(
         N=n,
         SLOTS=next_power_of_2(n),
         VECTOR=_VECTOR_BYTES // source.streams.itemsize,
@@ -215,7 +215,7 @@ def _row_tile(streams: Tensor, most_threads: int = _THREADS) -> tuple[int, int]:
     return threads, threads * vector
 
 
-def _along_rows(function: triton.JITFunction, tokens: int, width: int, shape: Shape) -> Kernel:
+def _along_rows(function: triton.JITFunction, tokens: int, width: int, shape: KernelSpec) -> Kernel:
     """Prepare a kernel with many sums along a token. A program is one warp, which needs no barrier to add them up."""
     return Kernel(function, (tokens,), _WARP, tokens, width, shape, _WARP * shape.VECTOR)
 

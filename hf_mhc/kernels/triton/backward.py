@@ -40,7 +40,7 @@ from hf_mhc.kernels.triton.tiles import (
 from hf_mhc.kernels.types import Downstream, Gradients
 
 
-class Work(NamedTuple):
+class Scratch(NamedTuple):
     """The scratch tensors that the kernels of one backward pass hand to each other. One that is not needed is None."""
 
     grad_product: Block  # [tokens, PIECES, PADDED], in the streams' dtype: the gradient of `phi @ vec(X)`
@@ -107,7 +107,7 @@ def through_gates(
     constants: Constants,
     iters: Block,
     downstream: Downstream,
-    work: Work,
+    work: Scratch,
     written: Block,
     out: Gradients,
     tokens: Block,
@@ -173,7 +173,7 @@ def through_gates(
 def through_streams(
     source: StreamsAndWrites,
     downstream: Downstream,
-    work: Work,
+    work: Scratch,
     out: Gradients,
     tokens: Block,
     width: Block,
@@ -199,7 +199,7 @@ def through_streams(
 def _in_one_pass(
     source: StreamsAndWrites,
     downstream: Downstream,
-    work: Work,
+    work: Scratch,
     out: Gradients,
     t: Block,
     tokens: Block,
@@ -225,7 +225,7 @@ def _in_one_pass(
 
 @triton.jit
 def _store_source_gradients(
-    source: StreamsAndWrites, downstream: Downstream, work: Work, out: Gradients, tile: Tile, S: tl.constexpr
+    source: StreamsAndWrites, downstream: Downstream, work: Scratch, out: Gradients, tile: Tile, S: tl.constexpr
 ) -> Blocks:
     """Store one tile of the gradients of the source's streams and update. Return the terms of its `post`'s gradient.
 
@@ -265,7 +265,7 @@ def _store_source_gradients(
 
 @triton.jit(do_not_specialize=["post_count", "tokens"])
 def add_up(
-    work: Work,
+    work: Scratch,
     post_count: Block,
     phi_partials: Block,
     out: Gradients,
@@ -405,7 +405,7 @@ def _logits(weights: Weights, downstream: Downstream, tile: Tile, SECTION: tl.co
 def _store_section_gradients(
     weights: Weights,
     downstream: Downstream,
-    work: Work,
+    work: Scratch,
     tile: Tile,
     grad_logits: Block,
     SECTION: tl.constexpr,

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from hf_mhc._upstream.triton import direct_launcher
-from hf_mhc.kernels.triton.tiles import Shape
+from hf_mhc.kernels.triton.tiles import KernelSpec
 from hf_mhc.kernels.types import Launch
 
 _ALIGNMENT = 16  # Triton compiles other code for a pointer that is a multiple of this many bytes.
@@ -84,10 +84,10 @@ def options(threads: int, warp_size: int, registers: int | None) -> dict[str, in
 
 def bound(arguments: tuple[object, ...]) -> tuple[object, ...]:
     """Return the arguments as the JIT must get them."""
-    return tuple(_constant(each) if type(each) is Shape else each for each in arguments)
+    return tuple(_constant(each) if type(each) is KernelSpec else each for each in arguments)
 
 
 @functools.cache
-def _constant(shape: Shape) -> Shape:
+def _constant(shape: KernelSpec) -> KernelSpec:
     """Wrap each field in `constexpr`, since Triton 3.6 does not treat a constant tuple's fields as constants."""
-    return Shape._make(map(triton.language.constexpr, shape))
+    return KernelSpec._make(map(triton.language.constexpr, shape))

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from hf_mhc.core.mhc_reference import Weights
 from hf_mhc.kernels.triton.launcher import Kernel
-from hf_mhc.kernels.triton.tiles import Block, Shape, Tile, load_tile, store_pieces, token_block
+from hf_mhc.kernels.triton.tiles import Block, KernelSpec, Tile, load_tile, store_pieces, token_block
 
 _COLUMNS = 1024
 
 
-def splitter(shape: Shape, width: int) -> Callable[[Weights, Tensor], Tensor]:
+def splitter(shape: KernelSpec, width: int) -> Callable[[Weights, Tensor], Tensor]:
     """Return a function that splits the weights into pieces of a tensor's dtype, `[PIECES * PADDED, nC]`.
 
     Each piece has the rows of `phi`, then those of `phi_res` or `phi_later`, then zeros.

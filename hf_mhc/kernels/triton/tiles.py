@@ -3,9 +3,9 @@
 A tile is a block of shape `[tokens, columns]`. The streams are a tuple of N tiles, so that mixing them is elementwise.
 Loads outside a tensor give 0. Token indices are 64-bit, and so are all offsets computed from them.
 
-In all kernels, `S` is the `Shape`, `t` is a block of token indices, `c` is a block of column indices, `i` and `j` index
-streams, and `k` indexes logits. A source is a `StreamsAndWrites`: streams with up to two writes that are applied as the
-streams are loaded. A token's gates are `pre`, `post` and, if the streams mix, the transpose of H_res.
+In all kernels, `S` is the `KernelSpec`, `t` is a block of token indices, `c` is a block of column indices, `i` and `j`
+index streams, and `k` indexes logits. A source is a `StreamsAndWrites`: streams with up to two writes that are applied
+as they are loaded. A token's gates are `pre`, `post` and, if the streams mix, the transpose of H_res.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -21,7 +21,7 @@ Blocks: TypeAlias = tl.tuple
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-class Shape(NamedTuple):
+class KernelSpec(NamedTuple):
     """The compile-time constants of a kernel, which describe one connection."""
 
     N: int  # The number of streams.
