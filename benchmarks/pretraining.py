@@ -13,7 +13,7 @@ from benchmarks import held_gates, probes, texts
 
 FOLDER = Path("out/study")
 RECIPE = "recipes/study/pretraining.yaml"
-STUDIES = ("code/comparison", "prose/comparison", "code/write-gates", "code/twice", "prose/twice")
+STUDIES = ("code/comparison", "prose/comparison", "code/write-gates", "code/twice")
 
 _TIED = {"model.mhc.enabled": False, "model.config.intermediate_size": 320}
 _UNTIED = _TIED | {"model.config.intermediate_size": 288, "model.config.tie_word_embeddings": False}
@@ -55,7 +55,7 @@ def run(study: str) -> None:
     if name == "twice":
         changes |= {"training.max_steps": 2400, "compare.methods.one stream": None}
     else:
-        changes |= {"compare.equal_time": True, "compare.timed_steps": 40}
+        changes |= {"compare.timed_steps": 40}
     compare(study, RECIPE, changes)
 
 
@@ -66,9 +66,10 @@ def gather(out: Path) -> None:
     runs = {study: probes.of_runs(folder) for study, folder in folders.items()}
     for name, parts in (("pretraining", tables), ("pretraining-runs", runs)):
         table = pandas.concat(parts, names=["study"]).reset_index("study")
-        table.drop(columns=["peak_mib", "model"], errors="ignore").to_csv(
-            out / f"{name}.csv", index=False, float_format="%.6g"
-        )
+        # Only the first comparison on each text has interleaved times. Other work may have slowed the rest.
+        table["seconds"] = table.seconds.where(table.study.str.endswith("/comparison"))
+        table = table.drop(columns=["peak_mib", "model"], errors="ignore")
+        table.to_csv(out / f"{name}.csv", index=False, float_format="%.6g")
 
 
 def main() -> None:

@@ -53,6 +53,11 @@ NATIVE_MEASURES = {
     "two connections, 16 steps": "time, decoding",
     "two connections, kept": "memory saved for the backward pass",
 }
+STUDIES = {
+    "prose/comparison": "prose, 1.2M tokens",
+    "code/comparison": "code, 1.2M tokens",
+    "code/twice": "code, 2.5M tokens",
+}
 SIZES = {"llama-320": "Llama, width 320", "qwen3-1024": "Qwen3, width 1,024"}
 
 
@@ -140,6 +145,33 @@ def host_table() -> str:
     return f"{table}\n\nMeasured {machine(rows)}."
 
 
+def study_table(studies: Mapping[str, str]) -> str:
+    """Return a row for each method of these comparisons, with its differences from the plain model."""
+
+    def loss(row: Row, part: str) -> str:
+        if row["verdict"] == "baseline":
+            return f"{float(row[f'{part}_loss']):.3f}"
+        difference = float(row[f"{part}_difference"])
+        return f"{difference:+.3f} ± {float(row[f'{part}_high']) - difference:.3f}"
+
+    runs = read_figures("pretraining-runs")
+    lines = ["| run | method | all tokens | copies | other tokens | copying | attention's write gate |", "|---" * 7 + "|"]
+    for study, heading in studies.items():
+        for row in (row for row in read_figures("pretraining") if row["study"] == study):
+            seeds = [run for run in runs if (run["study"], run["method"]) == (study, row["method"])]
+            cells = [heading if row["verdict"] == "baseline" else "", row["method"]]
+            cells += [loss(row, part) for part in ("eval", "copy", "other")]
+            for probe in ("copying", "attn_write_gate"):
+                cells.append(", ".join(f"{float(run[probe]):.2f}" for run in seeds if run[probe]))
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def results_page() -> str:
+    blocks = {"defaults": study_table(STUDIES), "write-gates": study_table({"code/write-gates": "code, 1.5M tokens"})}
+    return filled(DOCS / "results.md", blocks)
+
+
 def filled(page: Path, blocks: Mapping[str, str]) -> str:
     """Return the page with each block's text between the lines `<!-- name -->` and `<!-- /name -->`."""
 
@@ -177,6 +209,7 @@ GENERATED = {
     "models.md": models_page,
     "families.md": families_page,
     "performance.md": performance_page,
+    "results.md": results_page,
     "../README.md": readme,
     "tutorial.ipynb": notebook,
 }

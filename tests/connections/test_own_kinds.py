@@ -51,10 +51,10 @@ def test_it_trains_at_its_own_rate_with_peft_and_checkpointing_and_reloads(famil
 def test_the_command_line_takes_it_from_a_plugin_and_says_when_it_is_missing(
     cli, own_registries, plain_folder, tmp_path
 ):
-    (tmp_path / "my_kind.py").write_text(KIND)
+    (tmp_path / "kind_of_a_user.py").write_text(KIND)
     retrofitting = ["retrofit", plain_folder, tmp_path / "out", "--connection", "attention_residual"]
     assert "register it first" in cli(*retrofitting, status=1)
-    cli(*retrofitting, "--sublayers-a-block", 2, "--plugin", tmp_path / "my_kind.py")
+    cli(*retrofitting, "--sublayers-a-block", 2, "--plugin", tmp_path / "kind_of_a_user.py")
     assert json.loads((tmp_path / "out/config.json").read_text())["sublayers_a_block"] == 2
     assert "have not moved" in cli("inspect", tmp_path / "out")
     hf_mhc.options.KINDS.pop("attention_residual")
