@@ -155,7 +155,10 @@ def study_table(studies: Mapping[str, str]) -> str:
         return f"{difference:+.3f} ± {float(row[f'{part}_high']) - difference:.3f}"
 
     runs = read_figures("pretraining-runs")
-    lines = ["| run | method | all tokens | copies | other tokens | copying | attention's write gate |", "|---" * 7 + "|"]
+    lines = [
+        "| run | method | all tokens | copies | other tokens | copying | attention's write gate |",
+        "|---" * 7 + "|",
+    ]
     for study, heading in studies.items():
         for row in (row for row in read_figures("pretraining") if row["study"] == study):
             seeds = [run for run in runs if (run["study"], run["method"]) == (study, row["method"])]
