@@ -126,7 +126,7 @@ def _run(name: str, backend: str, constants: tuple[Any, ...], *records: Any) -> 
     if launch is None:
         return result
     if not all(map(Tensor.is_contiguous, inputs)):
-        _addresses_of(inputs)
+        _addresses_of(inputs)  # This refuses a freed tensor before the copy below would read its memory.
         records = tuple(map(_contiguous, records))
         inputs = [*filter(_is_present, sum(records, ()))]
     inputs += filter(_is_present, outputs)
