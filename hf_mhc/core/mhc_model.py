@@ -7,7 +7,6 @@ conversions are all the family's own.
 import copy
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -225,11 +224,11 @@ def define_model_classes(base: type[BaseModel]) -> dict[str, Any]:
             classes[name] = classes.get(name) or type(name, (base,), namespace)
     base.config_class.model_classes = classes
     # Monkeypatch the classes into the transformers package, where `transformers serve`, TRL and vLLM look up a
-    # checkpoint's architecture. That package replaces its own module object while it is imported, so the server may
-    # hold an older object, which needs the classes too.
-    server = sys.modules.get("transformers.cli.serving.model_manager")
-    for package in (sys.modules["transformers"], getattr(server, "transformers", transformers)):
-        vars(package).update({name: each for name, each in classes.items() if name not in vars(package)})
+    # checkpoint's architecture. That package replaces its own module object when its processors are imported, so the
+    # classes go on the type that the old and the new object share.
+    for name, each in classes.items():
+        if not hasattr(type(transformers), name):
+            setattr(type(transformers), name, each)
     return classes
 
 

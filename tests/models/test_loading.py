@@ -139,6 +139,20 @@ def test_retrofit_with_disk_offload_runs_and_saves(plain_folder, tmp_path):
     assert_same(logits(MHCForCausalLM.from_pretrained(tmp_path / "out")), logits(models.moved()))
 
 
+def test_transformers_has_the_classes_before_and_after_it_replaces_its_module_object():
+    processes.python(
+        """
+        import hf_mhc, transformers as before
+
+        expected = hf_mhc.MHCForCausalLM
+        import transformers.processing_utils
+        import transformers as after
+
+        assert before.MHCForCausalLM is after.MHCForCausalLM is expected
+        """
+    )
+
+
 def test_a_new_process_needs_the_import_or_the_folders_code_which_hands_over(moved_folder, tmp_path):
     torch.save((models.IDS, logits(models.moved())), tmp_path / "expected.pt")
     done = processes.python(
