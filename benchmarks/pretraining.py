@@ -13,13 +13,15 @@ from benchmarks import held_gates, probes, texts
 
 FOLDER = Path("out/study")
 RECIPE = "recipes/study/pretraining.yaml"
-STUDIES = ("code/comparison", "prose/comparison", "code/write-gates", "code/twice")
+STUDIES = ("code/comparison", "prose/comparison", "code/twice", "prose/twice", "code/write-gates")
 
 _TIED = {"model.mhc.enabled": False, "model.config.intermediate_size": 320}
 _UNTIED = _TIED | {"model.config.intermediate_size": 288, "model.config.tie_word_embeddings": False}
 # These plain models all have as many parameters as the one with connections. The best becomes the baseline.
-BASELINES = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in (4e-3, 8e-3, 1.6e-2)}
+BASELINES = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in (4e-3, 8e-3, 1.6e-2, 3.2e-2)}
 BASELINES["untied, 0.004"] = _UNTIED | {"training.learning_rate": 4e-3}
+# These methods have no run with twice the tokens, to save time.
+ONLY_SHORT = {"code": ["one stream"], "prose": ["default", "one stream", "fixed gates"]}
 
 
 def compare(study: str, recipe: str, changes: dict[str, object]) -> None:
@@ -38,9 +40,8 @@ def compare(study: str, recipe: str, changes: dict[str, object]) -> None:
 def best_baseline(text: str) -> dict[str, object]:
     """Return the settings of the plain model with the lowest loss on the tuning text, with a seed of its own."""
     study = f"{text}/tuning"
-    if not (FOLDER / study / "table.csv").is_file():
-        changes = {"data.eval": FOLDER / text / "tuning.jsonl", "compare.seeds": [9], "compare.methods": BASELINES}
-        compare(study, RECIPE, changes)
+    changes = {"data.eval": FOLDER / text / "tuning.jsonl", "compare.seeds": [9], "compare.methods": BASELINES}
+    compare(study, RECIPE, changes)
     return BASELINES[pandas.read_csv(FOLDER / study / "table.csv", index_col="method").eval_loss.idxmin()]
 
 
@@ -53,9 +54,9 @@ def run(study: str) -> None:
     baseline = best_baseline(text)
     changes = {"compare.methods.plain": baseline, "training.learning_rate": baseline["training.learning_rate"]}
     if name == "twice":
-        changes |= {"training.max_steps": 2400, "compare.methods.one stream": None}
+        changes |= {"training.max_steps": 2400} | {f"compare.methods.{name}": None for name in ONLY_SHORT[text]}
     else:
-        changes |= {"compare.timed_steps": 40}
+        changes |= {"compare.timed_steps": 40, "compare.equal_time": True}
     compare(study, RECIPE, changes)
 
 

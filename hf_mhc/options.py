@@ -40,6 +40,7 @@ _MANIFOLD = (
 _GATING_INIT = "the initial value of alpha, the scale of the token-dependent logits; ten times this with blocks"
 _STREAM_START = (
     "the initialisation: equal (also if unset) computes what the plain model does; "
+    "small_ffn, for pretraining, sets each FFN's write gate to 0.2; "
     "with blocks, each block of consecutive sublayers writes mostly to its own stream"
 )
 _MIXING_INIT = "the initial diagonal of Sinkhorn's logits; if unset, it is 2, or 8 with blocks"
@@ -59,7 +60,7 @@ class StreamOptions(Options):
     manifold: str = Field("sinkhorn", description=_MANIFOLD)
     sinkhorn_iters: int = Field(20, ge=1, le=1000, description="the number of Sinkhorn-Knopp iterations")
     gating_init: float = Field(0.01, gt=0, description=_GATING_INIT)
-    stream_start: Literal["equal", "blocks"] | None = Field(None, description=_STREAM_START)
+    stream_start: Literal["equal", "small_ffn", "blocks"] | None = Field(None, description=_STREAM_START)
     mixing_init: float | None = Field(None, ge=0, le=20, description=_MIXING_INIT)
     boundary: Literal["mean", "learned", "tables"] = Field("mean", description=_BOUNDARY)
     dynamic: bool = Field(

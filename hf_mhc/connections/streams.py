@@ -49,7 +49,7 @@ class StreamConnection(Streams, Connection):
 
     @classmethod
     def starts_exactly(cls, options: StreamOptions) -> bool:
-        if options.stream_start == "blocks":
+        if options.stream_start not in (None, "equal"):
             return False
         manifold = create_manifold(options)
         n = options.expansion_rate

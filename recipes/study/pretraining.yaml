@@ -1,4 +1,4 @@
-# The default connections against a plain model with as many parameters, from random weights.
+# Connections against a plain model with as many parameters, from random weights.
 # `python -m benchmarks.pretraining` writes the texts, tunes the plain model's learning rate, and runs this on each text.
 model:
   config:
@@ -36,5 +36,13 @@ compare:
   methods:
     # A wider FFN makes up for the parameters of the connections.
     plain: {model.mhc.enabled: false, model.config.intermediate_size: 320}
-    mHC:
-    one stream: {model.mhc.expansion_rate: 1, model.config.intermediate_size: 320}
+    default:
+    recommended: &recommended
+      model.mhc: {connection: grouped, stream_start: small_ffn, gating_init: 0.3}
+      model.config.intermediate_size: 312
+    one stream: {<<: *recommended, model.mhc.expansion_rate: 1}
+    # This computes what a plain model would if it multiplied each FFN's output by 0.2.
+    fixed gates:
+      model.mhc: {connection: grouped, stream_start: small_ffn, expansion_rate: 1, dynamic: false}
+      model.config.intermediate_size: 320
+      connection_lr: {bias: 0}

@@ -33,9 +33,7 @@ def trained(trial: Trial, tracks_loss: bool = False, keeps_model: bool = False) 
     key = key_of(trial.settings)
     path = trial.folder / FINISHED / f"{key}.json"
     folder = trial.folder / UNFINISHED / key
-    # A method may have been renamed since its model was saved.
-    saved = (trial.folder / MODELS).glob(f"*-{key[:8]}/{CONFIG_NAME}")
-    model = next((config.parent for config in saved), trial.folder / MODELS / trial.name)
+    model = _model_folder(trial, key)
     has_diverged = path.is_file() and _stored(path)["eval_loss"] is None
     if not path.is_file() or (keeps_model and not has_diverged and not (model / CONFIG_NAME).is_file()):
         task = functools.partial(measure.training, trial, folder, tracks_loss, model if keeps_model else None)
@@ -56,6 +54,12 @@ def seconds_per_step(trials: Sequence[Trial], steps: int) -> list[float]:
         ]
         _store(path, settings, {"seconds_a_step": [each["seconds_a_step"] for each in worker.run_interleaved(tasks)]})
     return list(_stored(path)["seconds_a_step"])
+
+
+def _model_folder(trial: Trial, key: str) -> Path:
+    """Return where the trial's model is kept. Its method may have been renamed since it was saved."""
+    saved = (trial.folder / MODELS).glob(f"*-{key[:8]}/{CONFIG_NAME}")
+    return next((config.parent for config in saved), trial.folder / MODELS / trial.name)
 
 
 def _store(path: Path, settings: Settings, figures: Figures) -> None:
