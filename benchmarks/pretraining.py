@@ -13,15 +13,22 @@ from benchmarks import held_gates, probes, texts
 
 FOLDER = Path("out/study")
 RECIPE = "recipes/study/pretraining.yaml"
-STUDIES = ("code/comparison", "prose/comparison", "code/twice", "prose/twice", "code/write-gates")
+_CONTROLS = ["default", "one stream", "fixed gates"]
+# Each comparison, with the recipe's methods that it leaves out to save time.
+STUDIES = {
+    "code/comparison": [],
+    "prose/comparison": [],
+    "wikitext/comparison": _CONTROLS,
+    "code/twice": ["one stream"],
+    "prose/twice": _CONTROLS,
+    "code/write-gates": [],
+}
 
 _TIED = {"model.mhc.enabled": False, "model.config.intermediate_size": 320}
 _UNTIED = _TIED | {"model.config.intermediate_size": 288, "model.config.tie_word_embeddings": False}
 # These plain models all have as many parameters as the one with connections. The best becomes the baseline.
 BASELINES = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in (4e-3, 8e-3, 1.6e-2, 3.2e-2)}
 BASELINES["untied, 0.004"] = _UNTIED | {"training.learning_rate": 4e-3}
-# These methods have no run with twice the tokens, to save time.
-ONLY_SHORT = {"code": ["one stream"], "prose": ["default", "one stream", "fixed gates"]}
 
 
 def compare(study: str, recipe: str, changes: dict[str, object]) -> None:
@@ -53,8 +60,9 @@ def run(study: str) -> None:
         return
     baseline = best_baseline(text)
     changes = {"compare.methods.plain": baseline, "training.learning_rate": baseline["training.learning_rate"]}
+    changes |= {f"compare.methods.{method}": None for method in STUDIES[study]}
     if name == "twice":
-        changes |= {"training.max_steps": 2400} | {f"compare.methods.{name}": None for name in ONLY_SHORT[text]}
+        changes |= {"training.max_steps": 2400}
     else:
         changes |= {"compare.timed_steps": 40, "compare.equal_time": True}
     compare(study, RECIPE, changes)
@@ -76,12 +84,14 @@ def gather(out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="the folder with GSM8K's train.jsonl and test.jsonl")
+    parser.add_argument("wikitext", type=Path, help="WikiText-2's word-level valid.txt")
     parser.add_argument("--out", type=Path, default=Path("docs/figures"))
     parser.add_argument("--only", nargs="*", choices=STUDIES, default=STUDIES, help="the comparisons to run")
     args = parser.parse_args()
-    if not (FOLDER / "prose/test.jsonl").is_file():
+    if not (FOLDER / "wikitext/test.jsonl").is_file():
         texts.write_code(FOLDER / "code")
-        texts.write_prose(args.gsm8k, FOLDER / "prose")
+        texts.write_gsm8k(args.gsm8k, FOLDER / "prose")
+        texts.write_wikitext(args.wikitext, FOLDER / "wikitext")
     for study in args.only:
         run(study)
     gather(args.out)

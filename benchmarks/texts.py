@@ -27,7 +27,7 @@ def write_code(folder: Path) -> None:
         _write(folder / f"{name}.jsonl", part)
 
 
-def write_prose(gsm8k: Path, folder: Path) -> None:
+def write_gsm8k(gsm8k: Path, folder: Path) -> None:
     """Write GSM8K's first 3,000 training problems and its first 500 test problems, each with its worked answer."""
 
     def problems(name: str, count: int) -> list[str]:
@@ -38,6 +38,15 @@ def write_prose(gsm8k: Path, folder: Path) -> None:
     _write(folder / "train.jsonl", train[:-TUNING_PROBLEMS])
     _write(folder / "tuning.jsonl", train[-TUNING_PROBLEMS:])
     _write(folder / "test.jsonl", problems("test.jsonl", 500))
+
+
+def write_wikitext(valid_txt: Path, folder: Path) -> None:
+    """Write WikiText-2's validation file in three consecutive parts, so that they hardly share an article."""
+    lines = [line.strip() for line in valid_txt.read_text(encoding="utf-8").splitlines() if line.strip()]
+    tenth = len(lines) // 10
+    _write(folder / "train.jsonl", lines[: -2 * tenth])
+    _write(folder / "tuning.jsonl", lines[-2 * tenth : -tenth])
+    _write(folder / "test.jsonl", lines[-tenth:])
 
 
 def _write(path: Path, texts: Iterable[str]) -> None:

@@ -577,7 +577,7 @@ def test_a_model_on_the_hub_counts_by_its_commit(recipe, plain_folder, tmp_path)
             assert trial.settings["contents"] == {"model": server.revision("maker/base")}
 
 
-@pytest.mark.parametrize(("start", "count"), [("null", 3), ("blocks", 6)])
+@pytest.mark.parametrize(("start", "count"), [("null", 3), ("small_ffn", 6), ("blocks", 6)])
 def test_models_from_scratch_have_a_start_for_each_seed_which_only_equal_streams_share(
     start, count, recipe, plain_folder
 ):

@@ -28,7 +28,6 @@ _OWN_WRITE, _OTHER_WRITE = 0.5, 0.1
 _LONE_WRITE = 0.2  # A single stream gets what the mean of four does.
 _MIXING_OF_BLOCKS = 8.0  # Each sublayer then keeps 99.9% of what tells the streams apart. At 2, it keeps 62%.
 _SMALL_FFN_WRITE = 0.2  # With `stream_start="small_ffn"`, an FFN first writes this much to every stream.
-_FFN_SUBLAYERS = ("ffn", "ffn2", "experts")
 _SOFTMAX_GAP = 6.0  # Each earlier state of a history starts with a share of about 0.2%.
 _NEVER = -1e4  # The logit of a state that has no share.
 
@@ -87,7 +86,7 @@ class Streams(BaseConnection):
             bias[:n] = (1 - _FAVOURED_SHARE) / (n - 1)
             bias[self.site.position % n] = _FAVOURED_SHARE
             bias[:n].logit_()
-        if options.stream_start == "small_ffn" and self.site.sublayer in _FFN_SUBLAYERS:
+        if options.stream_start == "small_ffn" and self.site.sublayer.startswith("ffn"):
             bias[n:].fill_(_SMALL_FFN_WRITE / 2).logit_()
         # A low temperature would saturate the initial matrix, and its gradient would vanish.
         bias_res = min(1.0, options.mixing_temperature) * manifold.start(n).float()

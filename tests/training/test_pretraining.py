@@ -110,6 +110,23 @@ def test_the_start_with_blocks_gives_each_stream_a_block_of_layers():
     assert own[0].rmsnorm_alpha.tolist() == pytest.approx([0.1, 0.1])
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt_neox"])
+@pytest.mark.parametrize("options", [{}, {"connection": "grouped"}, {"expansion_rate": 1, "dynamic": False}], ids=str)
+def test_the_start_with_a_small_ffn_scales_only_the_ffns_output(family, options, tmp_path):
+    torch.manual_seed(5)
+    plain = AutoModelForCausalLM.from_config(models.config(family))
+    # GPT-NeoX has no `down_proj`. Its attention and FFN share one connection, which is left as it is.
+    for name, weight in plain.named_parameters():
+        if "down_proj" in name:
+            weight.data *= 0.2
+    torch.manual_seed(5)
+    model = hf_mhc.MHCForCausalLM(hf_mhc.MHCConfig(models.config(family), stream_start="small_ffn", **options))
+    assert_near(models.logits(model), models.logits(plain))
+    assert hf_mhc.inspect(model, models.IDS).verdict == "not_moved"
+    model.save_pretrained(tmp_path)
+    models.assert_same(models.logits(AutoModelForCausalLM.from_pretrained(tmp_path)), models.logits(model))
+
+
 @pytest.mark.parametrize("options", [{"manifold": "simplex"}, {"mixing_init": 4}])
 def test_other_models_from_a_config_start_as_the_plain_one(options):
     torch.manual_seed(5)
