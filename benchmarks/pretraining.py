@@ -27,7 +27,7 @@ STUDIES = {
 _TIED = {"model.mhc.enabled": False, "model.config.intermediate_size": 320}
 _UNTIED = _TIED | {"model.config.intermediate_size": 288, "model.config.tie_word_embeddings": False}
 # These plain models all have as many parameters as the one with connections. The best becomes the baseline.
-BASELINES = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in (4e-3, 8e-3, 1.6e-2, 3.2e-2)}
+BASELINES = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in (4e-3, 8e-3, 1.6e-2, 3.2e-2, 6.4e-2)}
 BASELINES["untied, 0.004"] = _UNTIED | {"training.learning_rate": 4e-3}
 
 
