@@ -124,7 +124,7 @@ def test_the_start_with_a_small_ffn_scales_only_the_ffns_output(family, options,
     assert_near(models.logits(model), models.logits(plain))
     assert hf_mhc.inspect(model, models.IDS).verdict == "not_moved"
     model.save_pretrained(tmp_path)
-    models.assert_same(models.logits(AutoModelForCausalLM.from_pretrained(tmp_path)), models.logits(model))
+    models.assert_same(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("options", [{"manifold": "simplex"}, {"mixing_init": 4}])
