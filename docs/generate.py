@@ -54,9 +54,11 @@ NATIVE_MEASURES = {
     "two connections, kept": "memory saved for the backward pass",
 }
 STUDIES = {
-    "prose/comparison": "prose, 1.2M tokens",
     "code/comparison": "code, 1.2M tokens",
     "code/twice": "code, 2.5M tokens",
+    "prose/comparison": "GSM8K, 1.2M tokens",
+    "prose/twice": "GSM8K, 2.5M tokens",
+    "wikitext/comparison": "WikiText-2, 1.2M tokens",
 }
 SIZES = {"llama-320": "Llama, width 320", "qwen3-1024": "Qwen3, width 1,024"}
 
@@ -145,33 +147,54 @@ def host_table() -> str:
     return f"{table}\n\nMeasured {machine(rows)}."
 
 
-def study_table(studies: Mapping[str, str]) -> str:
-    """Return a row for each method of these comparisons, with its differences from the plain model."""
+def study_loss(row: Row, part: str) -> str:
+    """Return the plain model's loss on a part of the tokens, or another method's difference from it."""
+    if row["verdict"] == "baseline":
+        return f"{float(row[f'{part}_loss']):.3f}"
+    return study_difference(row, part)
 
-    def loss(row: Row, part: str) -> str:
-        if row["verdict"] == "baseline":
-            return f"{float(row[f'{part}_loss']):.3f}"
-        difference = float(row[f"{part}_difference"])
-        return f"{difference:+.3f} ± {float(row[f'{part}_high']) - difference:.3f}"
 
+def study_difference(row: Row, part: str) -> str:
+    difference = float(row[f"{part}_difference"])
+    return f"{difference:+.3f} ± {float(row[f'{part}_high']) - difference:.3f}"
+
+
+def study_table(studies: Mapping[str, str], probes: Mapping[str, str]) -> str:
+    """Return a row for each method of these comparisons, with its losses, and these probes for each seed."""
     runs = read_figures("pretraining-runs")
-    lines = [
-        "| run | method | all tokens | copies | other tokens | copying | attention's write gate |",
-        "|---" * 7 + "|",
-    ]
+    headings = ["run", "method", "all tokens", "copies", "other tokens", *probes.values()]
+    lines = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
     for study, heading in studies.items():
         for row in (row for row in read_figures("pretraining") if row["study"] == study):
             seeds = [run for run in runs if (run["study"], run["method"]) == (study, row["method"])]
             cells = [heading if row["verdict"] == "baseline" else "", row["method"]]
-            cells += [loss(row, part) for part in ("eval", "copy", "other")]
-            for probe in ("copying", "attn_write_gate"):
-                cells.append(", ".join(f"{float(run[probe]):.2f}" for run in seeds if run[probe]))
+            cells += [study_loss(row, part) for part in ("eval", "copy", "other")]
+            cells += [", ".join(f"{float(run[probe]):.2f}" for run in seeds if run[probe]) for probe in probes]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
+def equal_time_table() -> str:
+    """Return each timed method's time against the plain model's, and the difference in loss after the same time."""
+    rows = [row for row in read_figures("pretraining") if row["seconds"]]
+    plain_seconds = {row["study"]: float(row["seconds"]) for row in rows if row["verdict"] == "baseline"}
+    lines = ["| run | method | time for a step, against plain | loss at equal time |", "|---" * 4 + "|"]
+    for study, heading in STUDIES.items():
+        timed = [row for row in rows if row["study"] == study and row["verdict"] != "baseline"]
+        for index, row in enumerate(timed):
+            time = f"{float(row['seconds']) / plain_seconds[study]:.2f}"
+            lines.append(f"| {'' if index else heading} | {row['method']} | {time} | {study_difference(row, 'time')} |")
+    return "\n".join(lines)
+
+
 def results_page() -> str:
-    blocks = {"defaults": study_table(STUDIES), "write-gates": study_table({"code/write-gates": "code, 1.5M tokens"})}
+    copying = {"copying": "copying"}
+    gates = copying | {"attn_write_gate": "attention's write gate"}
+    blocks = {
+        "equal-tokens": study_table(STUDIES, copying),
+        "equal-time": equal_time_table(),
+        "write-gates": study_table({"code/write-gates": "code, 1.5M tokens"}, gates),
+    }
     return filled(DOCS / "results.md", blocks)
 
 

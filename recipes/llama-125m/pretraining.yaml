@@ -1,6 +1,6 @@
 # A Llama of about 125M parameters from random weights, on one GPU in bf16, with FineWeb-Edu as a streaming dataset.
 # This recipe has not been run in full, only at a tiny size, and its learning rate is a guess.
-# The connections have the default options and learning rates.
+# The connections are those that docs/training.md recommends for pretraining, which were measured on a far smaller model.
 model:
   config:
     model_type: llama
@@ -12,7 +12,7 @@ model:
     max_position_embeddings: 1024
     tie_word_embeddings: true
   tokenizer: HuggingFaceTB/SmolLM2-135M
-  mhc: {enabled: true}
+  mhc: {enabled: true, connection: grouped, stream_start: small_ffn}
 data:
   train: HuggingFaceFW/fineweb-edu
   subset: sample-10BT

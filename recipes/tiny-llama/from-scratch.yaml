@@ -1,4 +1,4 @@
-# A small Llama from random weights, with Muon. The connections have the default options and learning rates.
+# A small Llama from random weights, with Muon. The connections are those that docs/training.md recommends for pretraining.
 model:
   config:
     model_type: llama
@@ -10,7 +10,9 @@ model:
   tokenizer: HuggingFaceTB/SmolLM2-135M
   mhc:
     enabled: true
-    expansion_rate: 4
+    connection: grouped
+    stream_start: small_ffn
+    gating_init: 0.3
 data:
   train: recipes/data/harbour-log-train.txt
   eval: recipes/data/harbour-log-test.txt
