@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -17,18 +18,17 @@ _CONTROLS = ["default", "one stream", "fixed gates"]
 # Each comparison, with the recipe's methods that it leaves out to save time.
 STUDIES = {
     "code/comparison": [],
-    "prose/comparison": [],
+    "prose/comparison": ["default", "fixed gates"],
     "wikitext/comparison": _CONTROLS,
-    "code/twice": ["one stream"],
+    "code/twice": ["one stream", "fixed gates"],
     "prose/twice": _CONTROLS,
     "code/write-gates": [],
 }
 
 _TIED = {"model.mhc.enabled": False, "model.config.intermediate_size": 320}
 _UNTIED = _TIED | {"model.config.intermediate_size": 288, "model.config.tie_word_embeddings": False}
-# These plain models all have as many parameters as the one with connections. The best becomes the baseline.
-BASELINES = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in (4e-3, 8e-3, 1.6e-2, 3.2e-2, 6.4e-2)}
-BASELINES["untied, 0.004"] = _UNTIED | {"training.learning_rate": 4e-3}
+# The learning rates that are tried for the plain model on each text.
+RATES = {"code": (4e-3, 8e-3, 1.6e-2), "prose": (1.6e-2, 3.2e-2, 6.4e-2), "wikitext": (8e-3, 1.6e-2, 3.2e-2)}
 
 
 def compare(study: str, recipe: str, changes: dict[str, object]) -> None:
@@ -46,10 +46,14 @@ def compare(study: str, recipe: str, changes: dict[str, object]) -> None:
 
 def best_baseline(text: str) -> dict[str, object]:
     """Return the settings of the plain model with the lowest loss on the tuning text, with a seed of its own."""
+    # These all have as many parameters as the model with connections.
+    baselines = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in RATES[text]}
+    middle_rate = statistics.median_low(RATES[text])
+    baselines[f"untied, {middle_rate}"] = _UNTIED | {"training.learning_rate": middle_rate}
     study = f"{text}/tuning"
-    changes = {"data.eval": FOLDER / text / "tuning.jsonl", "compare.seeds": [9], "compare.methods": BASELINES}
+    changes = {"data.eval": FOLDER / text / "tuning.jsonl", "compare.seeds": [9], "compare.methods": baselines}
     compare(study, RECIPE, changes)
-    return BASELINES[pandas.read_csv(FOLDER / study / "table.csv", index_col="method").eval_loss.idxmin()]
+    return baselines[pandas.read_csv(FOLDER / study / "table.csv", index_col="method").eval_loss.idxmin()]
 
 
 def run(study: str) -> None:
