@@ -73,7 +73,10 @@ def run(study: str) -> None:
 
 
 def gather(out: Path) -> None:
-    """Write the table of each finished comparison, and each run's figures with what its model shows when probed."""
+    """Write the table of each finished comparison, and each run's figures with what its model shows when probed.
+
+    The rows that `out` has for other comparisons are kept, so the study can be run in parts.
+    """
     folders = {str(path.parent.relative_to(FOLDER)): path.parent for path in sorted(FOLDER.glob("*/*/table.csv"))}
     tables = {study: pandas.read_csv(folder / "table.csv") for study, folder in folders.items()}
     runs = {study: probes.of_runs(folder) for study, folder in folders.items()}
@@ -82,7 +85,10 @@ def gather(out: Path) -> None:
         # Only the first comparison on each text has interleaved times. Other work may have slowed the rest.
         table["seconds"] = table.seconds.where(table.study.str.endswith("/comparison"))
         table = table.drop(columns=["peak_mib", "model"], errors="ignore")
-        table.to_csv(out / f"{name}.csv", index=False, float_format="%.6g")
+        if (path := out / f"{name}.csv").is_file():
+            earlier = pandas.read_csv(path)
+            table = pandas.concat([table, earlier[~earlier.study.isin(parts)]])
+        table.sort_values("study", kind="stable").to_csv(path, index=False, float_format="%.6g")
 
 
 def main() -> None:
