@@ -181,6 +181,7 @@ def equal_time_table() -> str:
     lines = ["| run | method | time for a step, against plain | loss at equal time |", "|---" * 4 + "|"]
     for study, heading in STUDIES.items():
         timed = [row for row in rows if row["study"] == study and row["verdict"] != "baseline"]
+        timed = [row for row in timed if row.get("time_difference")]
         for index, row in enumerate(timed):
             time = f"{float(row['seconds']) / plain_seconds[study]:.2f}"
             lines.append(f"| {'' if index else heading} | {row['method']} | {time} | {study_difference(row, 'time')} |")

@@ -1,6 +1,6 @@
 # A Llama of about 125M parameters from random weights, on one GPU in bf16, with FineWeb-Edu as a streaming dataset.
 # This recipe has not been run in full, only at a tiny size, and its learning rate is a guess.
-# The connections are those that docs/training.md recommends for pretraining, which were measured on a far smaller model.
+# The connections are those that docs/training.md recommends, which were measured on a far smaller model.
 model:
   config:
     model_type: llama

@@ -1,6 +1,6 @@
 # A Llama of about 1B parameters from random weights, on two machines of eight GPUs, trained on FineWeb-Edu.
 # This recipe has not been run in full, only at a tiny size on CPUs, and its learning rate is a guess.
-# The connections are those that docs/training.md recommends for pretraining, which were measured on a far smaller model.
+# The connections are those that docs/training.md recommends, which were measured on a far smaller model.
 # Run this on each machine. NUMBER is 0 or 1, and ADDRESS is the address of machine 0.
 #   accelerate launch --config_file recipes/launch/two-machines.yaml --machine_rank NUMBER --main_process_ip ADDRESS \
 #     -m hf_mhc train recipes/llama-1b/pretraining.yaml

@@ -1,5 +1,5 @@
 # Connections against a plain model with as many parameters, from random weights.
-# `python -m benchmarks.pretraining` writes the texts, tunes the plain model's learning rate, and runs this on each text.
+# `python -m benchmarks.pretraining` writes the texts, tunes the plain model's rate, and runs this on each text.
 model:
   config:
     model_type: qwen3

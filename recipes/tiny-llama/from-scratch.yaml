@@ -1,4 +1,4 @@
-# A small Llama from random weights, with Muon. The connections are those that docs/training.md recommends for pretraining.
+# A small Llama from random weights, with Muon. The connections are those that docs/training.md recommends.
 model:
   config:
     model_type: llama
