@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -11,65 +10,58 @@ from pathlib import Path
 import pandas
 
 from benchmarks import held_gates, probes, texts
+from hf_mhc.app.comparison import equal_time
+from hf_mhc.app.comparison.results import paired
 
 FOLDER = Path("out/study")
 RECIPE = "recipes/study/pretraining.yaml"
-_CONTROLS = ["default", "one stream", "fixed gates"]
-# Each comparison, with the recipe's methods that it leaves out to save time.
-STUDIES = {
-    "code/comparison": [],
-    "prose/comparison": ["default", "fixed gates"],
-    "wikitext/comparison": _CONTROLS,
-    "code/twice": ["one stream", "fixed gates"],
-    "prose/twice": _CONTROLS,
-    "code/write-gates": [],
-}
+# These are the best learning rates for the plain model in the comparisons that are named "tuning".
+RATES = {"code": 8e-3, "prose": 1.6e-2}
 
 _TIED = {"model.mhc.enabled": False, "model.config.intermediate_size": 320}
 _UNTIED = _TIED | {"model.config.intermediate_size": 288, "model.config.tie_word_embeddings": False}
-# The learning rates that are tried for the plain model on each text.
-RATES = {"code": (4e-3, 8e-3, 1.6e-2), "prose": (1.6e-2, 3.2e-2, 6.4e-2), "wikitext": (8e-3, 1.6e-2, 3.2e-2)}
+# These all have as many parameters as the model with connections.
+_BASELINES = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in (4e-3, 8e-3, 1.6e-2)}
+_BASELINES["untied, 0.004"] = _UNTIED | {"training.learning_rate": 4e-3}
 
-
-def compare(study: str, recipe: str, changes: dict[str, object]) -> None:
-    """Run one comparison on one thread, on the text that the study's name begins with."""
-    text = (FOLDER / study).parent
-    paths = {
-        "data.train": text / "train.jsonl",
-        "data.eval": text / "test.jsonl",
-        "training.output_dir": FOLDER / study,
-    }
-    overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in (paths | changes).items()]
-    command = [sys.executable, "-m", "hf_mhc", "compare", recipe, *overrides, "--plugin", held_gates.__file__]
-    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-
-
-def best_baseline(text: str) -> dict[str, object]:
-    """Return the settings of the plain model with the lowest loss on the tuning text, with a seed of its own."""
-    # These all have as many parameters as the model with connections.
-    baselines = {f"tied, {rate}": _TIED | {"training.learning_rate": rate} for rate in RATES[text]}
-    middle_rate = statistics.median_low(RATES[text])
-    baselines[f"untied, {middle_rate}"] = _UNTIED | {"training.learning_rate": middle_rate}
-    study = f"{text}/tuning"
-    changes = {"data.eval": FOLDER / text / "tuning.jsonl", "compare.seeds": [9], "compare.methods": baselines}
-    compare(study, RECIPE, changes)
-    return baselines[pandas.read_csv(FOLDER / study / "table.csv", index_col="method").eval_loss.idxmin()]
+# On a CPU that has bf16 instructions, this halves a run's time. On any other, it makes a run eight times as long.
+_BF16 = {"training.bf16": True, "model.config.attn_implementation": "eager"}
+_TUNING = _BF16 | {"compare.seeds": [9], "compare.methods": _BASELINES}
+_DEFAULT = _BF16 | {"compare.methods": {"plain": _TIED, "default": {}}}
+_TIMED = {"compare.timed_steps": 40}
+_TWICE = {"training.max_steps": 2400}
+_NO_CONTROL = {"compare.methods.one stream": None}
+# Each comparison, with its changes to the recipe. Its name begins with its text.
+STUDIES: dict[str, dict[str, object]] = {
+    "code/tuning": _TUNING | {"data.eval": FOLDER / "code/tuning.jsonl"},
+    "prose/tuning": _TUNING | {"data.eval": FOLDER / "prose/tuning.jsonl"},
+    "code/comparison": _TIMED,
+    "prose/comparison": _TIMED | _NO_CONTROL,
+    "code/twice": _TWICE | _NO_CONTROL,
+    "prose/twice": _TWICE | _NO_CONTROL,
+    "code/default": _DEFAULT | _TIMED,
+    "prose/default": _DEFAULT,
+    "code/default-twice": _DEFAULT | _TWICE,
+    "code/write-gates": {},
+}
+# Each timed comparison, with the one that has its plain model for twice the steps.
+LONGER = {"code/comparison": "code/twice", "prose/comparison": "prose/twice", "code/default": "code/default-twice"}
 
 
 def run(study: str) -> None:
-    """Run one of `STUDIES`. The methods with connections take the plain model's rate, and get no tuning."""
+    """Run one of `STUDIES` on one thread. Methods with connections take the plain model's rate, and get no tuning."""
     text, name = study.split("/")
-    if name == "write-gates":
-        compare(study, "recipes/study/write-gates.yaml", {})
-        return
-    baseline = best_baseline(text)
-    changes = {"compare.methods.plain": baseline, "training.learning_rate": baseline["training.learning_rate"]}
-    changes |= {f"compare.methods.{method}": None for method in STUDIES[study]}
-    if name == "twice":
-        changes |= {"training.max_steps": 2400}
-    else:
-        changes |= {"compare.timed_steps": 40, "compare.equal_time": True}
-    compare(study, RECIPE, changes)
+    recipe = "recipes/study/write-gates.yaml" if name == "write-gates" else RECIPE
+    changes: dict[str, object] = {
+        "data.train": FOLDER / text / "train.jsonl",
+        "data.eval": FOLDER / text / "test.jsonl",
+        "training.output_dir": FOLDER / study,
+    }
+    if recipe == RECIPE:
+        changes["training.learning_rate"] = RATES[text]
+    overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in (changes | STUDIES[study]).items()]
+    command = [sys.executable, "-m", "hf_mhc", "compare", recipe, *overrides, "--plugin", held_gates.__file__]
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
 
 def gather(out: Path) -> None:
@@ -82,13 +74,34 @@ def gather(out: Path) -> None:
     runs = {study: probes.of_runs(folder) for study, folder in folders.items()}
     for name, parts in (("pretraining", tables), ("pretraining-runs", runs)):
         table = pandas.concat(parts, names=["study"]).reset_index("study")
-        # Only the first comparison on each text has interleaved times. Other work may have slowed the rest.
-        table["seconds"] = table.seconds.where(table.study.str.endswith("/comparison"))
+        # Only these comparisons have interleaved times. Other work may have slowed the rest.
+        table["seconds"] = table.seconds.where(table.study.isin(LONGER))
         table = table.drop(columns=["peak_mib", "model"], errors="ignore")
         if (path := out / f"{name}.csv").is_file():
             earlier = pandas.read_csv(path)
             table = pandas.concat([table, earlier[~earlier.study.isin(parts)]])
         table.sort_values("study", kind="stable").to_csv(path, index=False, float_format="%.6g")
+    timed = at_equal_time(pandas.read_csv(out / "pretraining-runs.csv"))
+    timed.to_csv(out / "pretraining-time.csv", index=False, float_format="%.6g")
+
+
+def at_equal_time(runs: pandas.DataFrame) -> pandas.DataFrame:
+    """Return each timed method's time against the plain model's, and its difference in loss after the same time.
+
+    This is what `compare.equal_time` computes, but with the longer plain runs that the study has already made.
+    """
+    rows = []
+    plain_runs = runs[runs.method == "plain"]
+    for study, longer_study in LONGER.items():
+        plain, longer = (plain_runs[plain_runs.study == each] for each in (study, longer_study))
+        if plain.empty or longer.empty:
+            continue
+        longer = longer.assign(seconds=2 * longer.seed.map(plain.set_index("seed").seconds))
+        for name, method in runs[(runs.study == study) & (runs.method != "plain")].groupby("method", sort=False):
+            figures = paired("time", equal_time.differences(method, pandas.concat([plain, longer])))
+            ratio = method.seconds.median() / plain.seconds.median()
+            rows.append({"study": study, "method": name, "step_ratio": ratio, **figures})
+    return pandas.DataFrame(rows)
 
 
 def main() -> None:

@@ -53,12 +53,16 @@ NATIVE_MEASURES = {
     "two connections, 16 steps": "time, decoding",
     "two connections, kept": "memory saved for the backward pass",
 }
-STUDIES = {
+RECOMMENDED_STUDIES = {
     "code/comparison": "code, 1.2M tokens",
     "code/twice": "code, 2.5M tokens",
-    "prose/comparison": "GSM8K, 1.2M tokens",
-    "prose/twice": "GSM8K, 2.5M tokens",
-    "wikitext/comparison": "WikiText-2, 1.2M tokens",
+    "prose/comparison": "prose, 1.2M tokens",
+    "prose/twice": "prose, 2.5M tokens",
+}
+DEFAULT_STUDIES = {
+    "code/default": "code, 1.2M tokens",
+    "code/default-twice": "code, 2.5M tokens",
+    "prose/default": "prose, 1.2M tokens",
 }
 SIZES = {"llama-320": "Llama, width 320", "qwen3-1024": "Qwen3, width 1,024"}
 
@@ -176,15 +180,16 @@ def study_table(studies: Mapping[str, str], probes: Mapping[str, str]) -> str:
 
 def equal_time_table() -> str:
     """Return each timed method's time against the plain model's, and the difference in loss after the same time."""
-    rows = [row for row in read_figures("pretraining") if row["seconds"]]
-    plain_seconds = {row["study"]: float(row["seconds"]) for row in rows if row["verdict"] == "baseline"}
+    headings = RECOMMENDED_STUDIES | DEFAULT_STUDIES
     lines = ["| run | method | time for a step, against plain | loss at equal time |", "|---" * 4 + "|"]
-    for study, heading in STUDIES.items():
-        timed = [row for row in rows if row["study"] == study and row["verdict"] != "baseline"]
-        timed = [row for row in timed if row.get("time_difference")]
-        for index, row in enumerate(timed):
-            time = f"{float(row['seconds']) / plain_seconds[study]:.2f}"
-            lines.append(f"| {'' if index else heading} | {row['method']} | {time} | {study_difference(row, 'time')} |")
+    for row in read_figures("pretraining-time"):
+        cells = [
+            headings[row["study"]],
+            row["method"],
+            f"{float(row['step_ratio']):.2f}",
+            study_difference(row, "time"),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -192,7 +197,8 @@ def results_page() -> str:
     copying = {"copying": "copying"}
     gates = copying | {"attn_write_gate": "attention's write gate"}
     blocks = {
-        "equal-tokens": study_table(STUDIES, copying),
+        "recommended": study_table(RECOMMENDED_STUDIES, copying),
+        "default": study_table(DEFAULT_STUDIES, copying),
         "equal-time": equal_time_table(),
         "write-gates": study_table({"code/write-gates": "code, 1.5M tokens"}, gates),
     }

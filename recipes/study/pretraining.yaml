@@ -1,5 +1,5 @@
 # Connections against a plain model with as many parameters, from random weights.
-# `python -m benchmarks.pretraining` writes the texts, tunes the plain model's rate, and runs this on each text.
+# `python -m benchmarks.pretraining` writes the texts, and runs this on each text.
 model:
   config:
     model_type: qwen3
@@ -11,7 +11,6 @@ model:
     num_key_value_heads: 3
     head_dim: 32
     tie_word_embeddings: true
-    attn_implementation: eager  # It is the fastest on a CPU, for short rows in bf16.
   mhc: {enabled: true}
 data:
   train: out/study/code/train.jsonl
@@ -28,7 +27,6 @@ training:
   warmup_steps: 50
   weight_decay: 0.1
   logging_steps: 50
-  bf16: true
   use_cpu: true
 compare:
   seeds: [1, 2, 3]
@@ -36,13 +34,7 @@ compare:
   methods:
     # A wider FFN makes up for the parameters of the connections.
     plain: {model.mhc.enabled: false, model.config.intermediate_size: 320}
-    default:
     recommended: &recommended
       model.mhc: {connection: grouped, stream_start: small_ffn, gating_init: 0.3}
       model.config.intermediate_size: 312
     one stream: {<<: *recommended, model.mhc.expansion_rate: 1}
-    # This computes what a plain model would if it multiplied each FFN's output by 0.2.
-    fixed gates:
-      model.mhc: {connection: grouped, stream_start: small_ffn, expansion_rate: 1, dynamic: false}
-      model.config.intermediate_size: 320
-      connection_lr: {bias: 0}
