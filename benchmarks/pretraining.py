@@ -107,14 +107,12 @@ def at_equal_time(runs: pandas.DataFrame) -> pandas.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="the folder with GSM8K's train.jsonl and test.jsonl")
-    parser.add_argument("wikitext", type=Path, help="WikiText-2's word-level valid.txt")
     parser.add_argument("--out", type=Path, default=Path("docs/figures"))
     parser.add_argument("--only", nargs="*", choices=STUDIES, default=STUDIES, help="the comparisons to run")
     args = parser.parse_args()
-    if not (FOLDER / "wikitext/test.jsonl").is_file():
+    if not (FOLDER / "prose/test.jsonl").is_file():
         texts.write_code(FOLDER / "code")
         texts.write_gsm8k(args.gsm8k, FOLDER / "prose")
-        texts.write_wikitext(args.wikitext, FOLDER / "wikitext")
     for study in args.only:
         run(study)
     gather(args.out)

@@ -40,15 +40,6 @@ def write_gsm8k(gsm8k: Path, folder: Path) -> None:
     _write(folder / "test.jsonl", problems("test.jsonl", 500))
 
 
-def write_wikitext(valid_txt: Path, folder: Path) -> None:
-    """Write WikiText-2's validation file in three consecutive parts, so that they hardly share an article."""
-    lines = [line.strip() for line in valid_txt.read_text(encoding="utf-8").splitlines() if line.strip()]
-    tenth = len(lines) // 10
-    _write(folder / "train.jsonl", lines[: -2 * tenth])
-    _write(folder / "tuning.jsonl", lines[-2 * tenth : -tenth])
-    _write(folder / "test.jsonl", lines[-tenth:])
-
-
 def _write(path: Path, texts: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
