@@ -40,7 +40,11 @@ def test_recipes_learn_and_leave_a_loadable_result(train, cli, tmp_path, recipe,
     assert reloaded["eval_loss"] == pytest.approx(metrics["eval_loss"], rel=1e-5)
     model = AutoModelForCausalLM.from_pretrained(out)
     assert isinstance(model, MHCForCausalLM) == enabled and model.config.use_cache
-    assert not enabled or model.model.layers[1].attn_hc.phi.abs().max() > 1e-3
+    if enabled:
+        layer = model.model.layers[1]
+        assert layer.attn_hc.phi.abs().max() > 1e-3
+        # A layer's grouped connections share the first one's `phi`.
+        assert model.config.connection == "grouped" or layer.ffn_hc.phi.abs().max() > 1e-3
 
 
 def test_the_saved_recipe_repeats_the_run(train, cli, tmp_path):
